@@ -1,0 +1,1 @@
+"""Turns every form of PyTorch model into one stream of ATen calls."""

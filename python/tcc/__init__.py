@@ -1,0 +1,36 @@
+"""tcc compiles PyTorch models to fast C.
+
+Names are imported on first use, so that loading a saved module needs neither torch nor the compiler.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tcc.compiler import compile
+    from tcc.module import Module, load
+    from tcc.relay_ir.errors import TccError, UnsupportedOpError
+    from tcc.testing import verify_model, verify_trace_model
+
+__version__ = "0.1.0"
+__all__ = ["Module", "TccError", "UnsupportedOpError", "compile", "load", "verify_model", "verify_trace_model"]
+
+_HOMES = {
+    "Module": "tcc.module",
+    "TccError": "tcc.relay_ir.errors",
+    "UnsupportedOpError": "tcc.relay_ir.errors",
+    "compile": "tcc.compiler",
+    "load": "tcc.module",
+    "verify_model": "tcc.testing",
+    "verify_trace_model": "tcc.testing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tcc' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

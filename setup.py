@@ -1,0 +1,42 @@
+"""Maps the four source folders into the one package `tcc`."""
+
+from runpy import run_path
+
+from setuptools import find_packages, setup
+
+VERSION = run_path("python/tcc/__init__.py")["__version__"]
+
+LAYERS = {
+    "tcc": "python/tcc",
+    "tcc.frontend": "frontend",
+    "tcc.relay_ir": "relay_ir",
+    "tcc.codegen": "codegen",
+}
+
+setup(
+    name="tcc",
+    version=VERSION,
+    description="A deep-learning compiler that turns PyTorch models into fast, dependency-free C",
+    python_requires=">=3.11",
+    package_dir=LAYERS,
+    packages=[*LAYERS, *(f"{name}.{sub}" for name, folder in LAYERS.items() for sub in find_packages(folder))],
+    package_data={"": ["**/*.h", "**/*.c", "**/*.cuh", "**/*.cpp", "py.typed"]},
+    install_requires=["filelock", "ml-dtypes", "networkx", "numpy", "rich", "torch>=2.11,<2.15", "typer"],
+    extras_require={
+        "dev": [
+            "build",
+            "hypothesis",
+            "import-linter",
+            "mypy",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "setuptools",
+            "timm",
+            "torchvision",
+            "transformers",
+        ],
+        "bench": ["onnx", "onnxruntime", "onnxscript", "openvino", "timm", "torchvision", "transformers"],
+    },
+    entry_points={"console_scripts": ["tcc = tcc.cli:main"]},
+)
