@@ -1,0 +1,167 @@
+"""Race tcc against eager PyTorch, Inductor, ONNX Runtime and OpenVINO, and print the results as Markdown.
+
+Exit status 1 means that tcc did not match eager on some model, or that an engine failed.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from benchmarks.engines import ENGINES, Case, load_eager
+from benchmarks.report import Heat, Result, Settings, matches, to_json, to_markdown
+from benchmarks.worker import EngineError, Worker
+
+# Workers import this module again, so benchmarks.models, which brings in torch, is imported inside functions.
+
+MODEL_PACKAGES = {
+    "torchvision": {"resnet18", "resnet50", "mobilenet_v3_large", "efficientnet_b0", "convnext_tiny"},
+    "timm": {"vit_small", "swin_tiny"},
+    "transformers": {"bert_base", "minilm", "gpt2"},
+}
+
+
+@contextmanager
+def _recording_failure(result: Result) -> Iterator[None]:
+    """Let the race go on without an engine that fails."""
+    try:
+        yield
+    except (EngineError, ConnectionError, ValueError) as error:
+        result.failure = str(error)
+
+
+def _load(case: Case, workers: dict[str, Worker], cold: bool) -> Heat:
+    """Load one model into every engine, and compare each one's output with eager's."""
+    from benchmarks.models import relative_error
+
+    workers["eager"].begin_load(partial(load_eager, case, any(ENGINES[name].reads_onnx for name in workers)))
+    try:
+        expected = workers["eager"].finish_load().output
+    except EngineError as error:
+        return {name: Result(failure=f"the model could not be built or exported: {error}") for name in workers}
+
+    heat = {name: Result() for name in workers}
+    compilers = [name for name in workers if name != "eager"]
+    # Compile times count only in a cold race; a warm one saves time by loading all engines at once.
+    for group in [[name] for name in compilers] if cold else [compilers]:
+        for name in group:
+            workers[name].begin_load(partial(ENGINES[name].load, case))
+        for name in group:
+            with _recording_failure(heat[name]):
+                loaded = workers[name].finish_load()
+                heat[name].compile_seconds = loaded.compile_seconds
+                heat[name].arena_bytes = loaded.arena_bytes
+                heat[name].relative_error = relative_error(loaded.output, expected)
+    return heat
+
+
+def _run_heat(case: Case, workers: dict[str, Worker], settings: Settings) -> Heat:
+    heat = _load(case, workers, settings.cold)
+    # Interleaving spreads any drift in the machine's speed over all engines, and each takes a turn at going first.
+    order = list(workers)
+    for _ in range(settings.rounds):
+        for name in order:
+            if not heat[name].failure:
+                with _recording_failure(heat[name]):
+                    heat[name].round_ms.append(1e3 * workers[name].time_round())
+        order.append(order.pop(0))
+    return heat
+
+
+def race(models: Sequence[str], settings: Settings) -> dict[str, Heat]:
+    """Run each model on every engine, with a line of progress for each on standard error."""
+    heats = {}
+    with ExitStack() as stack:
+        if settings.cold:
+            stack.enter_context(_empty_caches())
+        workers = {name: stack.enter_context(closing(Worker(name))) for name in settings.engines}
+        for model in models:
+            heats[model] = heat = _run_heat(Case(model, settings.batch, settings.threads), workers, settings)
+            print(f"{model}: {', '.join(_progress(name, result) for name, result in heat.items())}", file=sys.stderr)
+    return heats
+
+
+def _progress(engine: str, result: Result) -> str:
+    return f"{engine} {result.latency_ms:.4g} ms" if result.latency_ms else f"{engine} failed"
+
+
+@contextmanager
+def _empty_caches() -> Iterator[None]:
+    """Point workers started inside this block at empty caches. Inductor keeps precompiled headers under TMPDIR."""
+    saved = os.environ.copy()
+    with tempfile.TemporaryDirectory(prefix="tcc-race-") as folder:
+        os.environ.update(TCC_CACHE_DIR=f"{folder}/tcc", TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor", TMPDIR=folder)
+        try:
+            yield
+        finally:
+            os.environ.clear()
+            os.environ.update(saved)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, got {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
+    add = parser.add_argument
+    add("--models", nargs="+", metavar="NAME", help="names, with spaces or commas between (default: all twelve)")
+    add("--engines", nargs="+", metavar="NAME", help=f"any of {', '.join(ENGINES)} (default: all); eager always runs")
+    add("--threads", type=_positive, default=2, help="threads for each engine (default: 2)")
+    add("--batch", type=_positive, default=1, help="batch size (default: 1)")
+    add("--rounds", type=_positive, default=5, help="interleaved rounds for each model (default: 5)")
+    add("--cold", action="store_true", help="start tcc and Inductor with empty caches, so that compile times count")
+    add("--json", type=Path, metavar="PATH", help="also write the results, with every round, to this file")
+    return parser
+
+
+def _choose(parser: argparse.ArgumentParser, kind: str, words: list[str] | None, known: Iterable[str]) -> list[str]:
+    names = " ".join(words or []).replace(",", " ").split() or list(known)
+    if unknown := [name for name in names if name not in known]:
+        parser.error(f"unknown {kind} {', '.join(unknown)}; choose from {', '.join(known)}")
+    return list(dict.fromkeys(names))
+
+
+def _missing_packages(models: Sequence[str], engines: Sequence[str]) -> list[str]:
+    needed = {package for name in engines for package in ENGINES[name].packages}
+    needed |= {package for package, users in MODEL_PACKAGES.items() if users.intersection(models)}
+    return sorted(package for package in needed if find_spec(package) is None)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    from benchmarks.models import MODELS
+
+    models = _choose(parser, "model", args.models, MODELS)
+    chosen = _choose(parser, "engine", args.engines, ENGINES)
+    engines = [name for name in ENGINES if name == "eager" or name in chosen]
+    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
+        parser.error(f"--json needs the name of a file in a folder that exists, got {args.json}")
+    if missing := _missing_packages(models, engines):
+        sys.exit(
+            f"error: this race needs {', '.join(missing)}, which cannot be imported.\n"
+            "Install the bench extra (pip install -e '.[bench]'), or narrow the race with --engines and --models."
+        )
+    if "openvino" in engines and find_spec("openvino_telemetry"):
+        sys.exit("error: OpenVINO would send usage data.\nRun `pip uninstall openvino-telemetry`; it works without.")
+
+    settings = Settings(engines, args.threads, args.batch, args.rounds, args.cold)
+    heats = race(models, settings)
+    print(to_markdown(heats, settings))
+    if args.json:
+        args.json.write_text(json.dumps(to_json(heats, settings), indent=2) + "\n")
+    failed = any(result.failure for heat in heats.values() for result in heat.values())
+    return int(failed or any(matches(heat) is False for heat in heats.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
