@@ -33,3 +33,17 @@ def _describe(locations: list[str]) -> str:
         return ""
     hidden = len(places) - _LOCATIONS_SHOWN
     return f", at {'; '.join(places[:_LOCATIONS_SHOWN])}" + (f" and {hidden} more" if hidden > 0 else "")
+
+
+class InvalidGraphError(TccError):
+    """A graph breaks a rule of the IR, such as an operator's type rule."""
+
+
+class IndexOutOfRangeError(TccError, IndexError):
+    def __str__(self) -> str:
+        return "an index is out of range.\nCheck the values of the inputs that the model uses as indices."
+
+
+class DivisionByZeroError(TccError, ZeroDivisionError):
+    def __str__(self) -> str:
+        return "an integer was divided by zero.\nCheck the values of the inputs that the model divides by."

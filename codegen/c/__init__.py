@@ -1,0 +1,1 @@
+"""The C target: schedules for CPUs, the runtime and the toolchain."""

@@ -1,0 +1,43 @@
+/* What generated code and the runtime know of each other. */
+#ifndef TCC_KERNEL_H
+#define TCC_KERNEL_H
+
+#include <stdint.h>
+
+enum { TCC_FAULT_INDEX = 1, TCC_FAULT_DIVISION = 2, TCC_FAULT_MEMORY = 3 };
+
+/* One call in progress. All memory that the runtime provides is aligned to 64 bytes. */
+typedef struct tcc_call {
+    int64_t *sizes;
+    void *const *inputs;
+    void **outputs;
+    char *weights, *state, *arena;
+    int threads;
+    int fault; /* zero, or what a kernel stored with tcc_fail */
+} tcc_call;
+
+/* Does the tasks from `first` up to `last`. `scratch` belongs to the running thread, and keeps nothing. */
+typedef void tcc_kernel(tcc_call *call, void *const *buffers, int64_t first, int64_t last, char *scratch);
+
+/* Runs all of a kernel's tasks and waits for them. A single task runs on the calling thread, with no barrier.
+   `launch` is the kernel's place in the module's list, under which a profile counts its time. */
+void tcc_launch(tcc_call *call, int launch, tcc_kernel *kernel, void *const *buffers, int64_t tasks);
+
+/* Memory for a tensor whose size depends on data. It lasts until the slot is asked for again.
+   Gives NULL, and sets the fault, when there is none. */
+void *tcc_reserve(tcc_call *call, int slot, int64_t bytes);
+
+static inline void tcc_fail(tcc_call *call, int fault) { __atomic_store_n(&call->fault, fault, __ATOMIC_RELAXED); }
+
+/* The generated source defines this one object. */
+typedef struct tcc_model {
+    void (*run)(tcc_call *call);
+    int64_t (*arena_bytes)(const int64_t *sizes);
+    int64_t (*scratch_bytes)(const int64_t *sizes);
+    int64_t state_bytes; /* the state's first value is at the start of the weights */
+    int launches, slots;
+} tcc_model;
+
+extern const tcc_model tcc_the_model;
+
+#endif

@@ -1,0 +1,1 @@
+"""Operators, by family. Each is one definition, from which the interpreter and every target derive."""

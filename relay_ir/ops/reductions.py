@@ -1,0 +1,91 @@
+"""Reductions, scans and the statistics built on them. Reduced axes stay, with size 1."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tcc.relay_ir.dtypes import BOOL, Number
+from tcc.relay_ir.graph import Op, Operand, TensorType, Value, as_value, require
+from tcc.relay_ir.indexing import Index, dense_strides
+from tcc.relay_ir.ops.pointwise import exp, is_nan, log, maximum
+from tcc.relay_ir.ops.views import iota
+from tcc.relay_ir.primitives import PRIMITIVES, result_dtype
+from tcc.relay_ir.symbolic import Dim, product
+from tcc.relay_ir.terms import Term, reduce
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    combine: str  # add, mul, max or min
+    axes: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(all(0 <= axis < len(x.shape) for axis in self.axes), self, x)
+        shape = tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape))
+        return TensorType(result_dtype(self.combine, [x.dtype]), shape)
+
+    def element(self, index: Index, x: Operand) -> Term:
+        def one(inner: Index) -> Term:
+            return x[[inner[self.axes.index(axis)] if axis in self.axes else i for axis, i in enumerate(index)]]
+
+        return reduce(self.combine, [x.shape[axis] for axis in self.axes], one)
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """An inclusive running reduction along one axis."""
+
+    combine: str
+    axis: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(result_dtype(self.combine, [x.dtype]), x.shape)
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        wide = np.float64 if x.dtype.kind == "f" else x.dtype
+        return PRIMITIVES[self.combine].function.accumulate(x, self.axis, wide).astype(x.dtype)  # type: ignore[attr-defined]
+
+
+def fold(combine: str, x: Value, axes: Sequence[int]) -> Value:
+    axes = sorted(axis for axis in axes if x.shape[axis] != 1)
+    return Reduce(combine, tuple(axes))(x) if axes else x
+
+
+def count(x: Value, axes: Sequence[int]) -> Dim:
+    return product(x.shape[axis] for axis in axes)
+
+
+def mean(x: Value, axes: Sequence[int]) -> Value:
+    return fold("add", x, axes) / count(x, axes)
+
+
+def var_mean(x: Value, axes: Sequence[int], correction: Number = 0) -> tuple[Value, Value]:
+    """In two passes, which stays accurate when the mean dwarfs the spread."""
+    centre = mean(x, axes)
+    deviation = x - centre
+    degrees = maximum(as_value(count(x, axes), x.dtype) - correction, 0)
+    return fold("add", deviation * deviation, axes) / degrees, centre
+
+
+def extreme(combine: str, x: Value, axes: Sequence[int], positions: Value | None = None) -> tuple[Value, Value]:
+    """The max or min and its first position, row-major over `axes` unless given. NaN wins."""
+    best = fold(combine, x, axes)
+    if positions is None:
+        positions = as_value(0)
+        for axis, stride in zip(axes, dense_strides([x.shape[axis] for axis in axes]), strict=True):
+            positions = positions + iota(x.shape[axis], axis, x.rank) * stride
+    hit = x.eq(best) | is_nan(x) if x.dtype is not BOOL else x.eq(best)
+    return best, fold("min", hit.where(positions, positions.dtype.highest), axes)
+
+
+def softmax(x: Value, axis: int) -> Value:
+    weights = exp(x - fold("max", x, [axis]))
+    return weights * (1 / fold("add", weights, [axis]))
+
+
+def log_softmax(x: Value, axis: int) -> Value:
+    shifted = x - fold("max", x, [axis])
+    return shifted - log(fold("add", exp(shifted), [axis]))

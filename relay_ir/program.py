@@ -1,0 +1,91 @@
+"""A graph together with its edges: how it is called, what it writes to, and what it remembers between calls."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tcc.relay_ir.dtypes import DType
+from tcc.relay_ir.graph import Graph
+from tcc.relay_ir.indexing import Shape
+from tcc.relay_ir.symbolic import Dim, Symbol
+
+Tree = Any
+"""Nested tuples, lists, dicts and `Record`s. A leaf is a `Slot`, or a constant: None, a bool, a number or a string."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of one tensor in a tree. With `is_number`, the caller sees a Python number, not a 0-d tensor."""
+
+    index: int
+    is_number: bool = False
+
+
+@dataclass(frozen=True)
+class Record:
+    """A named tuple, a dataclass or a dict's subclass, such as a model's output class."""
+
+    kind: str  # "module:qualified.name"
+    fields: dict[str, Tree]
+    is_tuple: bool = False
+
+
+@dataclass(frozen=True)
+class Result:
+    """A tensor that the caller receives: a window onto one of the graph's outputs, or onto one of its inputs.
+
+    Strides and offset count elements from the start of that output, or of that input with its declared strides.
+    """
+
+    name: str
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    offset: Dim
+    source: int
+    of_input: bool = False
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Something that capture assumed of the sizes: `dim` is zero ("=="), not zero ("!=") or at least zero (">=")."""
+
+    dim: Dim
+    relation: str
+    text: str  # as shown to a caller who breaks it
+
+
+@dataclass(frozen=True)
+class Signature:
+    arguments: dict[str, Tree]
+    """Each argument by name, with slots for the graph's inputs. Constants are checked at the call."""
+    positional: tuple[str, ...]
+    """The names that arguments given by position take."""
+    defaults: dict[str, Tree]
+    """The constant that the model uses for an argument that is left out, where that is known."""
+    results: tuple[Result, ...]
+    returns: Tree
+    """What a call returns, with slots for `results`."""
+    conditions: tuple[Condition, ...] = ()
+
+
+@dataclass(frozen=True)
+class Program:
+    """The graph's inputs are the caller's tensors, then the seed if there is one, then the state.
+
+    Its outputs are dense row-major buffers that the caller provides, then one value for each of `updates`.
+    """
+
+    graph: Graph
+    signature: Signature
+    sizes: tuple[Symbol, ...] = ()
+    """The dynamic sizes. Each one determines a dimension of some input, as `a * size + b`."""
+    seeded: bool = False
+    """Whether there is an int64[1] input that must be drawn afresh for each call."""
+    state: tuple[np.ndarray, ...] = ()
+    """The first values of the inputs that persist in a context. They are dense and row-major."""
+    updates: tuple[int, ...] = ()
+    """The inputs that the last outputs are written back to, when all else has been computed."""
