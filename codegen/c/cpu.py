@@ -1,8 +1,14 @@
-"""A CPU as the schedules see it."""
+"""A CPU as the schedules see it, and what this machine's has. Loading a module imports this, so it stays light."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import platform
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from tcc.relay_ir.errors import TccError
 
 
 @dataclass(frozen=True)
@@ -15,3 +21,80 @@ class Cpu:
     flags: tuple[str, ...]
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
+
+
+_V2 = frozenset({"cx16", "popcnt", "sahf", "sse2", "sse3", "sse4.1", "sse4.2", "ssse3"})
+_V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave"}
+_V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
+
+# Within an architecture, each is a superset of the one before.
+CPUS = {
+    cpu.name: cpu
+    for cpu in (
+        Cpu("x86-64-v2", 16, 16, _V2, ("-march=x86-64-v2",), l2_bytes=256 << 10),
+        Cpu("x86-64-v3", 32, 16, _V3, ("-march=x86-64-v3",)),
+        Cpu("x86-64-v4", 64, 32, _V4, ("-march=x86-64-v4", "-mprefer-vector-width=512"), l2_bytes=1 << 20),
+        Cpu("aarch64", 16, 32, frozenset({"neon"}), ("-march=armv8-a",), l1_bytes=64 << 10),
+    )
+}
+
+_FROM_LINUX_SPELLING = {
+    "abm": "lzcnt",
+    "asimd": "neon",
+    "bmi1": "bmi",
+    "lahf_lm": "sahf",
+    "pni": "sse3",
+    "sse4_1": "sse4.1",
+    "sse4_2": "sse4.2",
+}
+
+
+def find_cpu(name: str | None = None) -> Cpu:
+    """The CPU of that name. The default is "native"."""
+    if name is None or name == "native":
+        return _native()
+    if name not in CPUS:
+        raise TccError(f"there is no CPU named {name!r}.\nChoose one of native, {', '.join(CPUS)}.")
+    return CPUS[name]
+
+
+def missing_features(needed: Iterable[str]) -> list[str]:
+    """Those that this machine lacks."""
+    return sorted(set(needed) - machine_features())
+
+
+@cache
+def machine_features() -> frozenset[str]:
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            listed = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    except OSError as error:
+        raise TccError(f"cannot learn this CPU's features: {error}.\ntcc needs Linux with /proc mounted.") from error
+    return frozenset(_FROM_LINUX_SPELLING.get(name, name) for name in listed.partition(":")[2].split())
+
+
+@cache
+def _native() -> Cpu:
+    """The best level that runs here, tuned for this machine. Unlike -march=native, it needs only listed features."""
+    levels = [cpu for cpu in CPUS.values() if not missing_features(cpu.features)]
+    if not levels:
+        raise TccError(
+            f"tcc generates no code for this {platform.machine()} CPU.\n"
+            f"Name another machine's with the cpu option: {', '.join(CPUS)}."
+        )
+    level, sizes = levels[-1], _cache_sizes()
+    return replace(
+        level,
+        flags=(*level.flags, "-mtune=native"),
+        l1_bytes=sizes.get(1) or level.l1_bytes,
+        l2_bytes=sizes.get(2) or level.l2_bytes,
+    )
+
+
+def _cache_sizes() -> dict[int, int]:
+    """The bytes of each level of data cache, as far as the system tells."""
+    return {
+        int(size.with_name("level").read_text()): int(size.read_text().strip().removesuffix("K")) << 10
+        for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        if size.with_name("type").read_text().strip() != "Instruction"
+    }

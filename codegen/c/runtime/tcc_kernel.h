@@ -4,6 +4,13 @@
 
 #include <stdint.h>
 
+#ifdef TCC_PREFIX
+#include "tcc.h"
+#define tcc_launch TCC_NAME(launch)
+#define tcc_reserve TCC_NAME(reserve)
+#define tcc_the_model TCC_NAME(the_model)
+#endif
+
 enum { TCC_FAULT_INDEX = 1, TCC_FAULT_DIVISION = 2, TCC_FAULT_MEMORY = 3 };
 
 /* One call in progress. All memory that the runtime provides is aligned to 64 bytes. */

@@ -1,0 +1,199 @@
+/* Contexts: the functions of tcc.h for callers, and those of tcc_kernel.h for generated code. */
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
+
+#include "tcc.h"
+#include "tcc_kernel.h"
+#include "tcc_pool.h"
+#include "tcc_system.h"
+
+#define MOST_THREADS 1024
+
+_Static_assert((int)TCC_FAULT_INDEX == TCC_ERROR_INDEX && (int)TCC_FAULT_DIVISION == TCC_ERROR_DIVISION &&
+                   (int)TCC_FAULT_MEMORY == TCC_ERROR_MEMORY,
+               "a kernel's fault is returned as the error");
+
+typedef struct block {
+    char *memory;
+    int64_t bytes;
+} block;
+
+struct tcc_context {
+    tcc_call call; /* first, so that a call leads to its context */
+    pthread_mutex_t lock;
+    pool *pool; /* NULL until a launch needs it */
+    double *seconds;
+    int64_t scratch_stride;
+    tcc_context *next;
+    block arena, scratch, slots[];
+};
+
+/* A child of `fork` has only the thread that forked, so each context there needs a fresh lock and fresh workers. */
+static tcc_context *contexts;
+static pthread_mutex_t contexts_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void lock_contexts(void) { pthread_mutex_lock(&contexts_lock); }
+static void unlock_contexts(void) { pthread_mutex_unlock(&contexts_lock); }
+
+static void revive_contexts(void) {
+    for (tcc_context *context = contexts; context; context = context->next) {
+        pthread_mutex_init(&context->lock, NULL);
+        free(context->pool);
+        context->pool = NULL;
+    }
+    unlock_contexts();
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(lock_contexts, unlock_contexts, revive_contexts);
+}
+
+/* Keeps nothing of the contents. Growth is by at least half, since sizes often rise a step at a time. */
+static char *fit(block *self, int64_t bytes) {
+    if (self->memory && 0 <= bytes && bytes <= self->bytes) return self->memory;
+    int64_t roomy = self->bytes + self->bytes / 2;
+    if (0 <= bytes && bytes < roomy) bytes = roomy;
+    lock_contexts(); /* so that a fork never sees a freed block */
+    free(self->memory);
+    self->memory = allocate(bytes);
+    self->bytes = self->memory ? bytes : 0;
+    unlock_contexts();
+    return self->memory;
+}
+
+/* Zero if the setting is malformed. */
+static long default_threads(void) {
+    const char *setting = getenv("TCC_NUM_THREADS");
+    if (!setting || !*setting) {
+        long cores = usable_cores();
+        return cores < 1 ? 1 : cores > MOST_THREADS ? MOST_THREADS : cores;
+    }
+    char *end;
+    long threads = strtol(setting, &end, 10);
+    return *end ? 0 : threads;
+}
+
+int TCC_NAME(create)(tcc_context **created, const void *weights, int threads) {
+    *created = NULL;
+    long count = threads ? threads : default_threads();
+    if (count < 1 || count > MOST_THREADS) return TCC_ERROR_THREADS;
+    if (!weights || (uintptr_t)weights % 64) return TCC_ERROR_WEIGHTS;
+
+    size_t bytes = sizeof(tcc_context) + (size_t)tcc_the_model.slots * sizeof(block);
+    tcc_context *context = allocate((int64_t)bytes);
+    char *state = allocate(tcc_the_model.state_bytes);
+    if (!context || !state) {
+        free(context);
+        free(state);
+        return TCC_ERROR_MEMORY;
+    }
+    memset(context, 0, bytes);
+    context->call.weights = (char *)weights;
+    context->call.state = state;
+    context->call.threads = (int)count;
+    pthread_mutex_init(&context->lock, NULL);
+    lock_contexts();
+    context->next = contexts;
+    contexts = context;
+    unlock_contexts();
+    *created = context;
+    return TCC_NAME(reset)(context);
+}
+
+void TCC_NAME(destroy)(tcc_context *context) {
+    if (!context) return;
+    lock_contexts();
+    tcc_context **link = &contexts;
+    while (*link != context) link = &(*link)->next;
+    *link = context->next;
+    unlock_contexts();
+    if (context->pool) pool_stop(context->pool);
+    for (int slot = 0; slot < tcc_the_model.slots; slot++) free(context->slots[slot].memory);
+    free(context->scratch.memory);
+    free(context->arena.memory);
+    free(context->call.state);
+    pthread_mutex_destroy(&context->lock);
+    free(context);
+}
+
+int TCC_NAME(run)(tcc_context *context, int64_t *sizes, void *const *inputs, void **outputs) {
+    pthread_mutex_lock(&context->lock);
+    tcc_call *call = &context->call;
+    call->sizes = sizes;
+    call->inputs = inputs;
+    call->outputs = outputs;
+    call->arena = fit(&context->arena, tcc_the_model.arena_bytes(sizes));
+    context->scratch_stride = (tcc_the_model.scratch_bytes(sizes) + APART - 1) / APART * APART;
+    call->fault = call->arena && fit(&context->scratch, context->scratch_stride * call->threads) ? 0 : TCC_FAULT_MEMORY;
+    if (!call->fault) tcc_the_model.run(call);
+    int error = call->fault;
+    pthread_mutex_unlock(&context->lock);
+    return error;
+}
+
+void tcc_launch(tcc_call *call, int launch, tcc_kernel *kernel, void *const *buffers, int64_t tasks) {
+    tcc_context *context = (tcc_context *)call;
+    /* After a fault, buffers may be missing or hold nonsense. */
+    if (tasks <= 0 || call->fault) return;
+    int64_t start = context->seconds ? nanoseconds() : 0;
+    if (tasks > 1 && call->threads > 1 && !context->pool) context->pool = pool_start(call->threads);
+    char *scratch = context->scratch.memory;
+    if (tasks > 1 && context->pool)
+        pool_run(context->pool, (job){kernel, call, buffers, tasks, 0, scratch, context->scratch_stride});
+    else
+        kernel(call, buffers, 0, tasks, scratch);
+    if (context->seconds) context->seconds[launch] += (double)(nanoseconds() - start) * 1e-9;
+}
+
+void *tcc_reserve(tcc_call *call, int slot, int64_t bytes) {
+    void *memory = fit(&((tcc_context *)call)->slots[slot], bytes);
+    if (!memory) tcc_fail(call, TCC_FAULT_MEMORY);
+    return memory;
+}
+
+static int copy_state(tcc_context *context, void *to, const void *from) {
+    pthread_mutex_lock(&context->lock);
+    memcpy(to, from, (size_t)tcc_the_model.state_bytes);
+    pthread_mutex_unlock(&context->lock);
+    return TCC_OK;
+}
+
+int TCC_NAME(get_state)(tcc_context *context, void *state) { return copy_state(context, state, context->call.state); }
+
+int TCC_NAME(set_state)(tcc_context *context, const void *state) {
+    return copy_state(context, context->call.state, state);
+}
+
+int TCC_NAME(reset)(tcc_context *context) { return copy_state(context, context->call.state, context->call.weights); }
+
+int64_t TCC_NAME(state_bytes)(void) { return tcc_the_model.state_bytes; }
+
+void TCC_NAME(profile)(tcc_context *context, double *seconds) {
+    pthread_mutex_lock(&context->lock);
+    context->seconds = seconds;
+    pthread_mutex_unlock(&context->lock);
+}
+
+int TCC_NAME(threads)(const tcc_context *context) { return context->call.threads; }
+
+const char *TCC_NAME(error_text)(int error) {
+    switch (error) {
+    case TCC_OK:
+        return "no error.";
+    case TCC_ERROR_INDEX:
+        return "an index is out of range.\nCheck the values of the inputs that the model uses as indices.";
+    case TCC_ERROR_DIVISION:
+        return "an integer was divided by zero.\nCheck the values of the inputs that the model divides by.";
+    case TCC_ERROR_MEMORY:
+        return "there is not enough memory for this call.\nUse smaller inputs or fewer threads.";
+    case TCC_ERROR_THREADS:
+        return "the number of threads must be a whole number from 1 to 1024.\n"
+               "Check the threads option and TCC_NUM_THREADS.";
+    case TCC_ERROR_WEIGHTS:
+        return "the weights are missing or not aligned to 64 bytes.\n"
+               "Map their file, or read it into memory from aligned_alloc.";
+    default:
+        return "unknown error.";
+    }
+}

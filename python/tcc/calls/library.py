@@ -1,0 +1,81 @@
+"""The functions of tcc.h, as Python objects that release what they hold when they are dropped."""
+
+import _ctypes
+import ctypes
+import weakref
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tcc.calls.tensors import array_address
+from tcc.relay_ir.errors import DivisionByZeroError, IndexOutOfRangeError, TccError
+
+# `run` has no declared arguments, because converting them would take longer than a tiny model does.
+_PROTOTYPES: dict[str, tuple[Any, Any]] = {
+    "create": (c_int, [POINTER(c_void_p), c_void_p, c_int]),
+    "run": (c_int, None),
+    "reset": (c_int, [c_void_p]),
+    "state_bytes": (c_int64, []),
+    "get_state": (c_int, [c_void_p, c_void_p]),
+    "set_state": (c_int, [c_void_p, c_void_p]),
+    "profile": (None, [c_void_p, c_void_p]),
+    "threads": (c_int, [c_void_p]),
+    "destroy": (None, [c_void_p]),
+    "error_text": (c_char_p, [c_int]),
+}
+_ERRORS = {1: IndexOutOfRangeError, 2: DivisionByZeroError}
+
+
+class Library:
+    """The system gives back whatever it already has open under a path, so the file's name must follow its content."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self.functions = ctypes.CDLL(str(path.absolute()))
+        except OSError as error:
+            raise TccError(f"cannot open the module's library: {error}.\nConvert the model on this machine.") from error
+        for name, (result, arguments) in _PROTOTYPES.items():
+            function = getattr(self.functions, f"tcc_{name}")
+            function.restype, function.argtypes = result, arguments
+        _when_dropped(self, _ctypes.dlclose, self.functions._handle)
+
+    def check(self, status: int) -> None:
+        if status:
+            raise _ERRORS[status]() if status in _ERRORS else TccError(self.functions.tcc_error_text(status).decode())
+
+
+class Context:
+    def __init__(self, library: Library, weights: np.ndarray, threads: int | None) -> None:
+        self.library, self._functions, self.handle = library, library.functions, c_void_p()
+        library.check(self._functions.tcc_create(self.handle, array_address(weights), threads or 0))
+        _when_dropped(self, _destroy, library, self.handle, weights)
+        self.run = self._functions.tcc_run
+        self.threads: int = self._functions.tcc_threads(self.handle)
+
+    def reset(self) -> None:
+        self.library.check(self._functions.tcc_reset(self.handle))
+
+    def get_state(self) -> bytes:
+        state = ctypes.create_string_buffer(self._functions.tcc_state_bytes())
+        self.library.check(self._functions.tcc_get_state(self.handle, state))
+        return state.raw
+
+    def set_state(self, state: bytes) -> None:
+        self.library.check(self._functions.tcc_set_state(self.handle, state))
+
+    def profile_into(self, seconds: np.ndarray) -> None:
+        """Each launch adds its time to this float64 array from now on."""
+        self._seconds = seconds
+        self._functions.tcc_profile(self.handle, array_address(seconds))
+
+
+def _destroy(library: Library, handle: c_void_p, weights: np.ndarray) -> None:
+    """Takes the library and the weights so that they outlive the context."""
+    library.functions.tcc_destroy(handle)
+
+
+def _when_dropped(owner: object, release: Any, *arguments: Any) -> None:
+    # Not at exit, when a daemon thread may still be inside a call.
+    weakref.finalize(owner, release, *arguments).atexit = False

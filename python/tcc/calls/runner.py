@@ -1,0 +1,146 @@
+"""Runs a context on a flat list of tensors. For a tiny model this is most of the time, so it mostly looks up."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tcc.calls.library import Context
+from tcc.calls.plans import Plan, make_plan
+from tcc.calls.tensors import Kind, array_address, common_kind, draw_seed
+from tcc.relay_ir.errors import TccError
+
+_MOST_PLANS = 512
+
+
+class Runner:
+    def __init__(self, manifest: dict[str, Any], context: Context) -> None:
+        self.context, self._manifest = context, manifest
+        self._names = [spec["name"] for spec in manifest["inputs"]]
+        self._updated = [index for index, spec in enumerate(manifest["inputs"]) if spec["is_updated"]]
+        self._is_simple = not (self._updated or manifest["seeded"] or manifest["data_sizes"])
+        self._pack_inputs = struct.Struct(f"{len(self._names) + manifest['seeded']}P").pack
+        self._pack_outputs = struct.Struct(f"{len(manifest['buffers'])}P").pack
+        self._kinds: dict[tuple[type, ...], Kind] = {}
+        self._plans: dict[Hashable, Plan] = {}
+        self._reserved_memory = threading.Lock()
+
+    def run(self, tensors: Sequence[Any], out: Sequence[Any] | None = None) -> list[Any]:
+        kind = self._kinds.get(tuple(map(type, tensors)))
+        if kind is None:
+            kind, tensors = self._adopt(tensors)
+        plan = self._plans.get(key := kind.key(tensors) or kind) or self._plan(key, kind, tensors)
+        inputs = _lay_out(kind, plan, tensors) if plan.copies else tensors
+        address, empty = kind.address, kind.empty
+        buffers = [empty(*buffer) for buffer in plan.buffers] if out is None else self._borrow(kind, plan, tensors, out)
+        if self._is_simple:
+            context = self.context
+            sources, destinations = self._pack_inputs(*map(address, inputs)), self._pack_outputs(*map(address, buffers))
+            if status := context.run(context.handle, plan.packed_sizes, sources, destinations):
+                context.library.check(status)
+        else:
+            plan = self._run_with_effects(kind, plan, tensors, inputs, buffers)
+        results = buffers
+        if plan.results is not None:
+            bases = [*buffers, *inputs, *tensors]
+            results = [kind.window(bases[base], *window) if window else bases[base] for base, window in plan.results]
+        if out is None:
+            return results
+        for result, destination in zip(results, out, strict=True):
+            if result is not destination:
+                kind.copy(result, destination)
+            kind.note_write(destination)
+        return list(out)
+
+    def _adopt(self, tensors: Sequence[Any]) -> tuple[Kind, Sequence[Any]]:
+        if len(tensors) != (count := len(self._names)):
+            raise TccError(
+                f"this module takes {count} tensor{'s' * (count != 1)} ({', '.join(self._names)}), "
+                f"but was given {len(tensors)}.\nPass one for each of its inputs, in order."
+            )
+        kind, adopted = common_kind(tensors, self._names)
+        if tensors and all(a is b for a, b in zip(tensors, adopted, strict=True)):
+            self._kinds[tuple(map(type, tensors))] = kind
+        return kind, adopted
+
+    def _plan(self, key: Hashable, kind: Kind, tensors: Sequence[Any]) -> Plan:
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans.clear()
+        plan = self._plans[key] = make_plan(self._manifest, kind, tensors)
+        return plan
+
+    def _run_with_effects(
+        self, kind: Kind, plan: Plan, tensors: Sequence[Any], inputs: Sequence[Any], buffers: list[Any]
+    ) -> Plan:
+        """A call that draws a seed, writes to inputs, or finds sizes. Returns the plan with the sizes found."""
+        for index in self._updated:
+            for other, tensor in enumerate(tensors):
+                if other != index and _overlap(kind, tensors[index], tensor):
+                    raise TccError(
+                        f"the model writes to input '{self._names[index]}', which shares memory with "
+                        f"'{self._names[other]}'.\nPass a copy of one of them."
+                    )
+        seeds = [draw_seed()] if self._manifest["seeded"] else []
+        sources = self._pack_inputs(*map(kind.address, inputs), *map(array_address, seeds))
+        context = self.context
+        if self._manifest["data_sizes"]:
+            plan = self._run_finding_sizes(kind, plan, tensors, sources, buffers)
+        else:
+            destinations = self._pack_outputs(*map(kind.address, buffers))
+            context.library.check(context.run(context.handle, plan.packed_sizes, sources, destinations))
+        for index in self._updated:
+            if index in plan.copies:
+                kind.copy(inputs[index], tensors[index])
+            kind.note_write(tensors[index])
+        return plan
+
+    def _run_finding_sizes(
+        self, kind: Kind, plan: Plan, tensors: Sequence[Any], sources: bytes, buffers: list[Any]
+    ) -> Plan:
+        sizes = (ctypes.c_int64 * len(plan.sizes))(*plan.sizes.values())
+        outputs = (ctypes.c_size_t * len(buffers))(*map(kind.address, buffers))
+        with self._reserved_memory:
+            self.context.library.check(self.context.run(self.context.handle, sizes, sources, outputs))
+            found = make_plan(self._manifest, kind, tensors, sizes[len(self._manifest["sizes"]) :])
+            for index, buffer in enumerate(found.buffers):
+                if buffer != plan.buffers[index] or outputs[index] != kind.address(buffers[index]):
+                    buffers[index] = filled = kind.empty(*buffer)
+                    ctypes.memmove(kind.address(filled), outputs[index], filled.nbytes)
+        return found
+
+    def _borrow(self, kind: Kind, plan: Plan, tensors: Sequence[Any], out: Sequence[Any]) -> list[Any]:
+        """The buffers of a call into the caller's tensors: those themselves where they suit, and else fresh ones."""
+        specs = self._manifest["results"]
+        if self._manifest["data_sizes"]:
+            raise TccError("the sizes of this module's results depend on data.\nCall it without `out`.")
+        if len(out) != len(specs) or (out and common_kind(out, [spec["name"] for spec in specs])[0] is not kind):
+            raise TccError(f"`out` does not fit the results.\nPass a list of {len(specs)}, of the inputs' kind.")
+        borrowed = {}
+        for index, (spec, tensor) in enumerate(zip(specs, out, strict=True)):
+            given, shape = kind.layout(tensor), plan.result_shapes[index]
+            if (given.dtype, given.shape, given.device, given.is_writable) != (spec["dtype"], shape, "cpu", True):
+                raise TccError(
+                    f"result '{spec['name']}' is {spec['dtype']} {shape}, but `out` has {given.dtype} {given.shape}.\n"
+                    "Pass a writable tensor of that type on the CPU."
+                )
+            if any(_overlap(kind, tensor, other) for other in (*tensors, *out[:index])):
+                raise TccError(f"`out` for result '{spec['name']}' shares memory with another tensor.\nPass its own.")
+            base, window = (index, None) if plan.results is None else plan.results[index]
+            if window is None and given.is_plain and kind.as_array(tensor).flags.c_contiguous:
+                borrowed[base] = tensor
+        return [borrowed[n] if n in borrowed else kind.empty(*buffer) for n, buffer in enumerate(plan.buffers)]
+
+
+def _lay_out(kind: Kind, plan: Plan, tensors: Sequence[Any]) -> list[Any]:
+    inputs = list(tensors)
+    for index, (span, window) in plan.copies.items():
+        inputs[index] = kind.window(kind.empty((span,), window.dtype), *window)
+        kind.copy(tensors[index], inputs[index])
+    return inputs
+
+
+def _overlap(kind: Kind, a: Any, b: Any) -> bool:
+    return np.shares_memory(kind.as_array(a), kind.as_array(b))

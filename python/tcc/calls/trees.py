@@ -1,0 +1,177 @@
+"""Takes the tensors out of a call's nested arguments, and puts its results into the structure that the model returns.
+
+A tree is a dict whose "kind" is tensor, number, constant, float, tuple, list, dict or record.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import importlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from tcc.relay_ir.errors import TccError
+
+Tree = dict[str, Any]
+# A manifest must not be able to import what it likes. These are imported if need be; others only if the caller has.
+_TRUSTED_PACKAGES = ("transformers",)
+
+
+class Arguments:
+    """Matches a call with the arguments that the model was compiled for."""
+
+    def __init__(self, manifest: dict[str, Any]) -> None:
+        self._inputs = manifest["inputs"]
+        self._trees, self._positional, self._defaults = (
+            manifest[key] for key in ("arguments", "positional", "defaults")
+        )
+        plain = [{"kind": "tensor", "index": index} for index in range(len(self._inputs))]
+        is_plain = (
+            len(self._trees) == len(plain) and list(map(self._trees.get, self._positional[: len(plain)])) == plain
+        )
+        # The number of positional arguments that are the tensors as they stand, if there is such a call.
+        self.plain_count = len(plain) if is_plain else None
+
+    def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        if len(args) > len(self._positional):
+            raise self._wrong_call(f"{len(args)} were given by position")
+        given = dict(zip(self._positional, args, strict=False))
+        if repeated := given.keys() & kwargs.keys():
+            raise self._wrong_call(f"'{min(repeated)}' was given twice")
+        given.update(kwargs)
+        found: dict[int, Any] = {}
+        for name, value in given.items():
+            if name not in self._trees and name not in self._defaults:
+                raise self._wrong_call(f"'{name}' was given")
+            self._match(self._trees.get(name) or self._defaults[name], value, name, found)
+        for name, tree in self._trees.items():
+            if name not in given and self._defaults.get(name) != tree:
+                raise self._wrong_call(f"'{name}' is missing")
+        return [found[index] for index in range(len(self._inputs))]
+
+    def _wrong_call(self, fault: str) -> TccError:
+        count = len(self._trees)
+        return TccError(
+            f"this module takes {count} argument{'s' * (count != 1)} ({', '.join(self._trees)}), but {fault}.\n"
+            "Call it with the arguments that it was compiled for."
+        )
+
+    def _match(self, tree: Tree, value: Any, path: str, found: dict[int, Any]) -> None:
+        kind = tree["kind"]
+        if kind == "tensor":
+            if found.setdefault(tree["index"], value) is not value:
+                raise _mismatch(path, "a tensor of its own", f"the same one as '{self._inputs[tree['index']]['name']}'")
+        elif kind == "number":
+            dtype = self._inputs[tree["index"]]["dtype"]
+            if not isinstance(value, int | float | np.number) or not np.can_cast(type(value), dtype, "same_kind"):
+                raise _mismatch(path, _describe(value), f"a number of type {dtype}")
+            found[tree["index"]] = np.array(value, dtype)
+        elif kind in ("constant", "float"):
+            # Equality is not enough: 1, 1.0 and True promote differently, and NaN differs from itself.
+            value = value.item() if isinstance(value, np.generic) else value
+            if _describe(value) != _describe(_constant(tree)):
+                raise _mismatch(path, _describe(value), _describe(_constant(tree)))
+        elif kind in ("tuple", "list") or (tree.get("is_tuple") and not hasattr(value, "_fields")):
+            items = tree["items"] if kind != "record" else [item for _, item in tree["items"]]
+            if not isinstance(value, tuple | list) or len(value) != len(items):
+                raise _mismatch(path, _describe(value), f"a sequence of {len(items)}")
+            for index, item in enumerate(items):
+                self._match(item, value[index], f"{path}[{index}]", found)
+        else:
+            fields, keys = _fields(value), [key for key, _ in tree["items"]]
+            extra = [key for key in fields if key not in keys and (kind == "dict" or fields[key] is not None)]
+            if extra or not fields.keys() >= set(keys) or (kind == "dict" and not isinstance(value, Mapping)):
+                raise _mismatch(path, _describe(value), f"one with the keys {keys}")
+            for key, item in tree["items"]:
+                self._match(item, fields[key], f"{path}[{key!r}]", found)
+
+
+def _fields(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value._asdict() if hasattr(value, "_asdict") else {}
+
+
+def _constant(tree: Tree) -> Any:
+    return float(tree["value"]) if tree["kind"] == "float" else tree["value"]
+
+
+def _describe(value: Any) -> str:
+    if value is None or isinstance(value, int | float | str):
+        return repr(value)
+    name = f"a {type(value).__name__}"
+    if isinstance(value, tuple | list):
+        return f"{name} of {len(value)}"
+    return f"{name} with the keys {list(value)}" if isinstance(value, Mapping) else name
+
+
+def _mismatch(path: str, given: str, wanted: str) -> TccError:
+    return TccError(
+        f"argument '{path}' is {given}, but this module was compiled for {wanted}.\n"
+        "All but the values of tensors is fixed at compile time. Compile the model again with these arguments."
+    )
+
+
+def builder(tree: Tree) -> Callable[[Sequence[Any]], Any]:
+    """The function that arranges a call's results as the tree says."""
+    kind = tree["kind"]
+    if kind == "tensor":
+        return itemgetter(tree["index"])
+    if kind == "number":
+        return lambda results: results[tree["index"]].item()
+    if kind in ("constant", "float"):
+        return lambda results: _constant(tree)
+    if kind in ("tuple", "list"):
+        container, items = tuple if kind == "tuple" else list, [builder(item) for item in tree["items"]]
+        return lambda results: container([item(results) for item in items])
+    fields = {key: builder(item) for key, item in tree["items"]}
+    if kind == "dict":
+        return lambda results: {key: field(results) for key, field in fields.items()}
+    record = tree["class"], tuple(fields), tree["is_tuple"]
+    return lambda results: _record_maker(*record)({key: field(results) for key, field in fields.items()})
+
+
+@cache
+def _record_maker(name: str, keys: tuple[str, ...], is_tuple: bool) -> Callable[[dict[str, Any]], Any]:
+    """Makes the model's own class where that is at hand and is a mere container, and else a stand-in."""
+    found = _find_class(name)
+    if is_tuple:
+        if found and issubclass(found, tuple) and hasattr(found, "n_fields"):  # such as torch.return_types.max
+            return lambda fields: found(tuple(fields.values()))
+        if not (found and issubclass(found, tuple) and getattr(found, "_fields", None) == keys):
+            label = name.replace(":", ".").rpartition(".")[2]
+            found = collections.namedtuple(label if label.isidentifier() else "Result", keys, rename=True)
+        return lambda fields: found(*fields.values())
+    if found and dataclasses.is_dataclass(found):
+        return lambda fields: _make_dataclass(found, fields)
+    if found and issubclass(found, dict) and not issubclass(found, collections.defaultdict):
+        return found
+    return dict
+
+
+def _make_dataclass(cls: Any, fields: dict[str, Any]) -> Any:
+    """The fields are what `__post_init__` left, so it must not run again, unless it fills a dict's items."""
+    if issubclass(cls, dict):
+        return cls(**fields)
+    made = object.__new__(cls)
+    for key, value in fields.items():
+        object.__setattr__(made, key, value)
+    return made
+
+
+def _find_class(name: str) -> Any:
+    module, _, path = name.partition(":")
+    if module.partition(".")[0] in _TRUSTED_PACKAGES and sys.modules.get("torch"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) else None

@@ -1,0 +1,120 @@
+"""The way from a model to a module: capture, optimise, generate, build."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from tcc.codegen.artifact import Artifact
+from tcc.codegen.c.cpu import Cpu, find_cpu
+from tcc.manifest import describe
+from tcc.module import Module, check_threads, open_module
+from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.program import Program
+from tcc.relay_ir.text import format_graph
+from tcc.store import IR, Bundle, library_name
+from tcc.targets import TARGETS, Target, find_target
+from tcc.weights import pack_weights
+
+Progress = Callable[[str], None]
+
+
+def compile(
+    model: Any,
+    example_inputs: Any = None,
+    *,
+    target: str | None = None,
+    dynamic_shapes: Any = None,
+    precision: str | None = None,
+    threads: int | None = None,
+    cpu: str | None = None,
+    progress: Progress | None = None,
+) -> Module:
+    """Compile a model, or the file of one, into a module that is called in the same way.
+
+    `example_inputs` is a tensor, a tuple or a dict of keyword arguments, needed where the model records no shapes.
+    `dynamic_shapes` is as in `torch.export`. `cpu` is the kind of machine to build for, by default this one.
+    `progress` is called with the name of each step as it starts.
+    """
+    _check_options(target, precision, threads, cpu)
+    if progress:
+        progress("capturing the model")
+    program, device = _capture_pytorch(model, example_inputs, dynamic_shapes)
+    target = target or ("cuda" if device == "cuda" else "c")
+    return compile_program(program, target=target, precision=precision, threads=threads, cpu=cpu, progress=progress)
+
+
+def compile_program(
+    program: Program,
+    *,
+    target: str | None = None,
+    precision: str | None = None,
+    threads: int | None = None,
+    cpu: str | None = None,
+    progress: Progress | None = None,
+) -> Module:
+    """Compile what a front end has made."""
+    from tcc.relay_ir.passes import optimize
+
+    chosen, machine = _check_options(target, precision, threads, cpu)
+    step = progress or (lambda name: None)
+    step("optimising")
+    program = optimize(program)
+    step("generating code")
+    artifact = chosen.generate(program, machine)
+    step(f"building {len(artifact.kernels)} kernels")
+    return build_module(program, artifact, chosen, machine, check_threads(threads))
+
+
+def build_module(program: Program, artifact: Artifact, target: Target, cpu: Cpu, threads: int | None) -> Module:
+    library = target.build(artifact, cpu)
+    code = library.read_bytes()
+    manifest = {
+        "target": target.name,
+        "cpu": {"name": cpu.name, "features": sorted(cpu.features), "flags": list(cpu.flags)},
+        "library": library_name(code),
+        "source": target.source_name,
+        **describe(program, artifact),
+    }
+    files = {
+        library_name(code): code,
+        target.source_name: artifact.source.encode(),
+        IR: format_graph(program.graph).encode(),
+        **target.runtime_files(),
+    }
+    return open_module(
+        Bundle(manifest, files, pack_weights(artifact.weights, artifact.weights_bytes)), library, threads
+    )
+
+
+def runnable_targets() -> list[str]:
+    """The targets whose modules can be called on this machine."""
+    return [name for name, target in TARGETS.items() if target.can_run()]
+
+
+def _check_options(target: str | None, precision: str | None, threads: Any, cpu: str | None) -> tuple[Target, Cpu]:
+    if precision is not None:
+        raise TccError(
+            f"this version of tcc has no precision {precision!r}.\nLeave it out: the model's own types are kept."
+        )
+    check_threads(threads)
+    chosen = find_target(target or "c")
+    chosen.check_tools()
+    return chosen, find_cpu(cpu)
+
+
+def _capture_pytorch(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[Program, str]:
+    """The program, and the type of device that its inputs are on."""
+    from torch.utils._pytree import tree_leaves
+
+    from tcc.frontend.pytorch.capture import capture
+    from tcc.frontend.pytorch.sources import open_source
+
+    source = open_source(model, example_inputs, dynamic_shapes)
+    if source.training:
+        warnings.warn(
+            "the model has dropout or batch norm in training mode, and is compiled that way. "
+            "For inference, call model.eval() first.",
+            stacklevel=3,
+        )
+    on_gpu = any(getattr(leaf, "is_cuda", False) for leaf in tree_leaves((source.args, source.kwargs)))
+    return capture(source), "cuda" if on_gpu else "cpu"

@@ -1,0 +1,110 @@
+"""Describes a program and its generated code as JSON data. A module needs nothing else in order to be called."""
+
+import dataclasses
+import math
+from typing import Any
+
+from tcc.calls import dims
+from tcc.codegen.artifact import Artifact
+from tcc.relay_ir.errors import InvalidGraphError, TccError
+from tcc.relay_ir.graph import Input, Value
+from tcc.relay_ir.program import Program, Record, Result, Slot, Tree
+from tcc.relay_ir.symbolic import Binary, Dim, Symbol, free, stride_of, terms
+
+
+def describe(program: Program, artifact: Artifact) -> dict[str, Any]:
+    graph, signature = program.graph, program.signature
+    inputs = graph.inputs[: len(graph.inputs) - program.seeded - len(program.state)]
+    buffers = graph.outputs[: len(graph.outputs) - len(program.updates)]
+    data_sizes = free(*(dim for value in buffers for dim in value.shape)) - set(program.sizes)
+    return {
+        "sizes": [_size(symbol, inputs) for symbol in program.sizes],
+        "data_sizes": sorted(symbol.name for symbol in data_sizes),
+        "conditions": [
+            {"dim": _dim(each.dim), "relation": each.relation, "text": each.text} for each in signature.conditions
+        ],
+        "inputs": [_input(value, index in program.updates) for index, value in enumerate(inputs)],
+        "seeded": program.seeded,
+        "buffers": [_type(value) for value in buffers],
+        "results": [_result(result) for result in signature.results],
+        "arguments": {name: _tree(tree) for name, tree in signature.arguments.items()},
+        "positional": list(signature.positional),
+        "defaults": {name: _tree(tree) for name, tree in signature.defaults.items()},
+        "returns": _tree(signature.returns),
+        "arena_bytes": _dim(artifact.arena_bytes),
+        "scratch_bytes": _dim(artifact.scratch_bytes),
+        "kernels": [dataclasses.asdict(kernel) | {"layers": list(kernel.layers)} for kernel in artifact.kernels],
+    }
+
+
+def _size(symbol: Symbol, inputs: tuple[Value, ...]) -> dict[str, Any]:
+    """A dynamic size, and the dimension of an input that tells its value."""
+    places = [
+        {"input": index, "axis": axis, "scale": scale, "offset": offset}
+        for index, value in enumerate(inputs)
+        for axis, dim in enumerate(value.shape)
+        if isinstance(scale := stride_of(dim, symbol), int) and scale
+        if isinstance(offset := dim - symbol * scale, int)
+    ]
+    if not places:
+        raise InvalidGraphError(f"the size {symbol} does not follow from the shape of any input")
+    place = min(places, key=lambda place: (place["scale"], place["offset"]) != (1, 0))
+    highest = None if symbol.last is None else _dim(symbol.last)
+    return {"name": symbol.name, "min": int(max(symbol.lo, 0)), "max": highest, "example": symbol.typical, **place}
+
+
+def _type(value: Value | Result) -> dict[str, Any]:
+    return {"dtype": str(value.dtype), "shape": list(map(_dim, value.shape))}
+
+
+def _input(value: Value, is_updated: bool) -> dict[str, Any]:
+    assert isinstance(value.op, Input)
+    strides = list(map(_dim, value.op.strides))
+    return {"name": value.op.label, **_type(value), "strides": strides, "is_updated": is_updated}
+
+
+def _result(result: Result) -> dict[str, Any]:
+    window = {"strides": list(map(_dim, result.strides)), "offset": _dim(result.offset)}
+    return {"name": result.name, **_type(result), **window, "source": result.source, "of_input": result.of_input}
+
+
+def _dim(dim: Dim) -> dims.Dim:
+    if isinstance(dim, int):
+        return dim
+    if isinstance(dim, Symbol):
+        return dim.name
+    if isinstance(dim, Binary):
+        return [dim.op, _dim(dim.a), _dim(dim.b)]
+    factors = [[factor] * (factor != 1 or not atoms) + list(map(_dim, atoms)) for atoms, factor in terms(dim)]
+    return _joined("+", [_joined("*", each) for each in factors])
+
+
+def _joined(operator: str, operands: list[Any]) -> dims.Dim:
+    return operands[0] if len(operands) == 1 else [operator, *operands]
+
+
+def _tree(tree: Tree) -> dict[str, Any]:
+    if isinstance(tree, Slot):
+        return {"kind": "number" if tree.is_number else "tensor", "index": tree.index}
+    if isinstance(tree, Record):
+        return {"kind": "record", "class": tree.kind, "is_tuple": tree.is_tuple, "items": _items(tree.fields)}
+    if isinstance(tree, dict):
+        return {"kind": "dict", "items": _items(tree)}
+    if isinstance(tree, tuple | list):
+        return {"kind": "tuple" if isinstance(tree, tuple) else "list", "items": list(map(_tree, tree))}
+    if isinstance(tree, float) and not math.isfinite(tree):
+        return {"kind": "float", "value": str(tree)}  # JSON has no number for it
+    return {"kind": "constant", "value": _plain(tree)}
+
+
+def _items(fields: dict[Any, Tree]) -> list[list[Any]]:
+    return [[_plain(key), _tree(item)] for key, item in fields.items()]
+
+
+def _plain(value: Any) -> Any:
+    if value is not None and not isinstance(value, int | float | str):
+        raise TccError(
+            f"the model's arguments or results hold the {type(value).__name__} {value!r}.\n"
+            "Wrap the model so that they hold only tensors, numbers, strings and None."
+        )
+    return value

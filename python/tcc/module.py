@@ -1,0 +1,175 @@
+"""A compiled model: it is called as the model was, and can be saved, loaded and pickled. This needs only numpy."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tcc.calls.dims import evaluate, show
+from tcc.calls.library import Context, Library
+from tcc.calls.runner import Runner
+from tcc.calls.trees import Arguments, builder
+from tcc.codegen.artifact import Kernel
+from tcc.codegen.c.cpu import find_cpu, missing_features
+from tcc.relay_ir.errors import TccError
+from tcc.store import IR, Bundle, StrPath, read_bundle, write_bundle
+
+_MOST_THREADS = 1024
+
+
+class TensorSpec(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+    """A dynamic dimension is text, such as "batch"."""
+
+
+class KernelTime(NamedTuple):
+    kernel: Kernel
+    seconds: float
+
+
+class Module:
+    """Made by `tcc.compile` and `tcc.load`. Calls from several threads take turns; `context` lets them overlap."""
+
+    def __init__(self, bundle: Bundle, library: Library | None, threads: int | None) -> None:
+        """`library` is None for a module that was built for another machine."""
+        self._bundle, self._manifest, self._library, self._threads = bundle, bundle.manifest, library, threads
+        self._arguments, self._arrange = Arguments(bundle.manifest), builder(bundle.manifest["returns"])
+        self._runner = library and Runner(bundle.manifest, Context(library, bundle.weights, threads))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_plain = not kwargs and len(args) == self._arguments.plain_count
+        tensors = args if is_plain else self._arguments.tensors(args, kwargs)
+        return self._arrange((self._runner or self._runnable()).run(tensors))
+
+    def run(self, *tensors: Any, out: Sequence[Any] | None = None) -> list[Any]:
+        """Call with one tensor for each of `inputs`, and get one for each of `outputs`, written into `out` if given."""
+        return self._runnable().run(tensors, out)
+
+    def profile(self, *tensors: Any, calls: int = 20) -> list[KernelTime]:
+        """The median time of each of `kernels` over calls of `run`. They use a context of their own."""
+        runner, seconds, rows = self.context()._runnable(), np.zeros(len(self.kernels)), []
+        runner.run(tensors)
+        runner.context.profile_into(seconds)
+        for _ in range(max(calls, 1)):
+            seconds.fill(0)
+            runner.run(tensors)
+            rows.append(seconds.copy())
+        return list(map(KernelTime, self.kernels, np.median(rows, axis=0).tolist()))
+
+    def context(self, *, threads: int | None = None) -> "Module":
+        """A module that shares this one's code and weights, but has fresh state and its own memory and threads."""
+        return Module(self._bundle, self._library, check_threads(threads) or self._threads)
+
+    def reset(self) -> None:
+        """Give the state that the model updates its first value again."""
+        self._runnable().context.reset()
+
+    def save(self, path: StrPath) -> None:
+        """Write a folder that `tcc.load` reads. It holds the first value of the state, not the present one."""
+        write_bundle(self._bundle, path)
+
+    @property
+    def inputs(self) -> list[TensorSpec]:
+        return list(map(_spec, self._manifest["inputs"]))
+
+    @property
+    def outputs(self) -> list[TensorSpec]:
+        return list(map(_spec, self._manifest["results"]))
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """Each launch, in order."""
+        return [Kernel(k["name"], tuple(k["layers"]), k["flops"], k["bytes"]) for k in self._manifest["kernels"]]
+
+    @property
+    def example_sizes(self) -> dict[str, int]:
+        """The value that each dynamic size had in the example inputs."""
+        return {size["name"]: size["example"] for size in self._manifest["sizes"]}
+
+    @property
+    def arena_bytes(self) -> int:
+        """The working memory of a call at the example's sizes, with the scratch of all threads."""
+        arena, scratch = (evaluate(self._manifest[key], self.example_sizes) for key in ("arena_bytes", "scratch_bytes"))
+        return arena + scratch * self.threads
+
+    @property
+    def threads(self) -> int:
+        return self._runner.context.threads if self._runner else self._threads or 1
+
+    @property
+    def target(self) -> str:
+        return self._manifest["target"]
+
+    @property
+    def cpu(self) -> str:
+        return self._manifest["cpu"]["name"]
+
+    @property
+    def source(self) -> str:
+        return self._bundle.files[self._manifest["source"]].decode()
+
+    @property
+    def ir(self) -> str:
+        return self._bundle.files[IR].decode()
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(_show, specs)) for specs in (self.inputs, self.outputs))
+        return f"<tcc.Module for {self.target}: ({inputs}) -> ({outputs})>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self._bundle, self._threads, self._runner and self._runner.context.get_state())
+
+    def _runnable(self) -> Runner:
+        if self._runner is None:
+            raise _unsuitable_cpu(self._manifest)
+        return self._runner
+
+
+def load(path: StrPath, *, threads: int | None = None) -> Module:
+    """Open a folder that `Module.save` or `tcc convert` wrote. It holds machine code, so it must be trusted."""
+    bundle = read_bundle(path)
+    module = open_module(bundle, Path(path, bundle.manifest["library"]), check_threads(threads))
+    module._runnable()
+    return module
+
+
+def open_module(bundle: Bundle, library: Path, threads: int | None) -> Module:
+    return Module(bundle, None if missing_features(bundle.manifest["cpu"]["features"]) else Library(library), threads)
+
+
+def check_threads(threads: Any) -> int | None:
+    if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= _MOST_THREADS):
+        raise TccError(
+            f"threads is {threads!r}.\nPass a whole number from 1 to {_MOST_THREADS}, or None for all cores."
+        )
+    return threads and int(threads)
+
+
+def _unpickle(bundle: Bundle, threads: int | None, state: bytes | None) -> Module:
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, bundle.manifest["library"])
+        library.write_bytes(bundle.files[library.name])
+        module = open_module(bundle, library, threads)
+    if module._runner and state:
+        module._runner.context.set_state(state)
+    return module
+
+
+def _unsuitable_cpu(manifest: dict[str, Any]) -> TccError:
+    cpu = manifest["cpu"]
+    return TccError(
+        f"this module was built for {cpu['name']}, and this CPU lacks {', '.join(missing_features(cpu['features']))}.\n"
+        f"Run it on such a machine, or convert the model again with --cpu {find_cpu().name}."
+    )
+
+
+def _spec(entry: dict[str, Any]) -> TensorSpec:
+    return TensorSpec(entry["name"], entry["dtype"], tuple(map(show, entry["shape"])))
+
+
+def _show(spec: TensorSpec) -> str:
+    return f"{spec.name}: {spec.dtype}[{', '.join(map(str, spec.shape))}]"

@@ -1,0 +1,45 @@
+"""A module's weights as one block of bytes in memory, aligned as generated code needs."""
+
+import contextlib
+import mmap
+from collections.abc import Iterable
+from typing import BinaryIO
+
+import numpy as np
+
+from tcc.calls.tensors import array_address
+
+_HUGE_PAGE = 2 << 20
+
+
+def pack_weights(arrays: Iterable[tuple[int, np.ndarray]], size: int) -> np.ndarray:
+    """Each array, row-major, at its offset."""
+    block = _allocate(size)
+    for offset, array in arrays:
+        block[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+    block.flags.writeable = False
+    return block
+
+
+def map_weights(file: BinaryIO, size: int) -> np.ndarray:
+    """The mapping outlives the file's name, so a later save to the same folder does not disturb it."""
+    if not size:
+        return _allocate(0)
+    mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+    _advise_huge_pages(mapping)
+    return np.frombuffer(mapping, np.uint8)
+
+
+def _allocate(size: int) -> np.ndarray:
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 4 else mmap.PAGESIZE
+    mapping = mmap.mmap(-1, size + 2 * alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if alignment == _HUGE_PAGE:
+        _advise_huge_pages(mapping)
+    start = -array_address(np.frombuffer(mapping, np.uint8)) % alignment
+    return np.ndarray(size, np.uint8, mapping, start)
+
+
+def _advise_huge_pages(mapping: mmap.mmap) -> None:
+    # A kernel built without them refuses the advice.
+    with contextlib.suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
