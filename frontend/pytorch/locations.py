@@ -1,17 +1,49 @@
 """Says which layer or line of the model is running, for error messages and the comments on kernels."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
+from pathlib import Path
+from types import FrameType
 
+import torch
+from torch import nn
+
+_FRONTEND = str(Path(__file__).parent.parent)
+_LIBRARIES = (_FRONTEND, f"{Path(torch.__file__).parent}/", contextlib.__file__)
 LAYER: ContextVar[str | None] = ContextVar("layer", default=None)
 
 
-@contextmanager
+@contextlib.contextmanager
 def inside(layer: str | None) -> Iterator[None]:
     """Attribute the operators called in this block to `layer`, or to the enclosing one if it is unknown."""
     token = LAYER.set(layer or LAYER.get())
     try:
         yield
+    except Exception as error:
+        # The frames of a walked graph name no line of the model, so the error carries its layer.
+        vars(error).setdefault("layer", LAYER.get())
+        raise
     finally:
         LAYER.reset(token)
+
+
+def running_modules() -> Iterator[nn.Module]:
+    """The plain modules whose calls are on the stack, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_code is nn.Module._call_impl.__code__:
+            yield frame.f_locals["self"]
+        frame = frame.f_back
+
+
+def model_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The first of the frames that is neither torch's nor the frontend's, short of the one that calls the model."""
+    for frame, line in frames:
+        file = frame.f_code.co_filename
+        if frame.f_code.co_name == "run_model" and file.startswith(_FRONTEND):
+            break
+        if not file.startswith((*_LIBRARIES, "<eval_with_key>", "<frozen")):
+            return f"{Path(file).name}:{line}"
+    return ""

@@ -1,0 +1,45 @@
+"""Questions about dynamic sizes. The example decides each, and the answer becomes a check at every call."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from tcc.relay_ir.program import Condition
+from tcc.relay_ir.symbolic import Dim, at_most, typical
+
+Assumptions = dict[tuple[Dim, str], Condition]
+_made: ContextVar[Assumptions] = ContextVar("assumptions")
+
+
+@contextmanager
+def collecting(assumptions: Assumptions) -> Iterator[None]:
+    token = _made.set(assumptions)
+    try:
+        yield
+    finally:
+        _made.reset(token)
+
+
+def is_equal(a: Dim, b: Dim) -> bool:
+    holds = typical(a) == typical(b)
+    if not isinstance(a - b, int) and not at_most(a + 1, b) and not at_most(b + 1, a):
+        _assume(a, "==" if holds else "!=", b)
+    return holds
+
+
+def is_at_least(a: Dim, b: Dim) -> bool:
+    if typical(a) < typical(b):
+        return not is_at_least(b - 1, a)
+    if not at_most(b, a):
+        _assume(a, ">=", b)
+    return True
+
+
+def fixed(size: Dim) -> int:
+    """For a size that cannot be dynamic, such as a stride."""
+    is_equal(size, typical(size))
+    return typical(size)
+
+
+def _assume(a: Dim, relation: str, b: Dim) -> None:
+    _made.get().setdefault((a - b, relation), Condition(a - b, relation, f"{a} {relation} {b}"))

@@ -1,0 +1,114 @@
+"""Matrix products, convolution and attention. A bias is an ordinary addition, which passes fuse into the product."""
+
+import math
+from collections.abc import Sequence
+
+from tcc.frontend.aten.arithmetic import scaled
+from tcc.frontend.aten.assumptions import fixed, is_at_least
+from tcc.frontend.aten.table import Refusal, kept, per_axis
+from tcc.relay_ir.dtypes import BOOL, INT32, Number
+from tcc.relay_ir.graph import Value, as_value
+from tcc.relay_ir.ops import linear as ops
+from tcc.relay_ir.ops.pointwise import exp, log
+from tcc.relay_ir.ops.reductions import fold
+from tcc.relay_ir.ops.resampling import repeat_each
+from tcc.relay_ir.ops.views import along, iota, transpose
+from tcc.relay_ir.symbolic import Dim
+
+kept("matmul", "mm", "bmm", "mv", "dot", "vdot")(lambda a, b, out_dtype=None: ops.matmul(a, b))
+kept("_int_mm")(lambda a, b: ops.matmul(a.cast(INT32), b.cast(INT32)))
+
+
+@kept("linear")
+def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
+    product = ops.matmul(x, transpose(weight) if weight.rank == 2 else weight)
+    return product if bias is None else product + bias.cast(product.dtype)
+
+
+def _accumulate(addend: Value, product: Value, beta: Number, alpha: Number) -> Value:
+    """With `beta` zero the addend is not read, so that its NaNs do not spread."""
+    return scaled(product, alpha) if beta == 0 else scaled(product, alpha) + scaled(addend.cast(product.dtype), beta)
+
+
+@kept("addmm.default", "addmv", "baddbmm.default")
+def addmm(addend: Value, a: Value, b: Value, beta: Number = 1, alpha: Number = 1) -> Value:
+    return _accumulate(addend, ops.matmul(a, b), beta, alpha)
+
+
+@kept("addbmm")
+def addbmm(addend: Value, a: Value, b: Value, beta: Number = 1, alpha: Number = 1) -> Value:
+    return _accumulate(addend, fold("add", ops.matmul(a, b), [0]), beta, alpha)
+
+
+@kept("convolution", "_convolution")
+def convolution(
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sequence[Dim],
+    padding: Sequence[Dim],
+    dilation: Sequence[Dim],
+    transposed: bool,
+    output_padding: Sequence[Dim],
+    groups: Dim,
+    *backend_options: bool,
+) -> Value:
+    steps, pads, gaps, extra = (
+        [fixed(n) for n in per_axis(option, x.rank - 2)] for option in (stride, padding, dilation, output_padding)
+    )
+    if transposed:
+        crop = [(pad, pad - more) for pad, more in zip(pads, extra, strict=True)]
+        result = ops.conv_transpose(x, weight, steps, crop, gaps, fixed(groups))
+    else:
+        result = ops.conv(x, weight, steps, [(pad, pad) for pad in pads], gaps, fixed(groups))
+    for size in result.shape[2:]:
+        is_at_least(size, 1)
+    return result if bias is None else result + along(bias.cast(result.dtype), 1, result.rank)
+
+
+def _bias(mask: Value | None, q: Value) -> Value | None:
+    if mask is None:
+        return None
+    return mask.where(0, as_value(-math.inf, q.dtype.widened)) if mask.dtype is BOOL else mask.cast(q.dtype.widened)
+
+
+def _scale(scale: float | None, q: Value) -> float:
+    return 1 / math.sqrt(max(fixed(q.shape[-1]), 1)) if scale is None else scale
+
+
+@kept("scaled_dot_product_attention")
+def attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    attn_mask: Value | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Value:
+    if dropout_p:
+        raise Refusal("dropout")
+    return ops.attention(q, k, v, _bias(attn_mask, q), _scale(scale, q), is_causal)
+
+
+@kept("_scaled_dot_product_flash_attention_for_cpu")
+def flash_attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    attn_mask: Value | None = None,
+    scale: float | None = None,
+) -> tuple[Value, Value]:
+    """The second result, each query's log-sum-exp, is dead code unless a backward pass reads it."""
+    shared = repeat_each(k, 1, q.shape[1] // k.shape[1])
+    logits = ops.matmul(q, transpose(shared)) * _scale(scale, q)
+    if (bias := _bias(attn_mask, q)) is not None:
+        logits = logits + bias
+    if is_causal:
+        logits = (iota(k.shape[2]) <= iota(q.shape[2], 0, 2)).where(logits, -math.inf)
+    top = fold("max", logits, [3])
+    total = top.eq(-math.inf).where(0, top + log(fold("add", exp(logits - top), [3])))
+    return attention(q, k, v, attn_mask, dropout_p, is_causal, scale), total

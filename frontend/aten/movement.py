@@ -1,0 +1,101 @@
+"""Operators that copy elements to places known at compile time: joining, padding, flipping and repeating."""
+
+from collections.abc import Sequence
+
+from tcc.frontend.aten.assumptions import fixed, is_at_least
+from tcc.frontend.aten.table import axis_of, kept
+from tcc.frontend.aten.views import from_start, slice_start
+from tcc.relay_ir.dtypes import Number
+from tcc.relay_ir.graph import TensorType, Value
+from tcc.relay_ir.ops import movement as ops
+from tcc.relay_ir.ops import views
+from tcc.relay_ir.ops.pointwise import absolute, clamp
+from tcc.relay_ir.symbolic import Dim, maximum
+
+
+@kept("cat")
+def cat(parts: Sequence[Value], dim: int = 0, *, out: TensorType) -> Value:
+    # An empty vector may be joined to anything.
+    parts = [part.cast(out.dtype) for part in parts if part.shape != (0,)]
+    return ops.concat(parts, dim % len(out.shape)) if parts else views.full(out.shape, 0, out.dtype)
+
+
+@kept("stack")
+def stack(parts: Sequence[Value], dim: int = 0, *, out: TensorType) -> Value:
+    return ops.stack([part.cast(out.dtype) for part in parts], dim % len(out.shape))
+
+
+def _pairs(padding: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
+    return list(zip(padding[::2], padding[1::2], strict=True))[::-1]
+
+
+@kept("constant_pad_nd")
+def constant_pad(x: Value, padding: Sequence[Dim], fill: Number = 0) -> Value:
+    return ops.pad(x, _pairs(padding), fill)
+
+
+@kept("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")
+def reflection_pad(x: Value, padding: Sequence[Dim]) -> Value:
+    for axis, (before, after) in enumerate(_pairs(padding), x.rank - len(padding) // 2):
+        last = x.shape[axis] - 1
+        is_at_least(last, maximum(before, after))
+        at = absolute(views.iota(x.shape[axis] + before + after) - before)
+        x = ops.take(x, axis, -absolute(at - last) + last, trusted=True)
+    return x
+
+
+@kept("replication_pad1d", "replication_pad2d", "replication_pad3d")
+def replication_pad(x: Value, padding: Sequence[Dim]) -> Value:
+    for axis, (before, after) in enumerate(_pairs(padding), x.rank - len(padding) // 2):
+        is_at_least(x.shape[axis], 1)
+        at = views.iota(x.shape[axis] + before + after) - before
+        x = ops.take(x, axis, clamp(at, 0, x.shape[axis] - 1), trusted=True)
+    return x
+
+
+@kept("flip")
+def flip(x: Value, dims: Sequence[int]) -> Value:
+    for dim in dims if x.rank else ():
+        x = views.flip(x, axis_of(x, dim))
+    return x
+
+
+@kept("roll")
+def roll(x: Value, shifts: Sequence[Dim], dims: Sequence[int] = ()) -> Value:
+    if not dims:
+        return views.reshape(roll(views.along(x, 0, 1), shifts, [0]), x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        x = views.Roll(axis_of(x, dim), shift)(x)
+    return x
+
+
+@kept("repeat")
+def repeat(x: Value, repeats: Sequence[Dim], *, out: TensorType) -> Value:
+    shape = (1,) * (len(repeats) - x.rank) + x.shape
+    spaced = views.reshape(x, [n for size in shape for n in (1, size)])
+    return views.reshape(
+        views.expand(spaced, [n for pair in zip(repeats, shape, strict=True) for n in pair]), out.shape
+    )
+
+
+@kept("tril")
+def tril(x: Value, diagonal: Dim = 0) -> Value:
+    return (views.iota(x.shape[-1]) - views.iota(x.shape[-2], 0, 2) <= diagonal).where(x, 0)
+
+
+@kept("triu")
+def triu(x: Value, diagonal: Dim = 0) -> Value:
+    return (views.iota(x.shape[-1]) - views.iota(x.shape[-2], 0, 2) >= diagonal).where(x, 0)
+
+
+@kept("slice_scatter")
+def slice_scatter(
+    x: Value, patch: Value, dim: int = 0, start: Dim | None = None, end: Dim | None = None, step: Dim = 1
+) -> Value:
+    return ops.update_slice(x, patch.cast(x.dtype), axis_of(x, dim), slice_start(start, x.shape[dim]), fixed(step))
+
+
+@kept("select_scatter")
+def select_scatter(x: Value, patch: Value, dim: int, index: Dim) -> Value:
+    axis = axis_of(x, dim)
+    return ops.update_slice(x, views.unsqueeze(patch.cast(x.dtype), axis), axis, from_start(index, x.shape[dim]))

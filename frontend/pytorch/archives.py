@@ -1,0 +1,121 @@
+"""Reads model files. A file is known by its content, never by its name."""
+
+import io
+import os
+import pickle
+import warnings
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tcc.frontend.pytorch.examples import Recorded
+from tcc.relay_ir.errors import TccError
+
+_HOW_TO_SAVE = (
+    "Save the model with torch.jit.trace(model, inputs).save(path) "
+    "or torch.export.save(torch.export.export(model, inputs), path)."
+)
+_ZIP_START = b"PK\x03\x04"
+_PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
+@dataclass(frozen=True)
+class Archive:
+    """A loaded model file. `traced_inputs` holds nested `Recorded` values if it was saved straight from a trace."""
+
+    model: torch.jit.ScriptModule | torch.export.ExportedProgram
+    traced_inputs: tuple[Any, ...] | None = None
+
+
+def read_archive(location: str | os.PathLike[str]) -> Archive:
+    """Load a TorchScript or torch.export file, or say why it is neither."""
+    path = Path(location)
+    entries = _entries(path)
+    exported = "archive_format" in entries or "serialized_exported_program.json" in entries
+    scripted = "constants.pkl" in entries and any(name.startswith("code/") for name in entries)
+    if not exported and not scripted:
+        if "data.pkl" in entries:
+            raise _checkpoint_error(path)
+        raise TccError(f"'{path}' is a zip file, but holds no TorchScript or exported model.\n{_HOW_TO_SAVE}")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return Archive(_load_exported(path)) if exported else _load_scripted(path, entries)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise TccError(
+            f"torch {torch.__version__} cannot load '{path}': {reason}\n"
+            "If the file is damaged or comes from a newer torch, save it again. "
+            "If it uses custom operators, import their library and call tcc.compile from Python."
+        ) from error
+
+
+def _entries(path: Path) -> dict[str, str]:
+    """The names in the zip file, keyed by their path below the archive's one top folder."""
+    if path.is_dir():
+        raise TccError(
+            f"'{path}' is a folder, not a model file.\n"
+            "Name a TorchScript or torch.export file. A module that tcc saved is opened with tcc.load."
+        )
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_ZIP_START))
+        with zipfile.ZipFile(path) as archive:
+            return {name.split("/", 1)[-1]: name for name in archive.namelist()}
+    except OSError as error:
+        raise TccError(f"cannot read '{path}': {error.strerror}.\nCheck the path and its permissions.") from error
+    except zipfile.BadZipFile as error:
+        if _ZIP_START.startswith(start):
+            raise TccError(f"'{path}' is cut short or damaged.\nCopy, download or save it again.") from error
+        if start.startswith(_PICKLE_STARTS):
+            raise _checkpoint_error(path) from error
+        raise TccError(f"'{path}' is not a TorchScript or torch.export file.\n{_HOW_TO_SAVE}") from error
+
+
+def _checkpoint_error(path: Path) -> TccError:
+    return TccError(
+        f"'{path}' is a torch.save checkpoint: it holds weights but no graph.\n"
+        f"Build the model in Python and load the checkpoint into it. {_HOW_TO_SAVE}"
+    )
+
+
+def _load_exported(path: Path) -> torch.export.ExportedProgram:
+    # Given a path, torch insists on the suffix .pt2.
+    with path.open("rb") as file:
+        return torch.export.load(file)
+
+
+def _load_scripted(path: Path, entries: dict[str, str]) -> Archive:
+    model = torch.jit.load(path, map_location="cpu")
+    if "traced_inputs.pkl" not in entries:
+        return Archive(model)
+    with zipfile.ZipFile(path) as archive:
+        by_method = _ShapeUnpickler(io.BytesIO(archive.read(entries["traced_inputs.pkl"]))).load()
+    return Archive(model, tuple(by_method["forward"]) if "forward" in by_method else None)
+
+
+class _ShapeUnpickler(pickle.Unpickler):
+    """Reads `traced_inputs.pkl` into `Recorded` values. It resolves only the few names that torch writes there."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and name in _STORAGE_DTYPES:
+            return _STORAGE_DTYPES[name]
+        if (module, name) not in _BUILDERS:
+            raise pickle.UnpicklingError(f"its record of traced inputs refers to {module}.{name}")
+        return _BUILDERS[module, name]
+
+    def persistent_load(self, pid: Any) -> torch.dtype:
+        _tag, dtype, *_ = pid
+        return dtype
+
+
+_STORAGE_DTYPES = {name: dtype for dtype, name in torch.storage._dtype_to_storage_type_map().items()}
+_BUILDERS: dict[tuple[str, str], Any] = {
+    ("collections", "OrderedDict"): dict,
+    ("torch._utils", "_rebuild_tensor_v2"): lambda dtype, offset, shape, strides, *_: Recorded(shape, strides, dtype),
+    ("torch.jit._pickle", "build_tensorlist"): list,
+    ("torch.jit._pickle", "restore_type_tag"): lambda value, tag: value,
+}

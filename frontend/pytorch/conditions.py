@@ -1,0 +1,60 @@
+"""The checks on dynamic sizes that a call must pass: what the graph needs, and what tracing assumed."""
+
+from collections.abc import Iterable, Mapping
+
+from tcc.frontend.aten.assumptions import is_at_least, is_equal
+from tcc.relay_ir.graph import Graph
+from tcc.relay_ir.indexing import position
+from tcc.relay_ir.ops.movement import Gather
+from tcc.relay_ir.ops.views import Reshape, Slice, Strided, Windows
+from tcc.relay_ir.program import Condition
+from tcc.relay_ir.symbolic import Dim, Symbol, free, product, substitute, typical
+
+_NEIGHBOURS = 256
+
+
+def assume_valid(graph: Graph) -> None:
+    """Assumes what the type rules could check only at the example's sizes, so that no view leaves its operand."""
+    for node in graph.nodes:
+        op, shape = node.op, node.types[0].shape
+        source = node.operands[0].shape if node.operands else ()
+        if not free(*shape, *source, *vars(op).values()):
+            continue
+        for size in shape:
+            is_at_least(size, 0)
+        if isinstance(op, Reshape):
+            is_equal(product(source), product(shape))
+        elif isinstance(op, Slice):
+            _assume_inside(op.size, op.start, op.start + (op.size - 1) * op.step, source[op.axis])
+        elif isinstance(op, Windows):
+            reach = (op.count - 1) * op.step + (op.size - 1) * op.dilation
+            _assume_inside(op.count * op.size, 0, reach, source[op.axis])
+        elif isinstance(op, Strided):
+            last = op.offset + position([size - 1 for size in shape], op.strides)
+            _assume_inside(product(shape), op.offset, last, product(source))
+        elif isinstance(op, Gather):
+            for axis in op.axes:
+                is_at_least(source[axis], 1)
+
+
+def _assume_inside(count: Dim, first: Dim, last: Dim, size: Dim) -> None:
+    if typical(count) == 0:
+        is_equal(count, 0)
+    else:
+        low, high = (first, last) if typical(first) <= typical(last) else (last, first)
+        is_at_least(low, 0)
+        is_at_least(size, high + 1)
+
+
+def holds(condition: Condition, sizes: Mapping[Symbol, int]) -> bool:
+    """Sizes that are not given are the example's."""
+    value = typical(substitute(condition.dim, sizes))
+    return value >= 0 if condition.relation == ">=" else (value == 0) == (condition.relation == "==")
+
+
+def is_frozen(symbol: Symbol, conditions: Iterable[Condition]) -> bool:
+    """Whether the conditions on this size alone leave it only the example's value."""
+    own = [condition for condition in conditions if free(condition.dim) == {symbol}]
+    nearby = (symbol.typical + sign * distance for distance in range(1, _NEIGHBOURS) for sign in (1, -1))
+    others = [size for size in (2 * symbol.typical, *nearby) if max(symbol.lo, 1) <= size <= symbol.hi]
+    return bool(others) and not any(all(holds(condition, {symbol: size}) for condition in own) for size in others)

@@ -1,0 +1,126 @@
+"""Reads `dynamic_shapes`, in torch.export's format, into a shape over symbols for each input."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tcc.frontend.pytorch.trees import children
+from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.indexing import Shape
+from tcc.relay_ir.symbolic import Dim, Symbol
+
+_STAND_IN = 2
+"""The size to trace with where the example's is 0 or 1, which torch would take for empty or for a broadcast."""
+
+
+@dataclass
+class Declaration:
+    """The inputs' shapes, by label."""
+
+    static: frozenset[str]
+    """The names of the optional sizes that turned out to be fixed."""
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    examples: dict[Symbol, int] = field(default_factory=dict)
+    optional: set[Symbol] = field(default_factory=set)
+    """Those given as `Dim.AUTO`, which the model may fix."""
+
+    def read(self, arguments: dict[str, Any], specification: Any) -> None:
+        if hasattr(specification, "dynamic_shapes"):
+            specification = _from_collection(arguments, specification)
+        if isinstance(specification, Mapping):
+            if unknown := [name for name in specification if name not in arguments]:
+                raise _error(f"names '{unknown[0]}', but the model's inputs are ({', '.join(arguments)})")
+            entries = [specification.get(name) for name in arguments]
+        else:
+            entries = _entries("the model's inputs", arguments, specification)
+        for (name, argument), entry in zip(arguments.items(), entries, strict=True):
+            self._read(name, argument, entry)
+
+    def _read(self, label: str, argument: Any, entry: Any) -> None:
+        if isinstance(argument, torch.Tensor):
+            sizes = _by_axis(label, argument.dim(), entry)
+            self.shapes[label] = tuple(self._size(label, a, n, sizes.get(a)) for a, n in enumerate(argument.shape))
+        elif (parts := children(argument)) is not None:
+            for (key, part), inner in zip(parts.items(), _entries(f"'{label}'", parts, entry), strict=True):
+                self._read(f"{label}.{key}", part, inner)
+        elif entry is not None and getattr(getattr(entry, "type", None), "name", "") not in ("AUTO", "STATIC"):
+            raise _error(f"makes '{label}' dynamic, but it is not a tensor and so is fixed at compile time")
+
+    def _size(self, label: str, axis: int, example: int, entry: Any) -> Dim:
+        where = f"axis {axis} of '{label}'"
+        if entry is None or isinstance(entry, int):
+            if entry not in (None, example):
+                raise _error(f"fixes {where} at {entry}, but the example has {example}")
+            return example
+        if isinstance(entry, torch.export.Dim):
+            root = getattr(entry, "root", entry)
+            offset = entry.fn(0) if root is not entry else 0
+            scale = entry.fn(1) - offset if root is not entry else 1
+            if (example - offset) % scale:
+                raise _error(f"gives {where} as {entry.__name__}, which the example's {example} is not")
+            return self._symbol(root.__name__, root.min, root.max, (example - offset) // scale, where) * scale + offset
+        kind = getattr(getattr(entry, "type", None), "name", None)
+        if kind not in ("AUTO", "DYNAMIC", "STATIC"):
+            raise _error(f"gives {where} as {entry!r}, which is not a torch.export.Dim, an integer or None")
+        name = re.sub(r"\W", "_", f"{label}_{axis}")
+        if kind == "STATIC" or name in self.static:
+            return example
+        symbol = self._symbol(name, entry.min, entry.max, example, where)
+        if kind == "AUTO":
+            self.optional.add(symbol)
+        return symbol
+
+    def _symbol(self, name: str, least: Any, most: Any, example: int, where: str) -> Symbol:
+        lo, last = int(least or 0), most if isinstance(most, int) else None
+        if example < lo or (last is not None and example > last):
+            raise _error(f"holds {name} to [{lo}, {'inf' if last is None else last}], but at {where} it is {example}")
+        symbol = Symbol(name, lo, last, max(example, min(_STAND_IN, last or _STAND_IN)))
+        for other, size in self.examples.items():
+            if other.name == name and (other is not symbol or size != example):
+                problem = f"is both {size} and {example}" if size != example else "has two different ranges"
+                raise _error(f"uses {name} at {where} and elsewhere, but it {problem}")
+        self.examples[symbol] = example
+        return symbol
+
+
+def _from_collection(arguments: dict[str, Any], collection: Any) -> Any:
+    if not isinstance(collection, torch.export.ShapesCollection):
+        raise _error(f"is a {type(collection).__name__}, which tcc does not read")
+
+    def entry(argument: Any) -> Any:
+        if isinstance(argument, torch.Tensor):
+            return collection[argument]
+        parts = children(argument)
+        return parts and [entry(part) for part in parts.values()]
+
+    return [entry(argument) for argument in arguments.values()]
+
+
+def _entries(owner: str, parts: Mapping[Any, Any], entry: Any) -> list[Any]:
+    if entry is None:
+        return [None] * len(parts)
+    if isinstance(entry, Mapping) and entry.keys() <= parts.keys():
+        return [entry.get(key) for key in parts]
+    if isinstance(entry, Sequence) and len(entry) == len(parts):
+        return list(entry)
+    raise _error(f"does not have one entry for each of {owner}: ({', '.join(map(str, parts))})")
+
+
+def _by_axis(label: str, rank: int, entry: Any) -> dict[int, Any]:
+    if entry is None:
+        return {}
+    if isinstance(entry, Mapping) and all(isinstance(axis, int) and -rank <= axis < rank for axis in entry):
+        return {axis % rank: size for axis, size in entry.items()}
+    if isinstance(entry, Sequence) and len(entry) == rank:
+        return dict(enumerate(entry))
+    raise _error(f"gives {entry!r} for '{label}', which has {rank} axes")
+
+
+def _error(problem: str) -> TccError:
+    return TccError(
+        f"dynamic_shapes {problem}.\n"
+        "Give each input's dynamic axes as torch.export takes them, such as {'x': {0: torch.export.Dim('batch')}}."
+    )

@@ -1,0 +1,34 @@
+"""Makes up example tensors for models that record the shapes of their inputs but not the values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """What a model remembers of one input tensor."""
+
+    shape: Sequence[int]
+    strides: Sequence[int]
+    dtype: torch.dtype
+    device: torch.device | str = "cpu"
+
+
+def make_up(recorded: Any) -> Any:
+    """Replace each `Recorded` in a nested value by a tensor, leaving torch's global generator alone."""
+    generator = torch.Generator().manual_seed(0)
+
+    def tensor(like: Recorded) -> torch.Tensor:
+        span = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.strides, strict=True) if size)
+        if like.dtype.is_floating_point:
+            values = torch.randn(span, generator=generator)
+        else:
+            # 0 and 1 are valid as a mask, a token type and an index into nearly any table.
+            values = torch.randint(2, (span,), generator=generator)
+        return values.to(like.device, like.dtype).as_strided(like.shape, like.strides)
+
+    return tree_map_only(Recorded, tensor, recorded)

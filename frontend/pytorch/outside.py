@@ -1,0 +1,57 @@
+"""The real tensors that a model reaches without being given them: its weights, its buffers, and those in closures."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tcc.frontend.aten.table import Refusal
+from tcc.frontend.pytorch.storage import Handle
+from tcc.frontend.pytorch.tensors import check_plain, identity, ir_dtype, to_array
+from tcc.relay_ir.graph import Value, as_value, constant, placeholder
+
+
+@dataclass(frozen=True)
+class Lifted:
+    real: torch.Tensor
+    handle: Handle
+    initial: Value
+
+
+class Outside:
+    """Copies each into the graph on first sight. Those that an earlier trace saw written become state."""
+
+    def __init__(self, written: Collection[Any]) -> None:
+        self.written = written
+        self.lifted: dict[Any, Lifted] = {}
+
+    def lift(self, real: torch.Tensor, stand_for: Callable[[torch.Tensor, Value], Handle]) -> Handle:
+        _check_has_data(real)
+        key = identity(real)
+        if key not in self.lifted:
+            if key in self.written:
+                value = placeholder(f"state{len(self.state)}", ir_dtype(real.dtype), real.shape)
+            else:
+                value = self.constant(real)
+            self.lifted[key] = Lifted(real, stand_for(real, value), value)
+        return self.lifted[key].handle
+
+    @staticmethod
+    def constant(real: torch.Tensor) -> Value:
+        _check_has_data(real)
+        if real.dim() == 0:
+            return as_value(real.item(), ir_dtype(real.dtype))
+        return constant(to_array(real))
+
+    @property
+    def state(self) -> list[Lifted]:
+        return [lifted for key, lifted in self.lifted.items() if key in self.written]
+
+
+def _check_has_data(real: torch.Tensor) -> None:
+    if torch.nn.parameter.is_lazy(real) or real.is_meta:
+        raise Refusal("a weight that has no values yet")
+    check_plain(real)
+    if type(real).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise Refusal(f"a {type(real).__name__}")

@@ -1,0 +1,183 @@
+"""Translates torch's symbolic numbers, which are sympy expressions, to the IR's sizes and conditions."""
+
+import functools
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo.source import ConstantSource
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from tcc.frontend.aten.assumptions import fixed, is_at_least, is_equal
+from tcc.frontend.aten.table import Refusal
+from tcc.relay_ir.dtypes import BOOL, FLOAT64, INT64
+from tcc.relay_ir.graph import Value, as_value
+from tcc.relay_ir.indexing import Shape
+from tcc.relay_ir.ops import pointwise
+from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, maximum, minimum, product, total, typical
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_LARGEST_EXACT_DENOMINATOR = 1024
+
+
+class Sizes:
+    """The symbols of one trace: dynamic sizes, and numbers read out of tensors."""
+
+    def __init__(self) -> None:
+        self.env = ShapeEnv(specialize_zero_one=False, duck_shape=False, allow_dynamic_output_shape_ops=False)
+        self.symbols: dict[Any, Symbol] = {}
+        self._declared: dict[Symbol, Any] = {}
+        self._data: dict[Any, Value] = {}
+        self._dims: dict[Any, Dim] = {}
+
+    def declare(self, symbol: Symbol) -> Any:
+        """The symbol as a `SymInt`."""
+        if symbol not in self._declared:
+            source = ConstantSource(f"size{len(self.symbols)}")
+            made = self.env.create_symbol(symbol.typical, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+            self.env.constrain_symbol_range(made, max(int(symbol.lo), 1), min(symbol.hi, 2**48))  # type: ignore[arg-type]
+            self.symbols[made] = symbol
+            self._declared[symbol] = self.env.create_symintnode(made, hint=symbol.typical, source=source)
+        return self._declared[symbol]
+
+    def unguarded(self) -> AbstractContextManager[Any]:
+        """For torch's shape rules, which ask about sizes to choose strides and back ends that mean nothing here."""
+        return self.env.suppress_guards() if self.symbols else nullcontext()
+
+    def datum(self, value: Value) -> Any:
+        """A symbolic Python number that stands for a 0-d tensor's value."""
+        with self.env.ignore_fresh_unbacked_symbols():
+            number = self.env.create_unbacked_symfloat() if value.dtype.is_float else self.env.create_unbacked_symint()
+        self._data[number.node.expr] = value.cast(FLOAT64 if value.dtype.is_float else INT64)
+        return number != 0 if value.dtype is BOOL else number
+
+    def depends_on_data(self, number: Any) -> bool:
+        return isinstance(number, SYMBOLIC) and not self._data.keys().isdisjoint(number.node._expr.free_symbols)
+
+    def dim(self, size: Any) -> Dim:
+        if isinstance(size, int):
+            return size
+        if self.depends_on_data(size):
+            raise Refusal("a size or position that depends on data")
+        return self._dim(size.node.expr)
+
+    def shape(self, sizes: Any) -> Shape:
+        return tuple(map(self.dim, sizes))
+
+    def value(self, number: Any) -> Value:
+        """A symbolic number as a 0-d tensor."""
+        dtype = {int: INT64, float: FLOAT64, bool: BOOL}[number.node.pytype]
+        return self._value(number.node._expr).cast(dtype)
+
+    def assume_guards(self) -> None:
+        """Turns the answers that the model got to its questions about sizes into assumptions."""
+        for guard in self.env.guards:
+            self._holds(guard.expr)
+
+    def _dim(self, expr: Any) -> Dim:
+        if expr not in self._dims:
+            try:
+                numerator, denominator = self._fraction(expr)
+                self._dims[expr] = numerator // denominator
+            except Refusal:
+                self._dims[expr] = int(self._fix(expr))
+        return self._dims[expr]
+
+    def _fix(self, expr: Any) -> Any:
+        return expr.xreplace({each: sympy.Integer(fixed(self.symbols[each])) for each in expr.free_symbols})
+
+    def _fraction(self, expr: Any) -> tuple[Dim, Dim]:
+        """The expression exactly, as a numerator and a positive denominator."""
+        if expr.is_Symbol:
+            return self.symbols[expr], 1
+        if expr.is_Rational:
+            return int(expr.p), int(expr.q)
+        if expr.is_Float and (ratio := float(expr).as_integer_ratio())[1] <= _LARGEST_EXACT_DENOMINATOR:
+            return ratio
+        tops, bottoms = zip(*map(self._fraction, expr.args), strict=True) if expr.args else ((), ())
+        whole = all(bottom == 1 for bottom in bottoms)
+        match type(expr).__name__:
+            case "Add":
+                common = product(bottoms)
+                return total(top * (common // bottom) for top, bottom in zip(tops, bottoms, strict=True)), common
+            case "Mul" | "ToFloat" | "Identity":
+                return product(tops), product(bottoms)
+            case "Pow" | "PowByNatural" if isinstance(tops[1], int) and tops[1] >= 0 and whole:
+                return product([tops[0]] * tops[1]), 1
+            case "IntTrueDiv" | "FloatTrueDiv" if whole and typical(tops[1]) > 0 and is_at_least(tops[1], 1):
+                return tops[0], tops[1]
+            case "FloorDiv" | "CleanDiv" if whole and is_at_least(tops[1], 1):
+                return tops[0] // tops[1], 1
+            case "Mod" | "PythonMod" if whole and is_at_least(tops[1], 1):
+                return tops[0] % tops[1], 1
+            case "Max" | "Min" if whole:
+                return functools.reduce(maximum if type(expr).__name__ == "Max" else minimum, tops), 1
+            case "FloorToInt" | "floor":
+                return tops[0] // bottoms[0], 1
+            case "CeilToInt" | "ceiling":
+                return ceil_div(tops[0], bottoms[0]), 1
+            case "TruncToInt":
+                return (tops[0] // bottoms[0] if is_at_least(tops[0], 0) else ceil_div(tops[0], bottoms[0])), 1
+        raise Refusal(f"the size {expr}")
+
+    def _holds(self, expr: Any) -> bool:
+        if isinstance(expr, sympy.And | sympy.Or):
+            return (all if isinstance(expr, sympy.And) else any)(map(self._holds, expr.args))
+        if isinstance(expr, sympy.Not):
+            return not self._holds(expr.args[0])
+        try:
+            if expr.is_Relational:
+                (a, under_a), (b, under_b) = map(self._fraction, expr.args)
+                a, b = a * under_b, b * under_a
+                if expr.rel_op in ("==", "!="):
+                    return is_equal(a, b) == (expr.rel_op == "==")
+                a, b = (a, b) if expr.rel_op[0] == ">" else (b, a)
+                return is_at_least(a, b if expr.rel_op.endswith("=") else b + 1)
+        except Refusal:
+            pass
+        return bool(self._fix(expr))
+
+    def _value(self, expr: Any) -> Value:
+        if expr.is_Symbol:
+            return self._data[expr] if expr in self._data else as_value(self.symbols[expr])
+        if not expr.args:
+            number = bool(expr) if expr.is_Boolean else int(expr) if expr.is_Integer else float(expr)
+            return as_value(number, BOOL if expr.is_Boolean else INT64 if expr.is_Integer else FLOAT64)
+        name = type(expr).__name__.removeprefix("OpaqueUnaryFn_")
+        if name == "Piecewise":
+            cases = [(self._value(each.expr), self._value(each.cond)) for each in expr.args]
+            return functools.reduce(lambda rest, case: case[1].where(case[0], rest), cases[-2::-1], cases[-1][0])
+        args = [self._value(arg) for arg in expr.args]
+        if name in _FLOATING or any(arg.dtype is FLOAT64 for arg in args):
+            args = [arg.cast(FLOAT64) for arg in args]
+        if name not in _FUNCTIONS:
+            raise Refusal(f"{name} of a symbolic number")
+        return functools.reduce(_FUNCTIONS[name], args) if len(args) > 1 else _FUNCTIONS[name](*args)
+
+
+_FLOATING: dict[str, Any] = {
+    **{name: pointwise.primitive(name) for name in ("sqrt", "exp", "log", "log2", "sin", "cos", "tan", "tanh")},
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), pointwise.primitive("div")),
+    "FloatPow": pointwise.power,
+    "ToFloat": lambda x: x,
+    "TruncToFloat": pointwise.trunc,
+    "TruncToInt": lambda x: x.cast(INT64),
+    "FloorToInt": lambda x: pointwise.floor(x).cast(INT64),
+    "CeilToInt": lambda x: pointwise.ceil(x).cast(INT64),
+    "RoundToInt": lambda x: pointwise.rint(x).cast(INT64),
+}
+_FUNCTIONS: dict[str, Any] = {
+    **_FLOATING,
+    **{name: pointwise.primitive(name.lower()) for name in ("Add", "Mul", "Max", "Min", "Abs", "And", "Or", "Not")},
+    **dict.fromkeys(("Pow", "PowByNatural"), pointwise.power),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), pointwise.floor_divide),
+    **dict.fromkeys(("Mod", "PythonMod"), pointwise.remainder),
+    "Identity": lambda x: x,
+    "Equality": Value.eq,
+    "Unequality": Value.ne,
+    "StrictLessThan": Value.__lt__,
+    "LessThan": Value.__le__,
+    "StrictGreaterThan": Value.__gt__,
+    "GreaterThan": Value.__ge__,
+}

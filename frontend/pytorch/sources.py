@@ -1,0 +1,154 @@
+"""Brings every form of PyTorch model to one: a Python function that calls torch, and examples of its inputs."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from tcc.frontend.pytorch import fx, training
+from tcc.frontend.pytorch.archives import Archive, read_archive
+from tcc.frontend.pytorch.script import ScriptWalker
+from tcc.frontend.pytorch.script_inputs import inputs_from_file, inputs_from_graph
+from tcc.relay_ir.errors import TccError
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model ready to be traced."""
+
+    function: Callable[..., Any]
+    """Performs the model through ordinary torch calls, on whatever tensors it is given."""
+    eager: Callable[..., Any]
+    """The original model, which results are verified against."""
+    module: nn.Module | None
+    """The module whose attributes `function` may touch."""
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    parameters: tuple[str, ...]
+    """The names of the model's positional parameters, as far as they are known."""
+    dynamic_shapes: Any
+    training: bool
+    """Whether dropout or batch norm is left in training mode."""
+
+
+def open_source(model: Any, example_inputs: Any = None, dynamic_shapes: Any = None) -> Source:
+    """Open a model of any PyTorch form. Without `example_inputs`, they follow what the model recorded."""
+    source, has_inputs = inspect_model(model, example_inputs)
+    if not has_inputs:
+        raise TccError(
+            f"the model does not record the shapes of its inputs ({', '.join(source.parameters) or '...'}).\n"
+            "Pass example_inputs, or on the command line --input-shapes. "
+            "Only an exported program, a fresh trace and the file first saved from a traced module record them."
+        )
+    return source if dynamic_shapes is None else replace(source, dynamic_shapes=dynamic_shapes)
+
+
+def inspect_model(model: Any, example_inputs: Any = None) -> tuple[Source, bool]:
+    """Open a model whose inputs may be unknown. Says too whether the source's `args` and `kwargs` are real."""
+    if isinstance(model, str | os.PathLike):
+        model = read_archive(model)
+    archive = model if isinstance(model, Archive) else None
+    model = archive.model if archive else model
+    inputs = None if example_inputs is None else split_inputs(example_inputs)
+    if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        source, inputs = _open_script(model, inputs, archive.traced_inputs if archive else None)
+    elif isinstance(model, torch.export.ExportedProgram):
+        source, inputs = _open_exported(model, inputs)
+    else:
+        source, inputs = _open_python(model, inputs)
+    return (source, False) if inputs is None else (replace(source, args=inputs[0], kwargs=inputs[1]), True)
+
+
+def split_inputs(example_inputs: Any) -> Inputs:
+    """The positional and keyword arguments meant by a tensor, a tuple or list of arguments, or a dict of keywords."""
+    if isinstance(example_inputs, Mapping):
+        inputs: Inputs = (), dict(example_inputs)
+    else:
+        inputs = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,), {}
+    return tree_map_only(np.ndarray, _from_numpy, inputs)
+
+
+def _from_numpy(array: np.ndarray) -> torch.Tensor:
+    copy = array.copy(order="K")
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(copy)
+
+
+def _open_script(model: Any, inputs: Inputs | None, traced: tuple[Any, ...] | None) -> tuple[Source, Inputs | None]:
+    walker = ScriptWalker(model)
+    if inputs is not None:
+        walker.bind(*inputs)
+    elif (args := inputs_from_file(model, traced) if traced else inputs_from_graph(model, walker)) is not None:
+        inputs = args, {}
+    module = model if isinstance(model, nn.Module) else None
+    parameters = tuple(argument.name for argument in walker.arguments if not argument.kwarg_only)
+    return Source(walker, model, module, (), {}, parameters, None, training.script_trains(walker.graph, module)), inputs
+
+
+def _open_exported(program: torch.export.ExportedProgram, inputs: Inputs | None) -> tuple[Source, Inputs]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        module = program.module(check_guards=False)
+        function = fx.with_locations(module)
+    parameters = _positional(_signature(module))
+    args, kwargs = fx.exported_inputs(program)
+    if inputs is None:
+        inputs = args, kwargs
+    else:
+        # The graph takes each argument in the way that it was exported, by position or by name.
+        named = dict(zip(parameters, inputs[0], strict=False)) | inputs[1]
+        if len(named) == len(inputs[0]) + len(inputs[1]) and named.keys() == {*parameters[: len(args)], *kwargs}:
+            inputs = tuple(named[name] for name in parameters[: len(args)]), {name: named[name] for name in kwargs}
+        fx.check_exported_inputs(program, *inputs)
+    dynamic_shapes = fx.exported_dynamic_shapes(program, parameters)
+    return Source(function, module, module, (), {}, parameters, dynamic_shapes, training.graph_trains(module)), inputs
+
+
+def _open_python(model: Any, inputs: Inputs | None) -> tuple[Source, Inputs | None]:
+    if not callable(model) or isinstance(model, type):
+        given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        raise TccError(
+            f"cannot compile {given}.\n"
+            "Pass an nn.Module, a function, a TorchScript or exported model, or the path of a model file."
+        )
+    signature = _signature(model)
+    if inputs is not None:
+        try:
+            signature.bind(*inputs[0], **inputs[1])
+        except TypeError as error:
+            raise TccError(
+                f"the example inputs do not fit the model's parameters ({', '.join(signature.parameters)}): {error}.\n"
+                "Pass a tensor, a tuple of arguments or a dict of keyword arguments."
+            ) from error
+    elif all(each.default is not None and each.default is not each.empty for each in signature.parameters.values()):
+        inputs = (), {}
+    owner = getattr(model, "__self__", model)
+    module = owner if isinstance(owner, nn.Module) else None
+    function, trains = model, module is not None and training.layers_train(module)
+    if isinstance(model, torch.fx.GraphModule):
+        trains = training.graph_trains(model)
+        if not model._forward_hooks and not model._forward_pre_hooks:
+            function = fx.with_locations(model)
+    return Source(function, model, module, (), {}, _positional(signature), None, trains), inputs
+
+
+def _signature(model: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(model.forward if isinstance(model, nn.Module) else model)
+    except ValueError:
+        # Functions written in C, such as torch.tanh, have none.
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _positional(signature: inspect.Signature) -> tuple[str, ...]:
+    return tuple(name for name, each in signature.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD)

@@ -1,0 +1,129 @@
+"""Makes mutation functional. Each storage is a cell that holds its current value, and a tensor is a view of a cell.
+
+Reading a tensor replays its chain of views on the cell's value; writing runs the chain backwards.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tcc.frontend.aten.assumptions import fixed
+from tcc.frontend.aten.table import Refusal
+from tcc.relay_ir.graph import Bitcast, Op, Value
+from tcc.relay_ir.indexing import Shape, dense_strides, order_of, position
+from tcc.relay_ir.ops.movement import put, update_slice
+from tcc.relay_ir.ops.views import Bijection, Slice, Strided, iota, permute, reshape
+from tcc.relay_ir.symbolic import Dim, typical
+
+
+@dataclass(eq=False)
+class Cell:
+    """A storage, seen as the tensor that it was made for."""
+
+    value: Value
+    strides: Any
+    """That tensor's strides and offset, as torch gives them."""
+    offset: Any
+
+
+@dataclass(eq=False)
+class Handle:
+    """What a traced tensor stands for."""
+
+    tensor: torch.Tensor
+    cell: Cell
+    views: tuple[Op, ...]
+    value: Value
+    seen: Value
+    """The cell's value of which `value` is the view."""
+
+    def read(self) -> Value:
+        if self.seen is not self.cell.value:
+            self.seen = self.value = self.cell.value
+            for op in self.views:
+                self.value = op(self.value)
+        return self.value
+
+    def write(self, value: Value) -> None:
+        self.cell.value = _written(self.cell.value, self.views, value)
+        if not self.views:
+            self.seen = self.value = value
+
+    def viewed(self, tensor: torch.Tensor, value: Value) -> "Handle":
+        """The handle of a tensor whose value is a chain of views of this one's."""
+        return Handle(tensor, self.cell, self.views + _chain(self.read(), value), value, self.cell.value)
+
+
+def whole(tensor: torch.Tensor, value: Value) -> Handle:
+    """The handle of a tensor with a new storage."""
+    return Handle(tensor, Cell(value, tensor.stride(), tensor.storage_offset()), (), value, value)
+
+
+def _chain(start: Value, end: Value) -> tuple[Op, ...]:
+    ops: list[Op] = []
+    while end != start:
+        ops.append(end.op)
+        (end,) = end.operands
+    return tuple(ops[::-1])
+
+
+def _written(base: Value, views: tuple[Op, ...], value: Value) -> Value:
+    if not views:
+        return value
+    if value.numel == 0:
+        return base
+    op, rest = views[0], views[1:]
+    if isinstance(op, Bijection):
+        return op.inverse(base.shape)(_written(op(base), rest, value))
+    if isinstance(op, Bitcast):
+        return Bitcast(base.dtype)(_written(op(base), rest, value))
+    if isinstance(op, Slice) and isinstance(op.step, int):
+        return update_slice(base, _written(op(base), rest, value), op.axis, op.start, op.step)
+    # This view may show an element twice, so only the elements that the whole chain reaches can be written.
+    positions = reshape(iota(base.numel), base.shape)
+    for op in views:
+        positions = positions if isinstance(op, Bitcast) else op(positions)
+    return put(base, positions, value if value.dtype is base.dtype else Bitcast(base.dtype)(value))
+
+
+def is_dense(shape: Shape, strides: Shape) -> bool:
+    """Whether the elements fill a range of memory, each once."""
+    expected = dense_strides(shape, order_of(strides))
+    axes = zip(shape, strides, expected, strict=True)
+    return 0 in shape or all(size == 1 or typical(stride) == typical(wanted) for size, stride, wanted in axes)
+
+
+def window(base: Value, base_strides: Shape, shape: Shape, strides: Shape, offset: Dim) -> Value:
+    """What `as_strided` shows of a storage that holds `base`. The offset counts from the first element of `base`."""
+    if 0 in shape:
+        return Strided(shape, strides, 0)(base)
+    if is_dense(base.shape, base_strides):
+        base = permute(base, order_of(base_strides))
+    else:
+        offset, *steps = _without_gaps(base.shape, base_strides, shape, strides, offset)
+        strides = tuple(steps)
+    last = offset + position([size - 1 for size in shape], strides)
+    if typical(offset) < 0 or typical(last) >= base.typical_numel:
+        raise Refusal("a window onto memory outside the tensor")
+    return Strided(shape, strides, offset)(base)
+
+
+def _without_gaps(base_shape: Shape, base_strides: Shape, shape: Shape, strides: Shape, offset: Dim) -> list[Dim]:
+    """The window's offset and strides over the base's elements in row-major order."""
+
+    def index(distance: Dim) -> list[int]:
+        steps, rest = [0] * len(base_shape), fixed(distance)
+        for axis in order_of(base_strides):
+            if base_strides[axis] != 0 and base_shape[axis] != 1:
+                steps[axis], rest = divmod(rest, fixed(base_strides[axis]))
+        if rest:
+            raise Refusal("a window onto memory outside the tensor")
+        return steps
+
+    start, steps = index(offset), [index(0 if size == 1 else step) for size, step in zip(shape, strides, strict=True)]
+    for axis, extent in enumerate(base_shape):
+        reach = start[axis] + sum((fixed(size) - 1) * step[axis] for size, step in zip(shape, steps, strict=True))
+        if start[axis] < 0 or reach >= fixed(extent):
+            raise Refusal("a window onto memory outside the tensor")
+    return [position(each, dense_strides(base_shape)) for each in (start, *steps)]

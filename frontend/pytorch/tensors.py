@@ -1,0 +1,68 @@
+"""Real torch tensors as numpy arrays, and torch's dtypes as the IR's."""
+
+import numpy as np
+import torch
+
+from tcc.frontend.aten.table import Refusal
+from tcc.relay_ir.dtypes import DType
+
+_DTYPES = {getattr(torch, dtype.value): dtype for dtype in DType}
+
+
+def ir_dtype(dtype: torch.dtype) -> DType:
+    if dtype not in _DTYPES:
+        raise Refusal(str(dtype).removeprefix("torch."))
+    return _DTYPES[dtype]
+
+
+def check_plain(tensor: torch.Tensor) -> None:
+    """Refuses a tensor that is anything but strided numbers of a known dtype."""
+    ir_dtype(tensor.dtype)
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise Refusal("a nested tensor" if tensor.is_nested else f"the layout {tensor.layout}")
+
+
+def to_array(tensor: torch.Tensor) -> np.ndarray:
+    """A dense row-major copy."""
+    dtype = ir_dtype(tensor.dtype)
+    tensor = tensor.detach().cpu().resolve_neg()
+    bits = tensor.view(torch.int16) if dtype is DType.BFLOAT16 else tensor
+    return bits.numpy().copy(order="C").view(dtype.numpy)
+
+
+def identity(tensor: torch.Tensor) -> tuple[object, ...]:
+    """Equal for two tensors that are the same elements of memory in the same arrangement."""
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg()
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two tensors have a byte in common."""
+    if a.device != b.device or not a.numel() or not b.numel():
+        return False
+    return np.shares_memory(_addresses(a), _addresses(b))
+
+
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    axes = sorted((stride, size) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1)
+    reach = 0
+    for stride, size in axes if tensor.numel() else ():
+        if stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+class _Memory:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.__array_interface__ = {
+            "data": (tensor.data_ptr(), True),
+            "shape": tuple(tensor.shape),
+            "strides": tuple(stride * tensor.element_size() for stride in tensor.stride()),
+            "typestr": f"|V{tensor.element_size()}",
+            "version": 3,
+        }
+
+
+def _addresses(tensor: torch.Tensor) -> np.ndarray:
+    """An array at the tensor's addresses, which may be a device's and so must never be read."""
+    return np.asarray(_Memory(tensor))

@@ -1,0 +1,304 @@
+"""Builds the IR while a model runs on fake tensors, which have types and strides but no data."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from tcc.frontend.aten.table import Operands, Refusal, Rule
+from tcc.frontend.pytorch import variants
+from tcc.frontend.pytorch.calls import PythonCalls
+from tcc.frontend.pytorch.outside import Outside
+from tcc.frontend.pytorch.rewrites import REWRITES
+from tcc.frontend.pytorch.rules import Call, conform, find_rule
+from tcc.frontend.pytorch.sizes import Sizes
+from tcc.frontend.pytorch.storage import Handle, whole, window
+from tcc.frontend.pytorch.tensors import check_plain, ir_dtype
+from tcc.relay_ir.errors import UnsupportedOpError
+from tcc.relay_ir.graph import Graph, Input, TensorType, Value, located, placeholder
+from tcc.relay_ir.interpreter import interpret
+from tcc.relay_ir.ops.views import reshape
+from tcc.relay_ir.symbolic import free
+
+aten = torch.ops.aten
+Arguments = Sequence[Any]
+Keywords = dict[str, Any]
+
+_COMPOSITE = DispatchKey.CompositeImplicitAutograd
+_DEPENDS_ON_DATA = (
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.DataDependentOutputException,
+    GuardOnDataDependentSymNode,
+)
+# Composites that ask about sizes only to choose between a view and a copy, or between two ways to one result.
+_LAYOUT_ONLY = frozenset(
+    (
+        *("reshape", "reshape_as", "flatten", "contiguous", "to", "type_as", "layer_norm", "group_norm"),
+        *("conv1d", "conv2d", "conv3d", "embedding", "einsum", "linalg_matmul"),
+    )
+)
+
+
+class Tracer(TorchDispatchMode):
+    """Sees every ATen call. One with no rule is rewritten, derived from its functional form, or decomposed."""
+
+    def __init__(self, sizes: Sizes, outside: Outside, locate: Callable[[], str]) -> None:
+        super().__init__()
+        self.sizes, self.outside, self.locate = sizes, outside, locate
+        self.fake_mode = FakeTensorMode(shape_env=sizes.env, static_shapes=True, allow_fallback_kernels=False)
+        self.missing: dict[str, list[str]] = {}
+        self._handles: dict[int, Handle] = {}
+        self._lifted: dict[int, tuple[torch.Tensor, Handle]] = {}
+        self._active: list[Any] = []  # the operators being decomposed, outermost first
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for context in (torch.no_grad(), torch.jit.optimized_execution(False), self.fake_mode, self, PythonCalls()):
+                stack.enter_context(context)
+            if self.sizes.symbols:
+                stack.enter_context(enable_python_dispatcher())
+            yield
+
+    def fake(self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device, offset: Any = 0) -> FakeTensor:
+        with _disable_current_modes(), self.sizes.unguarded():
+            meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            if not isinstance(offset, int) or offset:
+                span = meta.untyped_storage().nbytes() // meta.element_size()
+                meta = meta.new_empty(offset + span).as_strided(shape, strides, offset)
+            return FakeTensor(self.fake_mode, meta, device)
+
+    def bind(self, tensor: torch.Tensor, value: Value) -> Handle:
+        """Gives a fake tensor a storage of its own that holds the value."""
+        self._handles[id(tensor)] = whole(tensor, value)
+        return self._handles[id(tensor)]
+
+    def handle(self, tensor: torch.Tensor) -> Handle:
+        if id(tensor) in self._handles:
+            return self._handles[id(tensor)]
+        if id(tensor) not in self._lifted:
+            if isinstance(tensor, FakeTensor):
+                raise Refusal("a tensor that was made outside PyTorch's operators")
+            with _disable_current_modes():
+                self._lifted[id(tensor)] = tensor, self.outside.lift(tensor, self._stand_for)
+        return self._lifted[id(tensor)][1]
+
+    def _stand_for(self, real: torch.Tensor, value: Value) -> Handle:
+        return self.bind(self.fake(real.shape, real.stride(), real.dtype, real.device, real.storage_offset()), value)
+
+    def type_of(self, tensor: torch.Tensor) -> TensorType:
+        check_plain(tensor)
+        return TensorType(ir_dtype(tensor.dtype), self.sizes.shape(tensor.shape))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None) -> Any:
+        if op is torch.ops.prim.device.default:
+            return args[0].fake_device
+        if self._active or op.namespace in ("prim", "profiler"):
+            return self._call(op, args, kwargs or {})
+        with located(location := self.locate()):
+            try:
+                return self._call(op, args, kwargs or {})
+            except (Refusal, fake_tensor.UnsupportedOperatorException, *_DEPENDS_ON_DATA) as error:
+                if op in (aten.is_nonzero.default, aten.equal.default) and not isinstance(error, Refusal):
+                    raise
+                return self._refuse(op, args, kwargs or {}, error, location)
+
+    def _refuse(self, op: Any, args: Arguments, kwargs: Keywords, error: Exception, location: str) -> Any:
+        """Notes the operator, and goes on with results of the right types so as to find the other missing ones."""
+        reason = str(error) if isinstance(error, Refusal) else ""
+        reason = "sizes or choices that depend on data" if isinstance(error, _DEPENDS_ON_DATA) else reason
+        name = f"{op.namespace}::{variants.base_name(op)}" + (f" ({reason})" if reason else "")
+        self.missing.setdefault(name, []).append(location)
+        try:
+            result = self._run_fake(op, args, kwargs)
+            for tensor in _tensors(result):
+                if id(tensor) not in self._handles:
+                    self.bind(tensor, placeholder(name, *self.type_of(tensor)))
+        except Exception:
+            raise UnsupportedOpError(self.missing) from None
+        return result
+
+    def _call(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if op.namespace in ("prim", "profiler") or op in _QUERIES:
+            return self._run_fake(op, args, kwargs)
+        if op in _SPECIAL:
+            return _SPECIAL[op](self, *args, **kwargs)
+        if rule := find_rule(op):
+            return self._apply(op, rule, args, kwargs)
+        if self._active.count(op) > 2:  # a reference that calls a primitive, whose implementation calls it back
+            raise Refusal
+        self._active.append(op)
+        try:
+            return self._expand(op, args, kwargs)
+        finally:
+            self._active.pop()
+
+    def _expand(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if rewrite := _find_rewrite(op):
+            with self:
+                if (result := rewrite(*args, **kwargs)) is not NotImplemented:
+                    return result
+        if op._schema.is_mutable and variants.functional(op):
+            return self._mutate(op, args, kwargs)
+        if _is_composite(op):
+            with self, ExitStack() as stack:
+                if variants.base_name(op) in _LAYOUT_ONLY:
+                    stack.enter_context(self.sizes.unguarded())
+                # Torch has Python versions of the composites whose C++ would fix a dynamic size.
+                return op.decompose(*args, **kwargs) if self.sizes.symbols else op._op_dk(_COMPOSITE, *args, **kwargs)
+        decomposition = getattr(op, "impl_aten", None) or decomposition_table.get(op)
+        if decomposition is None or torch.Tag.nondeterministic_seeded in op.tags:
+            raise Refusal
+        if op.is_view or op._schema.is_mutable:
+            with self:
+                return decomposition(*args, **kwargs)
+        # A decomposition has the right values, but not always eager's strides or storage of its own.
+        result = self._run_fake(op, args, kwargs)
+        with self:
+            parts = _tensors(decomposition(*args, **kwargs))
+        return self._fresh(result, [self.handle(part).read() for part in parts])
+
+    def _apply(self, op: Any, rule: Rule, args: Arguments, kwargs: Keywords) -> Any:
+        result = self._run_fake(op, args, kwargs)
+        types = [self.type_of(tensor) for tensor in _tensors(result)]
+        values = Call(op, rule, self.sizes, lambda tensor: self.handle(tensor).read()).results(args, kwargs, types)
+        if rule.operands is not Operands.VIEWED:
+            return self._fresh(result, values)
+        source = self.handle(args[0])
+        for tensor, value in zip(_tensors(result), values, strict=True):
+            self._handles[id(tensor)] = source.viewed(tensor, value)
+        return result
+
+    def _run_fake(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+        def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+            return self.handle(tensor).tensor
+
+        args, keywords = _mapped(args, stand_in), {name: _mapped(arg, stand_in) for name, arg in kwargs.items()}
+        with self.sizes.unguarded():
+            return op(*args, **keywords)
+
+    def _fresh(self, result: Any, values: list[Value]) -> Any:
+        remaining = iter(values)
+
+        def bound(tensor: torch.Tensor) -> torch.Tensor:
+            dtype, shape = self.type_of(tensor)
+            if id(tensor) in self._handles or getattr(tensor, "constant", None) is not None:
+                tensor = self.fake(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+            return self.bind(tensor, conform(next(remaining).cast(dtype), shape)).tensor
+
+        return _mapped(result, bound)
+
+    def _mutate(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+        functional, outs = variants.functional(op), variants.out_names(op)
+        targets = [kwargs[name] for name in outs] or [args[0]]
+        kwargs = {name: arg for name, arg in kwargs.items() if name not in outs}
+        if outs and any(each.name == "dtype" and each.kwarg_only for each in functional._schema.arguments):
+            kwargs["dtype"] = kwargs.get("dtype") or targets[0].dtype
+        results = _tensors(self._call(functional, args, kwargs))
+        for target, result in zip(_tensors(targets), results, strict=True):
+            if torch.Tag.inplace_view in op.tags:
+                self._rebind(target, self.handle(result))
+            elif outs and target.shape != result.shape:
+                self._resize(target, result)
+            else:
+                self._write(op, target, result)
+        return None if not op._schema.returns else targets[0] if len(targets) == 1 else tuple(targets)
+
+    def _write(self, op: Any, target: torch.Tensor, result: torch.Tensor) -> None:
+        handle = self.handle(target)
+        with self.sizes.unguarded():
+            if target.shape != result.shape or not torch.can_cast(result.dtype, target.dtype):
+                self._run_fake(aten.add_.Tensor, (target, result), {})  # raises eager's own error
+        dtype, shape = handle.read().type
+        handle.write(conform(self.handle(result).read().cast(dtype), shape))
+
+    def _rebind(self, target: torch.Tensor, like: Handle) -> None:
+        """Makes a tensor another view of its storage."""
+        if id(target) not in self._handles:
+            raise Refusal("a change to the shape of a parameter or buffer")
+        with self.sizes.unguarded():
+            aten.as_strided_(target, like.tensor.shape, like.tensor.stride(), like.tensor.storage_offset())
+        self._handles[id(target)] = Handle(target, like.cell, like.views, like.value, like.seen)
+
+    def _resize(self, target: torch.Tensor, result: torch.Tensor) -> None:
+        if target.numel() or id(target) not in self._handles or isinstance(self.handle(target).cell.value.op, Input):
+            raise Refusal("an `out` tensor of another shape")
+        aten.resize_(target, result.shape)
+        self.bind(target, self.handle(result).read().cast(ir_dtype(target.dtype)))
+
+    def _as_strided(self, x: torch.Tensor, size: Any, stride: Any, offset: Any = None) -> torch.Tensor:
+        result = self._run_fake(aten.as_strided.default, (x, size, stride, offset), {})
+        cell, shape = self.handle(x).cell, self.sizes.shape
+        if cell.value.dtype is not ir_dtype(x.dtype):
+            raise Refusal("a tensor viewed as another dtype")
+        start = self.sizes.dim(result.storage_offset() - cell.offset)
+        value = window(cell.value, shape(cell.strides), shape(size), shape(stride), start)
+        self._handles[id(result)] = Handle(x, cell, (), cell.value, cell.value).viewed(result, value)
+        return result
+
+    def _literal(self, real: torch.Tensor) -> torch.Tensor:
+        """What `torch.tensor` makes: new at every call, so that a write to it is not state."""
+        if isinstance(real, FakeTensor):
+            return self._call(aten.alias.default, (real,), {})
+        with _disable_current_modes():
+            return self._stand_for(real, self.outside.constant(real)).tensor
+
+    def _item(self, x: torch.Tensor) -> Any:
+        value = reshape(self.handle(x).read(), ())
+        graph = Graph((), (value,))
+        for node in graph.nodes:
+            if isinstance(node.op, Input) or free(*node.types[0].shape, *vars(node.op).values()):
+                return self.sizes.datum(value)
+        (array,) = interpret(graph, [])
+        return float(array) if value.dtype.is_float else array.item()
+
+
+_SPECIAL: dict[Any, Callable[..., Any]] = {
+    aten.as_strided.default: Tracer._as_strided,
+    aten.lift_fresh.default: Tracer._literal,
+    aten._local_scalar_dense.default: Tracer._item,
+}
+_QUERIES = frozenset(
+    (
+        *(aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default),
+        *(aten.is_same_size.default, aten._has_compatible_shallow_copy_type.default, aten._fused_sdp_choice.default),
+    )
+)
+
+
+@cache
+def _find_rewrite(op: Any) -> Callable[..., Any] | None:
+    name = variants.base_name(op)
+    if op.namespace != "aten" or variants.out_names(op):
+        return None
+    return REWRITES.get(f"{name}.{op._overloadname}") or REWRITES.get(name)
+
+
+@cache
+def _is_composite(op: Any) -> bool:
+    """Whether eager itself performs the operator by calling others."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
+
+
+def _mapped(tree: Any, function: Callable[[torch.Tensor], Any]) -> Any:
+    if isinstance(tree, torch.Tensor):
+        return function(tree)
+    if isinstance(tree, list | tuple):
+        items = [_mapped(item, function) for item in tree]
+        return items if isinstance(tree, list) else tuple(items)
+    return tree
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    _mapped(tree, found.append)
+    return found

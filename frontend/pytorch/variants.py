@@ -1,0 +1,45 @@
+"""Finds the functional overload behind an in-place or `out=` one, so that only the former needs a rule."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+_TENSOR_OPTIONS = frozenset({"dtype", "layout", "device", "pin_memory"})
+
+
+def base_name(op: Any) -> str:
+    return op._schema.name.partition("::")[2]
+
+
+def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+
+
+def out_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if argument.is_write and argument.kwarg_only]
+
+
+@cache
+def functional(op: Any) -> Any:
+    """The overload that returns what `op` writes, or None."""
+    name, outs = base_name(op), out_names(op)
+    if not outs:
+        if any(argument.is_write for argument in op._schema.arguments[1:]):
+            return None
+        name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    packet = getattr(getattr(torch.ops, op.namespace), name, None)
+    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    wanted = _parameters(op, {*outs})
+    fitting = (
+        each
+        for each in overloads
+        if not each._schema.is_mutable
+        and torch._C._dispatch_has_kernel(each.name())
+        and wanted in (_parameters(each, set()), _parameters(each, _TENSOR_OPTIONS))
+    )
+    return next(fitting, None)
+
+
+def _parameters(op: Any, skipped: Any) -> list[tuple[str, bool]]:
+    return [(str(each.type), each.kwarg_only) for each in op._schema.arguments if each.name not in skipped]
