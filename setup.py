@@ -26,7 +26,7 @@ setup(
         "dev": [
             "build",
             "hypothesis",
-            "import-linter",
+            "import-linter>=2.18",
             "mypy",
             "pytest",
             "pytest-xdist",

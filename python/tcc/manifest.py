@@ -75,8 +75,8 @@ def _dim(dim: Dim) -> dims.Dim:
         return dim.name
     if isinstance(dim, Binary):
         return [dim.op, _dim(dim.a), _dim(dim.b)]
-    factors = [[factor] * (factor != 1 or not atoms) + list(map(_dim, atoms)) for atoms, factor in terms(dim)]
-    return _joined("+", [_joined("*", each) for each in factors])
+    factors = [atoms if factor == 1 and atoms else (factor, *atoms) for atoms, factor in terms(dim)]
+    return _joined("+", [_joined("*", list(map(_dim, each))) for each in factors])
 
 
 def _joined(operator: str, operands: list[Any]) -> dims.Dim:

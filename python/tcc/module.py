@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tcc.calls.dims import evaluate, show
+from tcc.calls.dims import evaluate_all, show
 from tcc.calls.library import Context, Library
 from tcc.calls.runner import Runner
 from tcc.calls.trees import Arguments, builder
@@ -38,7 +38,7 @@ class Module:
         """`library` is None for a module that was built for another machine."""
         self._bundle, self._manifest, self._library, self._threads = bundle, bundle.manifest, library, threads
         self._arguments, self._arrange = Arguments(bundle.manifest), builder(bundle.manifest["returns"])
-        self._runner = library and Runner(bundle.manifest, Context(library, bundle.weights, threads))
+        self._runner = Runner(bundle.manifest, Context(library, bundle.weights, threads)) if library else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_plain = not kwargs and len(args) == self._arguments.plain_count
@@ -86,15 +86,21 @@ class Module:
         return [Kernel(k["name"], tuple(k["layers"]), k["flops"], k["bytes"]) for k in self._manifest["kernels"]]
 
     @property
-    def example_sizes(self) -> dict[str, int]:
-        """The value that each dynamic size had in the example inputs."""
-        return {size["name"]: size["example"] for size in self._manifest["sizes"]}
+    def example_shapes(self) -> list[tuple[int, ...]]:
+        """The shape that each of `inputs` had in the example."""
+        return [evaluate_all(spec["shape"], self._example_sizes()) for spec in self._manifest["inputs"]]
 
     @property
     def arena_bytes(self) -> int:
         """The working memory of a call at the example's sizes, with the scratch of all threads."""
-        arena, scratch = (evaluate(self._manifest[key], self.example_sizes) for key in ("arena_bytes", "scratch_bytes"))
+        arena, scratch = evaluate_all(
+            [self._manifest["arena_bytes"], self._manifest["scratch_bytes"]], self._example_sizes()
+        )
         return arena + scratch * self.threads
+
+    @property
+    def weights_bytes(self) -> int:
+        return self._bundle.weights.size
 
     @property
     def threads(self) -> int:
@@ -123,6 +129,9 @@ class Module:
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self._bundle, self._threads, self._runner and self._runner.context.get_state())
 
+    def _example_sizes(self) -> dict[str, int]:
+        return {size["name"]: size["example"] for size in self._manifest["sizes"]}
+
     def _runnable(self) -> Runner:
         if self._runner is None:
             raise _unsuitable_cpu(self._manifest)
@@ -131,10 +140,15 @@ class Module:
 
 def load(path: StrPath, *, threads: int | None = None) -> Module:
     """Open a folder that `Module.save` or `tcc convert` wrote. It holds machine code, so it must be trusted."""
-    bundle = read_bundle(path)
-    module = open_module(bundle, Path(path, bundle.manifest["library"]), check_threads(threads))
+    module = open_saved(path, check_threads(threads))
     module._runnable()
     return module
+
+
+def open_saved(path: StrPath, threads: int | None) -> Module:
+    """Unlike `load`, this also opens a module that can only be looked at here."""
+    bundle = read_bundle(path)
+    return open_module(bundle, Path(path, bundle.manifest["library"]), threads)
 
 
 def open_module(bundle: Bundle, library: Path, threads: int | None) -> Module:
@@ -146,7 +160,7 @@ def check_threads(threads: Any) -> int | None:
         raise TccError(
             f"threads is {threads!r}.\nPass a whole number from 1 to {_MOST_THREADS}, or None for all cores."
         )
-    return threads and int(threads)
+    return None if threads is None else int(threads)
 
 
 def _unpickle(bundle: Bundle, threads: int | None, state: bytes | None) -> Module:

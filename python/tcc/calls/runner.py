@@ -32,7 +32,7 @@ class Runner:
         kind = self._kinds.get(tuple(map(type, tensors)))
         if kind is None:
             kind, tensors = self._adopt(tensors)
-        plan = self._plans.get(key := kind.key(tensors) or kind) or self._plan(key, kind, tensors)
+        plan = self._plans.get(key := (kind, kind.key(tensors))) or self._plan(key, kind, tensors)
         inputs = _lay_out(kind, plan, tensors) if plan.copies else tensors
         address, empty = kind.address, kind.empty
         buffers = [empty(*buffer) for buffer in plan.buffers] if out is None else self._borrow(kind, plan, tensors, out)

@@ -147,7 +147,8 @@ def _record_maker(name: str, keys: tuple[str, ...], is_tuple: bool) -> Callable[
             return lambda fields: found(tuple(fields.values()))
         if not (found and issubclass(found, tuple) and getattr(found, "_fields", None) == keys):
             label = name.replace(":", ".").rpartition(".")[2]
-            found = collections.namedtuple(label if label.isidentifier() else "Result", keys, rename=True)
+            make_class: Any = collections.namedtuple
+            found = make_class(label if label.isidentifier() else "Result", keys, rename=True)
         return lambda fields: found(*fields.values())
     if found and dataclasses.is_dataclass(found):
         return lambda fields: _make_dataclass(found, fields)

@@ -1,0 +1,34 @@
+# Each target sets up .venv first, so all of them work on a fresh machine with Python 3.11+ and a C compiler.
+PYTHON ?= python3
+BIN := .venv/bin
+PINS := torch==2.14.1 torchvision==0.29.1
+VIEW := build/view/tcc
+
+.PHONY: demo test lint format view
+
+demo: .venv/installed
+	$(BIN)/python examples/demo.py
+
+test: .venv/installed
+	$(BIN)/python -m pytest -n auto $(ARGS)
+
+lint: .venv/installed view
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=$(dir $(VIEW)) $(BIN)/lint-imports
+
+format: .venv/installed
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+# The package as it is once installed, made of symlinks, for tools that cannot follow setup.py's mapping.
+view:
+	rm -rf $(VIEW)
+	mkdir -p $(VIEW)
+	for path in python/tcc/* frontend relay_ir codegen; do ln -s ../../../$$path $(VIEW)/; done
+
+.venv/installed: setup.py
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --disable-pip-version-check $(PINS) -e ".[dev]"
+	touch $@

@@ -1,0 +1,21 @@
+"""The `tcc` command. Commands import torch and the compiler only when they are given a model file."""
+
+import sys
+import warnings
+
+from tcc.cli.commands import app
+from tcc.cli.terminal import report
+from tcc.relay_ir.errors import TccError
+
+
+def main() -> None:
+    """Run the command line. Exits with 0, with 1 after a failure, or with 2 after wrong usage."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *details, **more: report("warning", str(message))
+        try:
+            app(prog_name="tcc")
+        except (TccError, AssertionError, OSError) as error:
+            report("error", str(error))
+        except Exception as error:
+            report("error", f"{type(error).__name__}: {error}\nThe same call from Python shows where this arose.")
+    sys.exit(1)

@@ -1,0 +1,73 @@
+"""The arrays that go into and come out of a module on the command line: read from files, made up, or saved."""
+
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tcc.calls.tensors import numpy_dtype
+from tcc.input_shapes import InputShape, make_arrays, match_names
+from tcc.module import Module
+from tcc.relay_ir.errors import TccError
+
+
+def made_up_inputs(module: Module, shapes: list[InputShape] | None) -> list[np.ndarray]:
+    """An array for each of the module's inputs, of the shape given for it or else the one it was compiled for."""
+    given = match_names(shapes or [], [spec.name for spec in module.inputs])
+    types = []
+    for spec, shape in zip(module.inputs, module.example_shapes, strict=True):
+        entry = given.get(spec.name)
+        types.append((entry.shape, entry.dtype or spec.dtype) if entry else (shape, spec.dtype))
+    return make_arrays(types)
+
+
+def read_inputs(module: Module, paths: Sequence[Path]) -> list[np.ndarray]:
+    """The module's inputs from .npy and .npz files: by name where an archive uses its names, else in order."""
+    names = [spec.name for spec in module.inputs]
+    found = [entry for path in paths for entry in _read(path)]
+    named = {name: array for name, array in found if name in names}
+    others = [array for name, array in found if name not in names]
+    labels = [name for name, _ in found if name and not name.startswith("arr_")]
+    # With several inputs, the order of misnamed arrays would be a guess.
+    if len(named) + len(others) != len(names) or (len(names) > 1 and not set(labels) <= set(names)):
+        raise TccError(
+            f"the module takes {len(names)} inputs ({', '.join(names)}), "
+            f"but the files hold {len(found)}{f' ({joined})' if (joined := ', '.join(labels)) else ''}.\n"
+            "Give one .npy file for each input in order, or one .npz file that uses these names."
+        )
+    arrays = [named[name] if name in named else others.pop(0) for name in names]
+    # A .npy file cannot hold bfloat16, so float32 stands in for it.
+    return [
+        array.astype(numpy_dtype(spec.dtype)) if (spec.dtype, array.dtype.name) == ("bfloat16", "float32") else array
+        for array, spec in zip(arrays, module.inputs, strict=True)
+    ]
+
+
+def _read(path: Path) -> list[tuple[str | None, np.ndarray]]:
+    try:
+        with path.open("rb") as file:
+            content = np.load(file, allow_pickle=False)
+            return [(None, content)] if isinstance(content, np.ndarray) else list(content.items())
+    except OSError as error:
+        raise TccError(f"cannot read '{path}': {error.strerror}.\nCheck the path and its permissions.") from error
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise TccError(
+            f"'{path}' is not a whole .npy or .npz file of numbers.\nWrite it with numpy.save or numpy.savez."
+        ) from error
+
+
+def write_outputs(path: Path, outputs: dict[str, np.ndarray]) -> None:
+    """Save one output as .npy, or any number by name as .npz."""
+    plain: dict[str, Any] = {
+        name: array.astype(np.float32) if array.dtype.name == "bfloat16" else array for name, array in outputs.items()
+    }
+    single = path.suffix.lower() == ".npy"
+    if single and len(plain) != 1:
+        raise TccError(f"the module has {len(plain)} outputs, and a .npy file holds one.\nName a .npz file with -o.")
+    with path.open("wb") as file:
+        if single:
+            np.save(file, *plain.values())
+        else:
+            np.savez(file, **plain)

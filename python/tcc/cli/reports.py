@@ -1,0 +1,72 @@
+"""What the commands print about a module: its summary, its kernels and their profile."""
+
+from collections.abc import Sequence
+
+from tcc.cli.terminal import report, say
+from tcc.codegen.artifact import Kernel
+from tcc.module import KernelTime, Module
+from tcc.relay_ir.errors import TccError
+
+_LAYERS_SHOWN = 3
+
+
+def show_summary(module: Module) -> None:
+    count = len(module.kernels)
+    say(
+        f"  target {module.target} for {module.cpu}, {count} kernel{'s' * (count != 1)}, "
+        f"weights {module.weights_bytes / 1e6:.2f} MB, arena {module.arena_bytes / 1e6:.2f} MB"
+    )
+    for role, specs in (("input", module.inputs), ("output", module.outputs)):
+        for spec in specs:
+            say(f"  {role} {spec.name}: {spec.dtype} {spec.shape}")
+
+
+def show_kernels(kernels: Sequence[Kernel]) -> None:
+    rows = [[f"{k.flops / 1e6:.2f}", f"{k.bytes / 1e6:.2f}"] for k in kernels]
+    _show_table(["MFLOP", "MB"], rows, kernels)
+
+
+def show_profile(module: Module, times: Sequence[KernelTime]) -> None:
+    from tcc.limits import measure_limits
+
+    working_set = module.weights_bytes + module.arena_bytes
+    try:
+        _, peak, bandwidth = measure_limits(module.threads, working_set)
+        say(
+            f"limits on {module.threads} thread{'s' * (module.threads != 1)}: {peak / 1e9:.0f} GFLOP/s, "
+            f"and {bandwidth / 1e9:.0f} GB/s when reading {working_set / 1e6:.1f} MB, the module's weights and arena"
+        )
+    except TccError as error:
+        peak = bandwidth = 0
+        report("note", f"this machine's limits were not measured: {error}")
+    kernels = [time.kernel for time in times]
+    whole = Kernel("all", (), sum(kernel.flops for kernel in kernels), sum(kernel.bytes for kernel in kernels))
+    total = sum(time.seconds for time in times)
+
+    def share(part: float, limit: float) -> str:
+        return f"{part / limit:.0%}" if limit else "-"
+
+    rows = []
+    for kernel, seconds in (*times, (whole, total)):
+        flops, traffic = (work / seconds if seconds else 0 for work in (kernel.flops, kernel.bytes))
+        computing, moving = (
+            [f"{flops / 1e9:.1f}", share(flops, peak)],
+            [f"{traffic / 1e9:.1f}", share(traffic, bandwidth)],
+        )
+        rows.append([f"{seconds * 1e6:.1f}", share(seconds, total), *computing, *moving])
+    _show_table(["µs", "time", "GFLOP/s", "limit", "GB/s", "limit"], rows, [*kernels, whole])
+
+
+def _show_table(heads: list[str], rows: list[list[str]], kernels: Sequence[Kernel]) -> None:
+    """One line for each kernel however narrow the terminal is, so that the table can be sorted and searched."""
+    widths = [max(map(len, column)) for column in zip(heads, *rows, strict=True)]
+    names = ["kernel", *(kernel.name for kernel in kernels)]
+    name_width = max(map(len, names))
+    for cells, name, layers in zip([heads, *rows], names, ["layers", *map(_layers, kernels)], strict=True):
+        say("  ".join([*map(str.rjust, cells, widths), name.ljust(name_width), layers]).rstrip())
+
+
+def _layers(kernel: Kernel) -> str:
+    layers = [" ".join(layer.split()) for layer in kernel.layers]
+    hidden = len(layers) - _LAYERS_SHOWN
+    return "; ".join(layers[:_LAYERS_SHOWN]) + f" and {hidden} more" * (hidden > 0)

@@ -1,0 +1,54 @@
+/* A model that does nothing but test the machine: launch 0 multiplies and adds, 1 reads memory, 2 prepares that.
+   The sizes are the multiply-add steps and the bytes for each thread, the passes over those bytes, and the threads. */
+#include <string.h>
+
+#include "tcc_kernel.h"
+
+#ifdef __clang__
+#pragma clang fp contract(fast)
+#else
+#pragma GCC optimize("fp-contract=fast")
+#endif
+
+typedef float vector __attribute__((vector_size(VECTOR_BYTES)));
+
+static void multiply_add(tcc_call *call, void *const *buffers, int64_t first, int64_t last, char *scratch) {
+    vector sums[CHAINS], *kept = (vector *)scratch;
+    memset(kept, 0, sizeof sums);
+    __asm__ volatile("" ::: "memory");
+    vector factor = kept[0];
+#pragma GCC unroll 32
+    for (int chain = 0; chain < CHAINS; chain++) sums[chain] = kept[chain];
+    for (int64_t step = call->sizes[0] * (last - first); step > 0; step--)
+#pragma GCC unroll 32
+        for (int chain = 0; chain < CHAINS; chain++) sums[chain] = sums[chain] * factor + factor;
+#pragma GCC unroll 32
+    for (int chain = 0; chain < CHAINS; chain++) kept[chain] = sums[chain];
+}
+
+static void fill(tcc_call *call, void *const *buffers, int64_t first, int64_t last, char *scratch) {
+    memset(call->arena + first * call->sizes[1], 0, (last - first) * call->sizes[1]);
+}
+
+/* Four streams at once, since one alone does not keep the memory busy. */
+static void stream(tcc_call *call, void *const *buffers, int64_t first, int64_t last, char *scratch) {
+    int64_t count = (last - first) * call->sizes[1] / VECTOR_BYTES / 4;
+    const volatile vector *data = (vector *)(call->arena + first * call->sizes[1]);
+    for (int64_t pass = 0; pass < call->sizes[2]; pass++)
+        for (int64_t i = 0; i < count; i++) {
+            vector read[] = {data[i], data[count + i], data[2 * count + i], data[3 * count + i]};
+            (void)read;
+        }
+}
+
+static void run(tcc_call *call) {
+    tcc_launch(call, 0, multiply_add, 0, call->threads);
+    tcc_launch(call, 2, fill, 0, call->threads);
+    tcc_launch(call, 2, stream, 0, call->threads);
+    tcc_launch(call, 1, stream, 0, call->threads);
+}
+
+static int64_t arena_bytes(const int64_t *sizes) { return sizes[1] * sizes[3]; }
+static int64_t scratch_bytes(const int64_t *sizes) { return CHAINS * VECTOR_BYTES; }
+
+const tcc_model tcc_the_model = {run, arena_bytes, scratch_bytes, 0, 3, 0};

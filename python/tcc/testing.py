@@ -1,0 +1,95 @@
+"""Checks that a compiled model computes what the original eager model does."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from tcc import compiler
+from tcc.comparison import assert_agrees, copy_inputs, copy_model
+from tcc.frontend.pytorch.archives import Archive, read_archive
+from tcc.frontend.pytorch.sources import Inputs, inspect_model, split_inputs
+from tcc.samples import guess_inputs, widen
+
+
+def verify_model(
+    model: Any,
+    input_data: Any = None,
+    *,
+    targets: str | Sequence[str] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> None:
+    """Compile a copy of `model` in eval mode for each target, and raise AssertionError unless it agrees with eager.
+
+    `input_data` is a tensor, a tuple or a dict of keyword arguments. Without it, inputs are made up: of the shapes
+    that the model records, or else of several shapes that it accepts. `targets` defaults to all that can run here.
+    Where float32 results differ beyond tolerance, tcc still passes if it is as close to a float64 run as eager is.
+    """
+    if isinstance(model, str | os.PathLike):
+        model = read_archive(model)
+    source, has_inputs = inspect_model(model, input_data)
+    if isinstance(model, Archive):
+        model = model.model
+    model = _in_eval_mode(model)
+    if has_inputs:
+        inputs = source.args, source.kwargs
+        samples = [widen(inputs) if input_data is None else inputs]
+    else:
+        samples = [(args, {}) for args in guess_inputs(inspect_model(model)[0])]
+    eager = source.eager if isinstance(model, torch.export.ExportedProgram) else model
+    for sample in samples:
+        _verify(model, eager, sample, targets, rtol, atol)
+
+
+def verify_trace_model(
+    model: Any,
+    inputs: Any,
+    targets: str | Sequence[str] | None = None,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> None:
+    """Trace a copy of `model` on `inputs`, compile the trace, and compare that with the model itself."""
+    eager = _in_eval_mode(model)
+    sample = split_inputs(inputs)
+    args, kwargs = copy_inputs(sample)
+    examples = {"example_kwarg_inputs": kwargs} if kwargs else {"example_inputs": args}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=r".*torch\.jit\..*")
+        traced = torch.jit.trace(copy_model(eager), check_trace=False, strict=False, **examples)
+    if isinstance(eager, nn.Module):
+        # Tracing ran the model once, which must not count as a step of its state.
+        traced.load_state_dict(eager.state_dict(), strict=False)
+    _verify(traced, eager, sample, targets, rtol, atol)
+
+
+def _verify(
+    model: Any, eager: Any, sample: Inputs, targets: str | Sequence[str] | None, rtol: float | None, atol: float | None
+) -> None:
+    chosen = compiler.runnable_targets() if targets is None else [targets] if isinstance(targets, str) else targets
+    if not chosen:
+        raise ValueError("targets is empty, so nothing would be verified")
+    args, kwargs = sample
+    if args and kwargs:
+        # Only an export's own examples are mixed, and example_inputs is either all positional or all keywords.
+        args, kwargs = (), dict(zip(inspect_model(model)[0].parameters, args, strict=False)) | kwargs
+    for target in chosen:
+        module = compiler.compile(model, copy_inputs(kwargs or args), target=target)
+        try:
+            assert_agrees(module, eager, *sample, rtol=rtol, atol=atol)
+        except AssertionError as error:
+            raise AssertionError(f"on target '{target}', {error}") from None
+
+
+def _in_eval_mode(model: Any) -> Any:
+    model = copy_model(model)
+    if isinstance(owner := getattr(model, "__self__", model), nn.Module):
+        # The module of an exported program has its mode built in, and refuses.
+        with contextlib.suppress(NotImplementedError):
+            owner.eval()
+    return model
