@@ -13,7 +13,7 @@ from tcc.relay_ir.graph import Graph, Input, Node, Operand
 from tcc.relay_ir.indexing import counters, dense_strides, position
 from tcc.relay_ir.ops.control import If, While
 from tcc.relay_ir.primitives import PRIMITIVES, identity
-from tcc.relay_ir.symbolic import Binary, Dim, Symbol, counter, stride_of, substitute, terms
+from tcc.relay_ir.symbolic import Binary, Dim, Symbol, counter, stride_of, subexpressions, substitute, terms
 from tcc.relay_ir.terms import Datum, Term, load, walk
 
 Sizes = Mapping[Symbol, int]
@@ -142,7 +142,7 @@ class _Grid:
         array = self.arrays[number]
         if not array.size:
             return 0
-        if self.live is True:
+        if self.live is True and not any(isinstance(atom, Datum) for i in index for atom in subexpressions(i)):
             for dense in (False, True):
                 offset = position(index, dense_strides(array.shape) if dense else array.strides)
                 steps: list[Any] = [stride_of(offset, axis) for axis in self.axes]

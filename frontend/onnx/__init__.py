@@ -1,0 +1,1 @@
+"""Imports ONNX models onto the graph IR. Nothing here needs torch."""

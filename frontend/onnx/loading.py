@@ -1,0 +1,93 @@
+"""Reads an ONNX file and the tensors in it, those in external files too."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
+
+from tcc.relay_ir.errors import TccError
+
+Source = onnx.ModelProto | str | os.PathLike[str]
+
+
+def read_model(source: Source) -> onnx.ModelProto:
+    """The model, with its external data read in. A model that is already in memory is returned as it is."""
+    if isinstance(source, onnx.ModelProto):
+        model, folder, subject = source, None, "the model"
+    else:
+        model, folder, subject = _parse(Path(source)), Path(source).parent, f"'{source}'"
+    if not model.HasField("graph") or not model.graph.output or not model.opset_import:
+        raise TccError(f"{subject} is not a whole ONNX model: it lacks a graph, outputs or opsets.\nExport it again.")
+    for tensor in _tensors(model):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            _read_external(tensor, folder)
+    return model
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    try:
+        return onnx.ModelProto.FromString(path.read_bytes())
+    except OSError as error:
+        raise TccError(f"cannot read '{path}': {error.strerror}.\nCheck the path.") from error
+    except DecodeError as error:
+        raise TccError(f"'{path}' is cut short, or is not an ONNX model.\nCopy or export it again.") from error
+
+
+def subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
+    """The graphs that these nodes hold, at any depth."""
+    for node in nodes:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield attribute.g
+                yield from subgraphs(attribute.g.node)
+
+
+def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    nodes = [node for owner in (model.graph, *model.functions) for node in owner.node]
+    inner = list(subgraphs(nodes))
+    for graph in (model.graph, *inner):
+        yield from graph.initializer
+        yield from (part for sparse in graph.sparse_initializer for part in (sparse.values, sparse.indices))
+    for node in (*nodes, *(node for graph in inner for node in graph.node)):
+        for attribute in node.attribute:
+            yield from (attribute.t, attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+
+
+def _read_external(tensor: onnx.TensorProto, folder: Path | None) -> None:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    subject = f"the data of '{tensor.name}' is in {location!r}"
+    if folder is None:
+        raise TccError(f"{subject}, which was not loaded with the model.\nPass the path of the model's file instead.")
+    if "\0" in location or not (folder / location).resolve().is_relative_to(folder.resolve()):
+        raise TccError(f"{subject}, which is outside the model's folder.\nKeep the file itself beside the model.")
+    path = folder / location
+    if not path.is_file():
+        raise TccError(f"{subject}, which is missing.\nCopy that file to '{path}'.")
+    offset, length, size = entries.get("offset", "0"), entries.get("length"), path.stat().st_size
+    if not (offset.isdecimal() and (length or "0").isdecimal()) or int(offset) + int(length or 0) > size:
+        raise TccError(f"{subject}, which is cut short: it has only {size} bytes.\nCopy or export it again.")
+    with path.open("rb") as file:
+        file.seek(int(offset))
+        tensor.raw_data = file.read(int(length) if length else -1)
+    tensor.data_location = onnx.TensorProto.DEFAULT
+    del tensor.external_data[:]
+
+
+def to_array(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> np.ndarray:
+    sparse = isinstance(tensor, onnx.SparseTensorProto)
+    try:
+        if isinstance(tensor, onnx.TensorProto):
+            return numpy_helper.to_array(tensor)
+        values, indices = to_array(tensor.values), to_array(tensor.indices)
+        dense = np.zeros(math.prod(tensor.dims), values.dtype)
+        dense[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), tensor.dims)] = values
+        return dense.reshape(tensor.dims)
+    except (ValueError, TypeError, KeyError, IndexError) as error:
+        name = tensor.values.name if sparse else tensor.name  # type: ignore[union-attr]
+        raise TccError(f"the data of '{name}' does not fit its type and shape ({error}).\nExport it again.") from error

@@ -1,0 +1,67 @@
+"""Activation functions."""
+
+from tcc.frontend.onnx.folding import broadcastable, number_if_known
+from tcc.frontend.onnx.registry import computes, moves, one_of
+from tcc.relay_ir.dtypes import BOOL
+from tcc.relay_ir.errors import UnsupportedOpError
+from tcc.relay_ir.graph import Value
+from tcc.relay_ir.ops import pointwise as ops
+from tcc.relay_ir.ops.views import full
+
+computes("Relu")(ops.relu)
+computes("Sigmoid")(ops.sigmoid)
+computes("HardSwish")(ops.hardswish)
+computes("Softplus")(ops.softplus)
+
+
+@computes("LeakyRelu")
+def leaky_relu(x: Value, *, alpha: float) -> Value:
+    return ops.leaky_relu(x, alpha)
+
+
+@computes("PRelu")
+def prelu(x: Value, slope: Value) -> Value:
+    return ops.leaky_relu(*broadcastable(x, slope))
+
+
+@computes("ThresholdedRelu")
+def thresholded_relu(x: Value, *, alpha: float) -> Value:
+    return (x > alpha).where(x, 0)
+
+
+@computes("Elu", "Selu")
+def elu(x: Value, *, alpha: float, gamma: float = 1) -> Value:
+    return ops.elu(x, alpha, gamma)
+
+
+@computes("Celu")
+def celu(x: Value, *, alpha: float) -> Value:
+    return ops.elu(x, alpha, 1, 1 / alpha)
+
+
+@computes("HardSigmoid")
+def hard_sigmoid(x: Value, *, alpha: float, beta: float) -> Value:
+    return ops.clamp(x * alpha + beta, 0, 1)
+
+
+@computes("Gelu")
+def gelu(x: Value, *, approximate: str) -> Value:
+    return ops.gelu(x, one_of(approximate, {"none": "none", "tanh": "tanh"}))
+
+
+@computes("Softsign")
+def softsign(x: Value) -> Value:
+    return x / (1 + ops.absolute(x))
+
+
+@computes("Mish")
+def mish(x: Value) -> Value:
+    return x * ops.tanh(ops.softplus(x))
+
+
+@moves("Dropout")
+def dropout(x: Value, ratio: Value | float | None = None, training: Value | None = None, seed: int = 0) -> tuple:
+    is_off = training is None or number_if_known(training) in (False,)
+    if not is_off and not (isinstance(ratio, Value) and number_if_known(ratio) == 0):
+        raise UnsupportedOpError({"Dropout (in training mode)": []})
+    return x, full(x.shape, True, BOOL)

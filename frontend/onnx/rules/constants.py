@@ -1,0 +1,43 @@
+"""Operators that make a tensor from attributes or sizes."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tcc.frontend.onnx.elements import Tensor, dtype_of, from_array, stored, tagged
+from tcc.frontend.onnx.folding import dims, number
+from tcc.frontend.onnx.registry import computes, rule
+from tcc.frontend.onnx.rules.shapes import sizes_of
+from tcc.relay_ir.graph import Value
+from tcc.relay_ir.ops.views import expand, iota, reshape
+from tcc.relay_ir.symbolic import Dim, ceil_div, maximum
+
+
+@rule("Constant")
+def constant(**attributes: Any) -> Tensor:
+    ((kind, value),) = attributes.items()
+    return from_array(np.asarray(value, np.float32 if "float" in kind else np.int64 if "int" in kind else None))
+
+
+@rule("ConstantOfShape")
+def constant_of_shape(shape: Value, *, value: np.ndarray | None = None) -> Tensor:
+    fill = np.zeros((), np.float32) if value is None else value.reshape(())
+    return tagged(expand(stored(from_array(fill)), sizes_of(shape)), fill.dtype)
+
+
+@rule("EyeLike")
+def eye_like(x: Value, *, k: int, dtype: int | None = None) -> Value:
+    rows, columns = x.shape
+    return (iota(rows, 0, 2) + k).eq(iota(columns)).cast(x.dtype if dtype is None else dtype_of(dtype))
+
+
+@computes("Range")
+def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    count: Dim
+    if start.dtype.is_float:
+        count = math.ceil(number((limit - start) / delta))
+    else:
+        (first,), (last,), step = dims(start), dims(limit), number(delta)
+        count = ceil_div(last - first, step) if step > 0 else ceil_div(first - last, -step)
+    return iota(maximum(count, 0)).cast(start.dtype) * reshape(delta, ()) + reshape(start, ())

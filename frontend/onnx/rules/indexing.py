@@ -1,0 +1,115 @@
+"""Operators that read or write at positions which another tensor gives."""
+
+from collections.abc import Sequence
+
+from tcc.frontend.onnx.folding import conform, dims, is_at_most, number, number_if_known
+from tcc.frontend.onnx.registry import axis_of, moves, one_of
+from tcc.relay_ir.dtypes import BOOL, INT64
+from tcc.relay_ir.graph import Value, as_value
+from tcc.relay_ir.ops.movement import Gather, Scatter, flat_positions, take, wrap_negative
+from tcc.relay_ir.ops.pointwise import floor_divide, remainder
+from tcc.relay_ir.ops.views import along, expand, full, iota, narrow, reshape, select, unsqueeze
+from tcc.relay_ir.symbolic import product
+
+_COMBINE = {"none": None, "add": "add", "mul": "mul", "max": "max", "min": "min"}
+
+
+@moves("Gather")
+def gather(x: Value, indices: Value, *, axis: int) -> Value:
+    size = x.shape[axis := axis_of(axis, x.rank)]
+    if (at := number_if_known(indices)) is not None and is_at_most(at + 1 if at >= 0 else -at, size):
+        one = narrow(x, axis, at if at >= 0 else at + size, 1)
+        return reshape(one, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+    return take(x, axis, wrap_negative(indices, size))
+
+
+def _check_covers(x: Value, indices: Value, axis: int) -> None:
+    sizes = enumerate(zip(indices.shape, x.shape, strict=True))
+    if not all(is_at_most(a, b) for other, (a, b) in sizes if other != axis):
+        raise ValueError("the indices are larger than the data")
+
+
+@moves("GatherElements")
+def gather_elements(x: Value, indices: Value, *, axis: int) -> Value:
+    _check_covers(x, indices, axis := axis_of(axis, x.rank))
+    for other in set(range(x.rank)) - {axis}:
+        x = narrow(x, other, 0, indices.shape[other])
+    return Gather((axis,))(x, wrap_negative(indices, x.shape[axis]))
+
+
+def _coordinates(indices: Value, sizes: Sequence) -> list[Value]:
+    return [wrap_negative(select(indices, indices.rank - 1, n), size) for n, size in enumerate(sizes)]
+
+
+@moves("GatherND")
+def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    end = batch_dims + number(as_value(indices.shape[-1]))
+    if end > x.rank:
+        raise ValueError("the indices have more coordinates than the data has axes")
+    for axis in range(batch_dims):
+        indices = conform(indices, axis, x.shape[axis])
+    flat = (*x.shape[:batch_dims], product(indices.shape[batch_dims:-1]), *[1] * (x.rank - batch_dims - 1))
+    coordinates = [reshape(at, flat) for at in _coordinates(indices, x.shape[batch_dims:end])]
+    return reshape(Gather(tuple(range(batch_dims, end)))(x, *coordinates), (*indices.shape[:-1], *x.shape[end:]))
+
+
+def _scatter(base: Value, axis: int, indices: Value, updates: Value, reduction: str) -> Value:
+    if reduction == "mean":
+        wide = INT64 if base.dtype.is_integer else base.dtype.widened
+        total = Scatter(axis, "add")(base.cast(wide), indices, updates.cast(wide))
+        count = Scatter(axis, "add")(full(base.shape, 1, wide), indices, full(updates.shape, 1, wide))
+        return (floor_divide(total, count) if wide is INT64 else total / count).cast(base.dtype)
+    if (combine := one_of(reduction, _COMBINE)) is None:
+        return Scatter(axis)(base, indices, updates)
+    combine = {"add": "max", "mul": "min"}.get(combine, combine) if base.dtype is BOOL else combine
+    return Scatter(axis, combine)(base.widened(), indices, updates.widened()).cast(base.dtype)
+
+
+@moves("ScatterElements", "Scatter")
+def scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none") -> Value:
+    _check_covers(x, indices, axis := axis_of(axis, x.rank))
+    for other, size in enumerate(indices.shape):
+        updates = conform(updates, other, size)
+    return _scatter(x, axis, wrap_negative(indices, x.shape[axis]), updates, reduction)
+
+
+@moves("ScatterND")
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    depth = number(as_value(indices.shape[-1]))
+    for axis, size in zip(range(updates.rank), (*indices.shape[:-1], *x.shape[depth:]), strict=True):
+        updates = conform(updates, axis, size)
+    rows = expand(flat_positions(_coordinates(indices, x.shape[:depth]), x.shape[:depth]), indices.shape[:-1])
+    width = product(x.shape[depth:])
+    table, updates = reshape(x, (product(x.shape[:depth]), width)), reshape(updates, (rows.numel, width))
+    return reshape(_scatter(table, 0, along(rows, 0, 2), updates, reduction), x.shape)
+
+
+@moves("TensorScatter")
+def tensor_scatter(cache: Value, update: Value, starts: Value | None = None, *, mode: str, axis: int) -> Value:
+    at = iota(update.shape[axis := axis_of(axis, cache.rank)], axis, cache.rank)
+    at = at if starts is None else at + along(conform(starts, 0, update.shape[0]), 0, cache.rank)
+    at = remainder(at, as_value(cache.shape[axis])) if one_of(mode, {"linear": False, "circular": True}) else at
+    for other in set(range(cache.rank)) - {axis}:
+        update = conform(update, other, cache.shape[other])
+    return Scatter(axis)(cache, at, update)
+
+
+@moves("OneHot")
+def one_hot(indices: Value, depth: Value, values: Value, *, axis: int) -> Value:
+    axis, (classes,) = axis_of(axis, indices.rank + 1), dims(depth.cast(INT64))
+    hot = unsqueeze(wrap_negative(indices, classes), axis).eq(iota(classes, axis, indices.rank + 1))
+    return hot.where(select(values, 0, 1), select(values, 0, 0))
+
+
+@moves("Trilu")
+def trilu(x: Value, k: Value | None = None, *, upper: int) -> Value:
+    diagonal, limit = iota(x.shape[-1]) - iota(x.shape[-2], 0, 2), 0 if k is None else reshape(k, ())
+    return (diagonal >= limit if upper else diagonal <= limit).where(x, 0)
+
+
+@moves("ReverseSequence")
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int, time_axis: int) -> Value:
+    lengths = along(conform(lengths, 0, x.shape[batch_axis]), batch_axis, x.rank)
+    step = iota(x.shape[time_axis], time_axis, x.rank)
+    at = (step < lengths).where(lengths - 1 - step, step)
+    return Gather((time_axis,))(x, reshape(at, (*[1] * (x.rank - at.rank), *at.shape)))

@@ -1,0 +1,94 @@
+"""Reductions, running totals and the choice of the largest elements."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tcc.frontend.onnx.folding import dims, is_at_most, number, numbers
+from tcc.frontend.onnx.registry import axis_of, computes
+from tcc.frontend.onnx.rules.shapes import Ints
+from tcc.relay_ir.dtypes import FLOAT64
+from tcc.relay_ir.graph import Value
+from tcc.relay_ir.ops import reductions as ops
+from tcc.relay_ir.ops.movement import pad
+from tcc.relay_ir.ops.ordering import Sort
+from tcc.relay_ir.ops.pointwise import absolute, exp, log, sqrt
+from tcc.relay_ir.ops.reductions import fold
+from tcc.relay_ir.ops.views import flip, narrow, squeeze
+from tcc.relay_ir.primitives import identity
+
+Reduction = Callable[[Value, Sequence[int]], Value]
+
+
+def _real(x: Value) -> Value:
+    return x if x.dtype.is_float else x.cast(FLOAT64)
+
+
+def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    top = fold("max", x, axes)
+    top = absolute(top).eq(math.inf).where(0, top)
+    return log(fold("add", exp(x - top), axes)) + top
+
+
+def _reducer(reduction: Reduction) -> Callable[..., Value]:
+    def apply(x: Value, axes: Ints | None = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Value:
+        chosen = [] if axes is None or (isinstance(axes, Value) and axes.numel == 0) else numbers(axes)
+        chosen = sorted({axis_of(axis, x.rank) for axis in chosen} or range(0 if noop_with_empty_axes else x.rank))
+        result = reduction(x, chosen).cast(x.dtype)
+        return result if keepdims else squeeze(result, chosen)
+
+    return apply
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    "Sum": lambda x, axes: fold("add", x, axes),
+    "Prod": lambda x, axes: fold("mul", x, axes),
+    "Max": lambda x, axes: fold("max", x, axes),
+    "Min": lambda x, axes: fold("min", x, axes),
+    "Mean": ops.mean,
+    "L1": lambda x, axes: fold("add", absolute(x), axes),
+    "L2": lambda x, axes: sqrt(fold("add", _real(x) * _real(x), axes)),
+    "SumSquare": lambda x, axes: fold("add", x * x, axes),
+    "LogSum": lambda x, axes: log(fold("add", _real(x), axes)),
+    "LogSumExp": lambda x, axes: _log_sum_exp(_real(x), axes),
+}
+for _name, _reduction in _REDUCTIONS.items():
+    computes(f"Reduce{_name}")(_reducer(_reduction))
+
+
+def _arg_extreme(combine: str) -> Callable[..., Value]:
+    def apply(x: Value, *, axis: int, keepdims: int, select_last_index: int = 0) -> Value:
+        if not is_at_most(1, x.shape[axis := axis_of(axis, x.rank)]):
+            raise ValueError("the axis is empty")
+        _, at = ops.extreme(combine, flip(x, axis) if select_last_index else x, [axis])
+        at = -at + (x.shape[axis] - 1) if select_last_index else at
+        return at if keepdims else squeeze(at, [axis])
+
+    return apply
+
+
+computes("ArgMax")(_arg_extreme("max"))
+computes("ArgMin")(_arg_extreme("min"))
+
+
+def _running(combine: str) -> Callable[..., Value]:
+    def apply(x: Value, axis: Value, *, reverse: int, exclusive: int) -> Value:
+        along = axis_of(number(axis), x.rank)
+        x = flip(x, along) if reverse else x
+        if exclusive:
+            x = pad(x, [(1, -1), *[(0, 0)] * (x.rank - along - 1)], identity(combine, x.dtype))
+        totals = ops.Scan(combine, along)(x)
+        return flip(totals, along) if reverse else totals
+
+    return apply
+
+
+computes("CumSum")(_running("add"))
+computes("CumProd")(_running("mul"))
+
+
+@computes("TopK")
+def top_k(x: Value, k: Value | int, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Value, ...]:
+    axis, (count,) = axis_of(axis, x.rank), dims(k) if isinstance(k, Value) else [k]
+    if not (is_at_most(0, count) and is_at_most(count, x.shape[axis])):
+        raise ValueError(f"it cannot take {count} elements")
+    return tuple(narrow(part, axis, 0, count) for part in Sort(axis, bool(largest)).results(x))

@@ -1,0 +1,237 @@
+"""Resizing, and sampling at given coordinates."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tcc.frontend.onnx.folding import conform, dims, is_at_most, number, numbers
+from tcc.frontend.onnx.registry import axes_of, computes, one_of
+from tcc.relay_ir.dtypes import FLOAT32, FLOAT64, INT64, DType
+from tcc.relay_ir.graph import Value, as_value
+from tcc.relay_ir.ops import resampling as ops
+from tcc.relay_ir.ops.movement import Gather
+from tcc.relay_ir.ops.pointwise import absolute, ceil, clamp, floor, maximum, remainder, rint
+from tcc.relay_ir.ops.reductions import fold, mean
+from tcc.relay_ir.ops.views import along, iota, reshape, select, squeeze, unsqueeze
+from tcc.relay_ir.symbolic import Dim, typical
+
+_ROUNDINGS = {
+    "round_prefer_floor": lambda at: ceil(at - 0.5),
+    "round_prefer_ceil": lambda at: floor(at + 0.5),
+    "floor": floor,
+    "ceil": ceil,
+}
+_KEEP_SIZE_MEANS_IDENTITY = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
+
+
+class _Axis(NamedTuple):
+    old: Dim
+    new: Dim
+    scale: float | None  # None where it is the ratio of the sizes
+
+
+def _scaled(size: Dim, scale: float) -> _Axis:
+    if not scale > 0:
+        raise ValueError("the scales must be positive")
+    return _Axis(size, dims(floor(as_value(size, FLOAT32) * scale).cast(INT64))[0], scale)
+
+
+def _plan(old: Sequence[Dim], scales: Any, sizes: Value | None, policy: str) -> list[_Axis]:
+    if sizes is None or sizes.numel == 0:
+        return [_scaled(*pair) for pair in zip(old, numbers(scales), strict=True)]
+    if policy == "stretch":
+        return [_Axis(a, b, None) for a, b in zip(old, dims(sizes), strict=True)]
+    fixed = [number(as_value(size)) for size in old]
+    scale = one_of(policy, {"not_larger": min, "not_smaller": max})(map(operator.truediv, numbers(sizes), fixed))
+    return [_Axis(size, math.floor(scale * size + 0.5), scale) for size in fixed]
+
+
+def _coordinates(axis: _Axis, mode: str, dtype: DType, roi: Sequence[Value]) -> Value:
+    """Where each element of the result lies on the input's axis."""
+    at, old, new = iota(axis.new).cast(dtype), as_value(axis.old, dtype), as_value(axis.new, dtype)
+    exact = new if axis.scale is None else old * axis.scale  # the new size before it is rounded down
+
+    def unscaled(x: Value) -> Value:
+        return x * old / new if axis.scale is None else x / axis.scale
+
+    centred, spread = unscaled(at + 0.5) - 0.5, at * (old - 1) / (new - 1)
+    if mode == "tf_crop_and_resize":
+        start, end = (x.cast(dtype) for x in roi)
+        return (new > 1).where(start * (old - 1) + (end - start) * spread, (start + end) * (old - 1) / 2)
+    modes = {
+        "half_pixel": centred,
+        "half_pixel_symmetric": old / 2 * (1 - new / exact) + centred,
+        "pytorch_half_pixel": (new > 1).where(centred, 0),
+        "align_corners": (new > 1).where(spread, 0),
+        "asymmetric": unscaled(at),
+        "tf_half_pixel_for_nn": unscaled(at + 0.5),
+    }
+    return one_of(mode, modes)
+
+
+def _stretched_taps(at: Value, scale: float, cubic: float | None) -> ops.Taps:
+    """For antialiasing: the filter is widened by as much as the axis shrinks."""
+    reach, taps = math.ceil((1 if cubic is None else 2) / scale), []
+    for offset in range(1 - reach, reach + 1):
+        distance = absolute(floor(at) + offset - at) * scale
+        if cubic is None:
+            weight = maximum(1 - distance, 0)
+        else:
+            _, (_, near), _, _ = ops.cubic_taps(distance, cubic)
+            (_, far), *_ = ops.cubic_taps(distance - 1, cubic)
+            weight = (distance < 1).where(near, (distance < 2).where(far, 0))
+        taps.append((floor(at) + offset, weight))
+    return taps
+
+
+def _normalised(taps: ops.Taps) -> ops.Taps:
+    total = functools.reduce(operator.add, (weight for _, weight in taps))
+    return [(at, weight / total.eq(0).where(1, total)) for at, weight in taps]
+
+
+def _repeats(axis: _Axis, transformation: str, rounding: str) -> int | None:
+    """How often the nearest neighbour is simply repeated, if it is."""
+    times = typical(axis.new) // max(typical(axis.old), 1)
+    fits = (
+        rounding == "floor"
+        if transformation == "asymmetric"
+        else "half_pixel" in transformation and "round" in rounding
+    )
+    fits &= transformation != "tf_half_pixel_for_nn"
+    return times if fits and axis.new == axis.old * times and axis.scale in (None, times) else None
+
+
+def _resize(
+    x: Value,
+    roi: Value | None,
+    scales: Any,
+    sizes: Value | None = None,
+    *,
+    mode: str,
+    coordinate_transformation_mode: str = "asymmetric",
+    nearest_mode: str = "floor",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0,
+    antialias: int = 0,
+    axes: Sequence[int] | None = None,
+    keep_aspect_ratio_policy: str = "stretch",
+) -> Value:
+    chosen, transformation = axes_of(axes or range(x.rank), x.rank), coordinate_transformation_mode
+    cubic = one_of(mode, {"nearest": None, "linear": None, "cubic": cubic_coeff_a})
+    dtype, crops = x.dtype, transformation == "tf_crop_and_resize"
+    x = x if mode == "nearest" or dtype.is_float else x.cast(FLOAT64)
+    taps, outside = {}, []
+    plan = _plan([x.shape[n] for n in chosen], scales, sizes, keep_aspect_ratio_policy)
+    for place, (n, axis) in enumerate(zip(chosen, plan, strict=True)):
+        if axis.new == axis.old and axis.scale in (None, 1) and transformation in _KEEP_SIZE_MEANS_IDENTITY:
+            continue
+        if mode == "nearest" and (times := _repeats(axis, transformation, nearest_mode)):
+            x = ops.repeat_each(x, n, times)
+            continue
+        # A scale such as 1.1 is rounded, and only float32 arithmetic then lands on the pixels that were meant.
+        precision = FLOAT32 if mode == "nearest" and sizes is None else FLOAT64
+        ends = [select(roi, 0, place + k * len(chosen)) for k in range(2)] if roi and crops else []
+        at = _coordinates(axis, transformation, precision, ends)
+        outside += [along((at < 0) | (at > axis.old - 1), n, x.rank)] * crops
+        if mode == "nearest":
+            x = ops.sample(x, n, one_of(nearest_mode, _ROUNDINGS)(at))
+            continue
+        if blurs := antialias and not is_at_most(axis.old, axis.new):
+            scale = axis.scale or number(as_value(axis.new)) / number(as_value(axis.old))
+            found = _normalised(_stretched_taps(at, scale, cubic))
+        else:
+            found = ops.linear_taps(at, axis.old) if cubic is None else ops.cubic_taps(at, cubic)
+        if exclude_outside:
+            found = _normalised([(i, ((i >= 0) & (i < axis.old)).where(weight, 0)) for i, weight in found])
+        taps[n] = [(i, weight.cast(x.dtype)) for i, weight in found]
+        x = ops.interpolate(x, {n: taps.pop(n)}) if blurs else x
+    x = ops.interpolate(x, dict(taps))
+    for mask in outside:
+        x = mask.where(extrapolation_value, x)
+    return x if x.dtype is dtype else clamp(rint(x), dtype.lowest, dtype.highest).cast(dtype)
+
+
+@computes("Resize")
+def resize(
+    x: Value, roi: Value | None = None, scales: Value | None = None, *sizes: Value, opset: int, **options: Any
+) -> Value:
+    if opset < 11:
+        raise ValueError("opset 10 leaves its rounding open; use onnx.version_converter to reach opset 11")
+    return _resize(x, roi, scales, *sizes, **options)
+
+
+@computes("Upsample")
+def upsample(x: Value, scales: Value | Sequence[float], *, mode: str) -> Value:
+    return _resize(x, None, scales, mode=mode)
+
+
+def _mix(x: Value, image: Value | None, taps: Sequence[ops.Taps]) -> list[Value]:
+    """The weighted corners for [N, C, ...] at positions of x's rank. `image` picks from the batch."""
+    corners, first = [], () if image is None else (image,)
+    for corner in itertools.product(*taps):
+        at = [clamp(i.cast(INT64), 0, size - 1) for (i, _), size in zip(corner, x.shape[2:], strict=False)]
+        pixels = Gather((*[0] * len(first), *range(2, 2 + len(at))), trusted=image is None)(x, *first, *at)
+        corners.append(pixels * functools.reduce(operator.mul, (weight for _, weight in corner)))
+    return corners
+
+
+@computes("GridSample")
+def grid_sample(x: Value, grid: Value, *, mode: str, padding_mode: str, align_corners: int) -> Value:
+    dtype, grid = x.dtype, conform(grid, 0, x.shape[0])
+    x = x if dtype.is_float else x.cast(FLOAT64)
+    mode = one_of(mode.removeprefix("bi"), {name: name for name in ("linear", "nearest", "cubic")})
+
+    def held(at: Value, size: Dim) -> Value:
+        if one_of(padding_mode, {"zeros": False, "border": False, "reflection": True}):
+            low, span = (0.0, as_value(size - 1, x.dtype)) if align_corners else (-0.5, as_value(size, x.dtype))
+            at = span.eq(0).where(0, span - absolute(remainder(at - low, span * 2) - span) + low)
+        return at if padding_mode == "zeros" else clamp(at, 0, size - 1)
+
+    def axis_taps(unit: Value, size: Dim) -> ops.Taps:
+        at = (unit + 1) / 2 * (size - 1) if align_corners else ((unit + 1) * size - 1) / 2
+        if mode == "cubic":
+            taps = [(held(i, size), weight) for i, weight in ops.cubic_taps(at)]
+        else:
+            at, left = held(at, size), floor(held(at, size))
+            taps = [(left, left + 1 - at), (left + 1, at - left)]
+            taps = [(rint(at), as_value(1, x.dtype))] if mode == "nearest" else taps
+        return [(i, ((i >= 0) & (i < size)).where(weight, 0)) for i, weight in taps]
+
+    units = [unsqueeze(select(grid, grid.rank - 1, n), 1).cast(x.dtype) for n in reversed(range(x.rank - 2))]
+    taps = [axis_taps(unit, size) for unit, size in zip(units, x.shape[2:], strict=True)]
+    return functools.reduce(operator.add, _mix(x, None, taps)).cast(dtype)
+
+
+@computes("RoiAlign")
+def roi_align(
+    x: Value,
+    rois: Value,
+    images: Value,
+    *,
+    mode: str,
+    output_height: int,
+    output_width: int,
+    sampling_ratio: int,
+    spatial_scale: float,
+    coordinate_transformation_mode: str = "output_half_pixel",
+) -> Value:
+    if sampling_ratio <= 0:
+        raise ValueError("with sampling_ratio 0 the number of samples depends on data, so set that attribute")
+    shift = one_of(coordinate_transformation_mode, {"half_pixel": 0.5, "output_half_pixel": 0})
+    taps = []
+    for axis, bins, corner in ((2, output_height, 1), (3, output_width, 0)):
+        start, end = (along(select(rois, 1, n), 0, 6) * spatial_scale - shift for n in (corner, corner + 2))
+        within = (iota(sampling_ratio, axis + 2, 6).cast(x.dtype) + 0.5) / sampling_ratio
+        at = start + (iota(bins, axis, 6).cast(x.dtype) + within) * (
+            (end - start if shift else maximum(end - start, 1)) / bins
+        )
+        inside = (at >= -1) & (at <= x.shape[axis])
+        taps.append([(i, inside.where(weight, 0)) for i, weight in ops.linear_taps(at, x.shape[axis])])
+    corners = _mix(reshape(x, (*x.shape, 1, 1)), along(conform(images, 0, rois.shape[0]), 0, 6), taps)
+    if one_of(mode, {"avg": False, "max": True}):
+        return squeeze(fold("max", functools.reduce(maximum, corners), [4, 5]), [4, 5])
+    return squeeze(mean(functools.reduce(operator.add, corners), [4, 5]), [4, 5])

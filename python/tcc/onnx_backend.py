@@ -1,0 +1,124 @@
+"""ONNX's standard back-end interface: `prepare`, `run_model`, `run_node` and `supports_device`.
+
+A model is compiled when it is first run, and again for each new set of input shapes. It is also compiled for each
+value of an input that decides a shape or an axis, such as the second input of Reshape, and of no other input.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from onnx.backend import base
+
+from tcc.compiler import compile_program, runnable_targets
+from tcc.frontend.onnx.elements import as_stored, numpy_type, storage
+from tcc.frontend.onnx.folding import UnknownValueError
+from tcc.frontend.onnx.importer import import_onnx, model_inputs
+from tcc.frontend.onnx.loading import Source, read_model
+from tcc.frontend.onnx.operators import check_operators
+from tcc.onnx_models import name_inputs, shape_of
+from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.program import Program
+
+_TARGETS = {"CPU": "c", "CUDA": "cuda"}
+_MODULES_KEPT = 32
+
+
+class PreparedModel(base.BackendRep):
+    """`build` turns a program into a module."""
+
+    def __init__(self, model: Source, build: Callable[[Program], Callable[..., Any]]) -> None:
+        self._model, self._build = read_model(model), build
+        check_operators(self._model)
+        self._names = [x.name for x in model_inputs(self._model)]
+        self._modules: OrderedDict[str, Callable[..., Any]] = OrderedDict()
+        self.specialised: set[str] = set()
+        """The inputs that have turned out to decide a shape or an axis."""
+
+    def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
+        """Takes the inputs in order or by name. The outputs can be read in either way too."""
+        given = {name: _as_arrays(x) for name, x in name_inputs(self._names, inputs).items()}
+        module = self._module_for(given)
+        results = module(*(as_stored(x) for name, x in given.items() if name not in self.specialised))
+        ports = self._model.graph.output
+        typed = map(_as_declared, ports, [results] if len(ports) == 1 else results)
+        return base.namedtupledict("Outputs", [port.name for port in ports])(*typed)
+
+    def _module_for(self, given: Mapping[str, Any]) -> Callable[..., Any]:
+        while True:
+            constants = {name: given[name] for name in sorted(self.specialised)}
+            sizes = {name: shape_of(x) for name, x in given.items() if name not in constants}
+            key = repr((sizes, [(x.shape, x.dtype.name, x.tobytes()) for x in constants.values()]))
+            try:
+                self._modules[key] = self._modules.pop(key, None) or self._build(
+                    import_onnx(self._model, sizes, constants=constants)
+                )
+            except UnknownValueError as error:
+                deciding = {name for name in error.names if name in sizes and isinstance(given[name], np.ndarray)}
+                if not deciding:
+                    raise
+                self.specialised |= deciding
+                continue
+            if len(self._modules) > _MODULES_KEPT:
+                self._modules.popitem(last=False)
+            return self._modules[key]
+
+
+def _as_arrays(x: Any) -> Any:
+    if isinstance(x, list):
+        return [_as_arrays(part) for part in x]
+    return None if x is None else numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
+
+
+def _as_declared(port: onnx.ValueInfoProto, result: Any) -> Any:
+    """A module gives the bit patterns of types such as float8."""
+    if not (isinstance(result, np.ndarray) and port.type.tensor_type.elem_type):
+        return result
+    format = numpy_type(port.type.tensor_type.elem_type)
+    return result.view(format) if storage(format).numpy == result.dtype else result
+
+
+class Backend(base.Backend):
+    @classmethod
+    def prepare(cls, model: Source, device: str = "CPU", **options: Any) -> PreparedModel:
+        """Of the options, `threads` and `target` mean what they do in `tcc.compile`."""
+        if not cls.supports_device(device):
+            raise TccError(f"tcc cannot run on the device '{device}' here.\nUse 'CPU'.")
+        target, threads = options.get("target", _TARGETS[device.partition(":")[0]]), options.get("threads")
+        return PreparedModel(model, lambda program: compile_program(program, target=target, threads=threads))
+
+    @classmethod
+    def run_model(cls, model: Source, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:
+        return cls.prepare(model, device, **options).run(inputs)
+
+    @classmethod
+    def run_node(
+        cls,
+        node: onnx.NodeProto,
+        inputs: Any,
+        device: str = "CPU",
+        outputs_info: Sequence[Any] | None = None,
+        **options: Any,
+    ) -> tuple[Any, ...]:
+        """The option `opset_version` defaults to the newest."""
+        arrays = dict(zip(filter(None, node.input), map(_as_arrays, inputs), strict=True))
+        ports = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in arrays.items()
+        ]
+        results = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+        opset = helper.make_opsetid(node.domain, options.get("opset_version", onnx.defs.onnx_opset_version()))
+        model = helper.make_model(helper.make_graph([node], node.op_type, ports, results), opset_imports=[opset])
+        return cls.run_model(onnx.shape_inference.infer_shapes(model), arrays, device, **options)
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        target = _TARGETS.get(device.removesuffix(":0"))
+        return target == "c" or (target is not None and target in runnable_targets())
+
+
+prepare, run_model, run_node = Backend.prepare, Backend.run_model, Backend.run_node
+supports_device, is_compatible = Backend.supports_device, Backend.is_compatible

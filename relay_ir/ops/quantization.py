@@ -1,0 +1,43 @@
+"""Linear quantisation: a real number is `(code - zero_point) * scale`. Ties round to even."""
+
+from __future__ import annotations
+
+from tcc.relay_ir.dtypes import FLOAT32, INT32, UINT8
+from tcc.relay_ir.graph import Value
+from tcc.relay_ir.ops.pointwise import clamp, maximum, minimum, rint
+from tcc.relay_ir.ops.reductions import fold
+from tcc.relay_ir.ops.views import reshape
+
+
+def saturate(steps: Value, zero_point: Value | None, low: float, high: float) -> Value:
+    """The code nearest to a number of steps from the zero point, as an int32."""
+    code = rint(steps) if zero_point is None else rint(steps) + zero_point.cast(steps.dtype)
+    return clamp(code, low, high).cast(INT32)
+
+
+def quantize(x: Value, scale: Value, zero_point: Value) -> Value:
+    """To the type of the zero point."""
+    dtype = zero_point.dtype
+    return saturate(x / scale, zero_point, dtype.lowest, dtype.highest).cast(dtype)
+
+
+def centred(code: Value, zero_point: Value | None) -> Value:
+    """The steps from the zero point. Integers become int32, which is what Matmul and Conv multiply."""
+    dtype = INT32 if code.dtype.is_integer else code.dtype
+    return code.cast(dtype) if zero_point is None else code.cast(dtype) - zero_point.cast(dtype)
+
+
+def dequantize(code: Value, scale: Value, zero_point: Value | None) -> Value:
+    return centred(code, zero_point).cast(scale.dtype) * scale
+
+
+def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
+    """The uint8 codes, scale and zero point for a range that covers the tensor and zero.
+
+    The two extremes come from one pass over the input, and the codes from a second.
+    """
+    low = minimum(reshape(fold("min", x, range(x.rank)), ()), 0)
+    high = maximum(reshape(fold("max", x, range(x.rank)), ()), 0)
+    scale = high.eq(low).where(1, (high - low) / UINT8.highest).cast(FLOAT32)
+    zero_point = saturate(-low / scale, None, UINT8.lowest, UINT8.highest).cast(UINT8)
+    return quantize(x, scale, zero_point), scale, zero_point

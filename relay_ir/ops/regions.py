@@ -1,0 +1,76 @@
+"""Builds `If` and `While` nodes from code that reads the enclosing graph's values freely."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tcc.relay_ir.dtypes import BOOL, INT64
+from tcc.relay_ir.graph import Graph, Input, Node, Value, as_value, placeholder
+from tcc.relay_ir.ops.control import If, While
+from tcc.relay_ir.ops.movement import Scatter, take
+from tcc.relay_ir.ops.views import full, unsqueeze
+from tcc.relay_ir.symbolic import Dim
+
+Values = Sequence[Value]
+
+
+def stand_in(label: str, like: Value) -> Value:
+    return placeholder(label, like.dtype, like.shape)
+
+
+def _close(first: Value, inputs: Values, *bodies: Values) -> tuple[list[Graph], list[Value]]:
+    """A closed graph for each list of outputs, and the values made before `first` that become their last inputs.
+
+    What depends on no input stays inside, where it can be folded and packed.
+    """
+    nodes = Graph((), tuple(x for outputs in bodies for x in outputs)).nodes
+    outer: set[Node] = set()
+    for node in nodes:
+        if node.serial < first.node.serial and (
+            isinstance(node.op, Input) or any(x.node in outer for x in node.operands)
+        ):
+            outer.add(node)
+    read = [*(x for node in nodes if node not in outer for x in node.operands), *(x for xs in bodies for x in xs)]
+    new = {x: stand_in(f"outer{n}", x) for n, x in enumerate(dict.fromkeys(x for x in read if x.node in outer))}
+    captured, arguments = list(new), (*inputs, *new.values())
+    for node in nodes:
+        if node not in outer and any(x in new for x in node.operands):
+            copy = Node(node.op, tuple(new.get(x, x) for x in node.operands), node.types, node.location)
+            new.update(zip(node.results, copy.results, strict=True))
+    return [Graph(arguments, tuple(new.get(x, x) for x in outputs)) for outputs in bodies], captured
+
+
+def branch(condition: Value, then: Callable[[], Values], otherwise: Callable[[], Values]) -> list[Value]:
+    regions, captured = _close(as_value(0), (), then(), otherwise())
+    return If(*regions).results(condition, *captured)
+
+
+def loop(proceed: Value, state: Values, body: Callable[..., tuple[Value, Values]]) -> list[Value]:
+    """The state after repeating `proceed, state = body(*state)` for as long as `proceed` holds."""
+    flag, *inner = (stand_in(f"carried{n}", x) for n, x in enumerate((proceed, *state)))
+    again, updated = body(*inner)
+    (region,), captured = _close(flag, (flag, *inner), (again, *updated))
+    return While(region).results(proceed, *state, *captured)[1:]
+
+
+def scan(
+    count: Dim, state: Values, body: Callable[..., tuple[Values, Values]], reverse: bool = False
+) -> tuple[list[Value], list[Value]]:
+    """Runs `state, rows = body(step, *state)` for each step below `count`. Gives the last state and the rows, stacked."""
+    flag, done = placeholder("proceed", BOOL, ()), placeholder("step", INT64, ())
+    inner = [stand_in(f"carried{n}", x) for n, x in enumerate(state)]
+    step = as_value(count - 1) - done if reverse else done
+    updated, rows = body(step, *inner)
+    empty = [full((count, *row.shape), 0, row.dtype) for row in rows]
+    stacks = [stand_in(f"rows{n}", x) for n, x in enumerate(empty)]
+    filled = [Scatter(0)(stack, step, unsqueeze(row, 0)) for stack, row in zip(stacks, rows, strict=True)]
+    (region,), captured = _close(flag, (flag, done, *inner, *stacks), (done + 1 < count, done + 1, *updated, *filled))
+    results = While(region).results(as_value(count) > 0, as_value(0), *state, *empty, *captured)[2:]
+    return results[: len(state)], results[len(state) :]
+
+
+def at_step(x: Value, axis: int, step: Value) -> Value:
+    """One slice along an axis, for a step of `scan`."""
+    if 0 in x.shape:
+        return full((*x.shape[:axis], *x.shape[axis + 1 :]), 0, x.dtype)
+    return take(x, axis, step, trusted=True)
