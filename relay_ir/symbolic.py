@@ -63,12 +63,16 @@ class Expr(Interned):
     weight: int = 1  # the size of the tree
 
     def __add__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Expr) and hasattr(other, "apply"):
+            return NotImplemented  # a tensor or a term, which takes a size as a number
         total = dict(terms(self))
         for monomial, factor in terms(other):
             total[monomial] = total.get(monomial, 0) + factor
         return _polynomial(total)
 
     def __mul__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Expr) and hasattr(other, "apply"):
+            return NotImplemented
         total: dict[Monomial, int] = {}
         for left, a in terms(self):
             for right, b in terms(other):

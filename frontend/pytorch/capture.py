@@ -14,6 +14,7 @@ from tcc.frontend.pytorch.sources import Source
 from tcc.frontend.pytorch.tensors import to_array
 from tcc.frontend.pytorch.trace import Trace, named_arguments
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
+from tcc.relay_ir.graph import Graph
 from tcc.relay_ir.interpreter import interpret
 from tcc.relay_ir.program import Condition, Program
 from tcc.relay_ir.symbolic import Symbol, free, substitute
@@ -37,7 +38,7 @@ def capture(source: Source) -> Program:
             except TccError as error:
                 static |= _blame_stand_ins(declaration, error)
                 continue
-            assume_valid(program.graph)
+            assume_valid(Graph((), (*program.graph.outputs, *trace.tracer.views)).nodes if program.sizes else ())
         with collecting(asked):
             trace.sizes.assume_guards()
         conditions = list((asked | needed).values())

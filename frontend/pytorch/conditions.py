@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from tcc.frontend.aten.assumptions import is_at_least, is_equal
-from tcc.relay_ir.graph import Graph
+from tcc.relay_ir.graph import Node
 from tcc.relay_ir.indexing import position
 from tcc.relay_ir.ops.movement import Gather
 from tcc.relay_ir.ops.views import Reshape, Slice, Strided, Windows
@@ -13,9 +13,9 @@ from tcc.relay_ir.symbolic import Dim, Symbol, free, product, substitute, typica
 _NEIGHBOURS = 256
 
 
-def assume_valid(graph: Graph) -> None:
+def assume_valid(nodes: Iterable[Node]) -> None:
     """Assumes what the type rules could check only at the example's sizes, so that no view leaves its operand."""
-    for node in graph.nodes:
+    for node in nodes:
         op, shape = node.op, node.types[0].shape
         source = node.operands[0].shape if node.operands else ()
         if not free(*shape, *source, *vars(op).values()):

@@ -10,8 +10,11 @@ from types import FrameType
 import torch
 from torch import nn
 
+from tcc import relay_ir
+
 _FRONTEND = str(Path(__file__).parent.parent)
-_LIBRARIES = (_FRONTEND, f"{Path(torch.__file__).parent}/", contextlib.__file__)
+_IR = str(Path(relay_ir.__file__).parent)
+_LIBRARIES = (_FRONTEND, _IR, f"{Path(torch.__file__).parent}/", contextlib.__file__)
 LAYER: ContextVar[str | None] = ContextVar("layer", default=None)
 
 

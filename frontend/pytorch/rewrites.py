@@ -1,10 +1,13 @@
 """Operators written as other torch calls, where PyTorch's own decomposition is missing, slow or inexact."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 aten = torch.ops.aten
 REWRITES: dict[str, Callable[..., Any]] = {}
@@ -69,3 +72,70 @@ def diagonal_scatter(x: Tensor, patch: Tensor, *args: int) -> Tensor:
     result = x.clone()
     result.diagonal(*args).copy_(patch)
     return result
+
+
+def _as_image(pool: Callable[..., Any], *neutral: int) -> Callable[..., Any]:
+    """A 1-d pool as the 2-d one, whose leading options take these values on the new axis."""
+
+    def pool_1d(x: Tensor, *options: Any) -> Any:
+        lists = [[first, *option] if option else [] for first, option in zip(neutral, options, strict=False)]
+        result = pool(x.unsqueeze(-2), *lists, *options[len(neutral) :])
+        return result.squeeze(-2) if isinstance(result, Tensor) else tuple(each.squeeze(-2) for each in result)
+
+    return pool_1d
+
+
+rewrite("max_pool1d")(_as_image(aten.max_pool2d, 1, 1, 0, 1))
+rewrite("max_pool1d_with_indices")(_as_image(aten.max_pool2d_with_indices, 1, 1, 0, 1))
+rewrite("avg_pool1d")(_as_image(aten.avg_pool2d, 1, 1, 0))
+rewrite("adaptive_avg_pool1d")(_as_image(aten.adaptive_avg_pool2d, 1))
+rewrite("adaptive_max_pool1d")(_as_image(aten.adaptive_max_pool2d, 1))
+
+
+@rewrite("_native_multi_head_attention")
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Tensor,
+    in_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The fused path of `nn.MultiheadAttention`. Its mask hides wherever it is not zero; type 1 is by key alone."""
+    projections = zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True)
+    q, k, v = (F.linear(*each).unflatten(-1, (heads, -1)).transpose(1, 2) for each in projections)
+    visible = None if mask is None else mask[:, None, None] == 0 if mask_type == 1 and mask.dim() == 2 else mask == 0
+    weights = None
+    if need_weights:
+        scores = q @ k.mT / math.sqrt(width // heads)
+        weights = (scores if visible is None else scores.where(visible, -math.inf)).softmax(-1)
+        mixed, weights = weights @ v, weights.mean(1) if average_weights else weights
+    else:
+        mixed = F.scaled_dot_product_attention(q, k, v, visible)
+        mixed = mixed if visible is None else mixed.where(visible.any(-1, keepdim=True), math.nan)
+    return F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
+
+
+@rewrite("_transformer_encoder_layer_fwd")
+def encoder_layer(x: Tensor, *args: Any) -> Tensor:
+    """The fused path of `nn.TransformerEncoderLayer`."""
+    attention, (use_gelu, norm_first, eps), weights = args[:6], args[6:9], args[9:17]
+    mask, mask_type = (*args[17:], None, None)[:2]
+
+    def attend(x: Tensor) -> Tensor:
+        return multi_head_attention(x, x, x, *attention, mask, False, False, mask_type)[0]  # type: ignore[call-arg, arg-type]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return F.linear((F.gelu if use_gelu else F.relu)(F.linear(x, *weights[4:6])), *weights[6:8])
+
+    for block, (scale, shift) in ((attend, weights[0:2]), (feed_forward, weights[2:4])):
+        normalize = partial(F.layer_norm, normalized_shape=x.shape[-1:], weight=scale, bias=shift, eps=eps)
+        x = x + block(normalize(x)) if norm_first else normalize(x + block(x))
+    return x

@@ -21,11 +21,25 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _LARGEST_EXACT_DENOMINATOR = 1024
 
 
+class _Environment(ShapeEnv):
+    """Notes each expression that is forced to a plain number, even while guards are suppressed."""
+
+    def __init__(self) -> None:
+        super().__init__(specialize_zero_one=False, duck_shape=False, allow_dynamic_output_shape_ops=False)
+        self.forced: list[Any] = []
+
+    def evaluate_expr(self, expr: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        result = super().evaluate_expr(expr, *args, **kwargs)
+        if isinstance(result, sympy.Number) and expr.free_symbols:
+            self.forced.append(sympy.Eq(expr, result, evaluate=False))
+        return result
+
+
 class Sizes:
     """The symbols of one trace: dynamic sizes, and numbers read out of tensors."""
 
     def __init__(self) -> None:
-        self.env = ShapeEnv(specialize_zero_one=False, duck_shape=False, allow_dynamic_output_shape_ops=False)
+        self.env = _Environment()
         self.symbols: dict[Any, Symbol] = {}
         self._declared: dict[Symbol, Any] = {}
         self._data: dict[Any, Value] = {}
@@ -72,8 +86,8 @@ class Sizes:
 
     def assume_guards(self) -> None:
         """Turns the answers that the model got to its questions about sizes into assumptions."""
-        for guard in self.env.guards:
-            self._holds(guard.expr)
+        for expr in (*(guard.expr for guard in self.env.guards), *self.env.forced):
+            self._holds(expr)
 
     def _dim(self, expr: Any) -> Dim:
         if expr not in self._dims:

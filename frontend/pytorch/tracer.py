@@ -69,6 +69,11 @@ class Tracer(TorchDispatchMode):
                 stack.enter_context(enable_python_dispatcher())
             yield
 
+    @property
+    def views(self) -> list[Value]:
+        """Every view that the model took, even those that it only returned or wrote through."""
+        return [handle.value for handle in self._handles.values() if handle.views]
+
     def fake(self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device, offset: Any = 0) -> FakeTensor:
         with _disable_current_modes(), self.sizes.unguarded():
             meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
@@ -104,7 +109,8 @@ class Tracer(TorchDispatchMode):
             return args[0].fake_device
         if self._active or op.namespace in ("prim", "profiler"):
             return self._call(op, args, kwargs or {})
-        with located(location := self.locate()):
+        # A call from TorchScript's interpreter arrives with `PythonCalls` still active.
+        with located(location := self.locate()), torch._C.DisableTorchFunction():
             try:
                 return self._call(op, args, kwargs or {})
             except (Refusal, fake_tensor.UnsupportedOperatorException, *_DEPENDS_ON_DATA) as error:

@@ -1,0 +1,248 @@
+"""Holds tcc to eager PyTorch on PyTorch's own operator database. `make operators` runs it all and writes the table.
+
+An entry's samples are compiled as one function, on other values than it is then called with.
+"""
+
+import argparse
+import collections
+import contextlib
+import copy
+import functools
+import json
+import sys
+import warnings
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch.testing._internal import common_methods_invocations as database
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+import tcc
+from tests.frontend.agreement import Interpreted, sharing
+
+ENTRIES = {".".join(filter(None, (op.name, op.variant_test_name))): op for op in database.op_db}
+TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# Among equal values, these may give the position of any.
+ANY_OF_EQUALS = ("topk", "kthvalue", "median", "nanmedian", "mode")
+
+
+@dataclass
+class Outcome:
+    name: str
+    status: str
+    """One of: passes, refused (some sample raises `UnsupportedOpError`), wrong, fails (any other error), skipped."""
+    samples: int = 0
+    detail: str = ""
+
+
+class Sample:
+    """One call, with its tensors set apart from its other arguments."""
+
+    def __init__(self, op, sample):
+        self.op = op
+        self.leaves, self.structure = tree_flatten((sample.input, sample.args, sample.kwargs))
+        self.tensors = [leaf.detach() for leaf in self.leaves if torch.is_tensor(leaf)]
+
+    def __call__(self, tensors):
+        given = iter(tensors)
+        leaves = [next(given) if torch.is_tensor(leaf) else leaf for leaf in self.leaves]
+        first, args, kwargs = tree_unflatten(leaves, self.structure)
+        return self.op(first, *args, **kwargs)
+
+    def fresh(self):
+        return [copy.deepcopy(tensor) for tensor in self.tensors]
+
+    def other_values(self):
+        tensors = self.fresh()
+        for tensor in tensors:
+            if tensor.layout == torch.strided:
+                tensor.untyped_storage().fill_(0)
+        return tensors
+
+    def __str__(self):
+        leaves = tree_map_only(torch.Tensor, lambda x: f"{x.dtype}{list(x.shape)}", self.leaves)
+        return str(tree_unflatten(leaves, self.structure))
+
+
+def fixed_samples(op, dtype, limit):
+    """Up to `limit` of the samples that eager can run and that draw no random numbers. None if most draw some."""
+    torch.manual_seed(0)
+    everything = list(op.sample_inputs("cpu", dtype))
+    count = min(limit, len(everything))
+    kept, random = [], 0
+    for sample in (Sample(op, everything[n * len(everything) // count]) for n in range(count)):
+        state = torch.get_rng_state()
+        with contextlib.suppress(RuntimeError, TypeError):
+            sample(sample.fresh())
+            if torch.equal(state, torch.get_rng_state()):
+                kept.append(sample)
+            else:
+                random += 1
+    return kept if random <= len(kept) else []
+
+
+def compile_samples(samples, target):
+    def model(*groups):
+        return [sample(tensors) for sample, tensors in zip(samples, groups, strict=True)]
+
+    examples = tuple(sample.other_values() for sample in samples)
+    return Interpreted(model, examples) if target == "interpreter" else tcc.compile(model, examples, target=target)
+
+
+def distance(got, wanted):
+    got, wanted = got.double(), wanted.double()
+    return torch.where((got == wanted) | (got.isnan() & wanted.isnan()), 0, (got - wanted).abs().nan_to_num(torch.inf))
+
+
+def assert_same(got, wanted, exact):
+    """Floats agree within tolerance, or are about as close to the float64 result as eager's are."""
+    if isinstance(wanted, float):
+        got, wanted = torch.tensor(got), torch.tensor(wanted)
+    if not torch.is_tensor(wanted):
+        assert (got, type(got)) == (wanted, type(wanted)), f"{got!r}, not {wanted!r}"
+        return
+    tolerance = TOLERANCES.get(wanted.dtype, 0)
+    try:
+        torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
+    except AssertionError:
+        if not tolerance or (got.dtype, got.shape) != (wanted.dtype, wanted.shape) or exact() is None:
+            raise
+        rounded = exact().to(wanted.dtype)
+        slack = 2 * distance(wanted, rounded).nan_to_num(0, 0).max() + tolerance * (1 + rounded.abs().nan_to_num(0, 0))
+        if not (torch.minimum(distance(got, rounded), distance(got, wanted)) <= slack).all():
+            raise
+
+
+def assert_matches(sample, result, used):
+    theirs = sample.fresh()
+    expected, actual = tree_leaves((sample(theirs), theirs)), tree_leaves((result, used))
+
+    @functools.cache
+    def in_float64():
+        tensors = [x.double() if x.is_floating_point() else x for x in sample.fresh()]
+        try:
+            return tree_leaves((sample(tensors), tensors))
+        except RuntimeError:
+            return [None] * len(expected)
+
+    assert len(actual) == len(expected), f"{len(actual)} results, not {len(expected)}"
+    assert sharing(actual) == sharing(expected), "the results share storage differently"
+    if sample.op.name in ANY_OF_EQUALS and not torch.is_tensor(result):
+        positions, x = actual.pop(1), sample.tensors[0]
+        assert positions.shape == expected.pop(1).shape
+        if x.dim() and x.numel():
+            dims = [dim for dim in range(x.dim()) if _picks(x, dim, positions, actual[0])]
+            assert dims, "the positions do not hold the values"
+    for number, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        assert_same(got, wanted, lambda number=number: in_float64()[number])
+
+
+def _picks(x, dim, positions, values):
+    positions, values = (each if each.dim() == x.dim() else each.unsqueeze(dim) for each in (positions, values))
+    with contextlib.suppress(RuntimeError):
+        return not distance(x.gather(dim, positions), values).any()
+    return False
+
+
+def check_entry(name, dtype=torch.float32, target="c", limit=20):
+    op = ENTRIES[name]
+    if dtype not in op.supported_dtypes("cpu") or op.has_nondeterministic_output or "empty" in name:
+        return Outcome(name, "skipped")
+    # The database seeds random operators, which would pass them off as having a fixed answer.
+    unseeded = mock.patch.object(database, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs))
+    with unseeded, warnings.catch_warnings(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        warnings.simplefilter("ignore")
+        samples = fixed_samples(op, dtype, limit)
+        if not samples:
+            return Outcome(name, "skipped")
+        try:
+            return _check_samples(name, samples, target)
+        except Exception as error:
+            return Outcome(name, "fails", 0, f"{type(error).__name__}: {error}")
+
+
+def _check_samples(name, samples, target):
+    refusal = ""
+    try:
+        compiled = compile_samples(samples, target)
+    except tcc.UnsupportedOpError as error:
+        refusal = ", ".join(sorted(error.missing))
+        samples = [sample for sample in samples if _is_accepted(sample)]
+        compiled = compile_samples(samples, target) if samples else list
+    groups = [sample.fresh() for sample in samples]
+    for sample, result, used in zip(samples, compiled(*groups), groups, strict=True):
+        try:
+            assert_matches(sample, result, used)
+        except AssertionError as error:
+            return Outcome(name, "wrong", 0, f"{sample}: {' '.join(str(error).split())}")
+    return Outcome(name, "refused" if refusal else "passes", len(samples), refusal)
+
+
+def _is_accepted(sample):
+    try:
+        compile_samples([sample], "interpreter")
+    except tcc.UnsupportedOpError:
+        return False
+    return True
+
+
+def summary(outcomes):
+    counts = collections.Counter(outcome.status for outcome in outcomes)
+    total = len(outcomes) - counts["skipped"]
+    return (
+        f"{counts['passes']} of {total} entries pass ({counts['passes'] / max(total, 1):.1%}), {counts['refused']} are "
+        f"refused, {counts['wrong']} give a wrong answer and {counts['fails']} fail in another way"
+    )
+
+
+def write_table(path, outcomes, arguments):
+    """Replaces what follows the heading of the sweep's section."""
+    heading = "## The OpInfo sweep\n"
+    passing = [outcome for outcome in outcomes if outcome.status == "passes"]
+    lines = [
+        f"With torch {torch.__version__.partition('+')[0]}, in {arguments.dtype}, on the target `{arguments.target}`, "
+        f"with up to {arguments.samples} samples an entry ({sum(each.samples for each in outcomes):,} checked): "
+        f"{summary(outcomes)}. `make operators` writes this section.",
+        *("", "### Refused", "", "| entry | samples that pass | what is missing |", "|---|---|---|"),
+        *(
+            f"| `{each.name}` | {each.samples} | {each.detail if each.status == 'refused' else each.status} |"
+            for each in outcomes
+            if each.status not in ("passes", "skipped")
+        ),
+        *("", "### Passing", "", ", ".join(f"`{each.name}`" for each in passing), ""),
+    ]
+    path.write_text(path.read_text().partition(heading)[0] + heading + "\n" + "\n".join(lines))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="entries, such as nn.functional.conv2d; by default all")
+    parser.add_argument("--target", default="c", help="a target of tcc, or 'interpreter'")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--samples", type=int, default=20)
+    parser.add_argument("--table", type=Path, help="the Markdown page to write the results into")
+    parser.add_argument("--journal", type=Path, help="a file of outcomes, from which an interrupted sweep resumes")
+    arguments = parser.parse_args()
+    lines = arguments.journal.read_text().splitlines() if arguments.journal and arguments.journal.exists() else []
+    known = {outcome.name: outcome for outcome in (Outcome(**json.loads(line)) for line in lines)}
+    outcomes = []
+    for name in arguments.names or sorted(ENTRIES):
+        outcome = known.get(name) or check_entry(
+            name, getattr(torch, arguments.dtype), arguments.target, arguments.samples
+        )
+        outcomes.append(outcome)
+        if arguments.journal and name not in known:
+            with arguments.journal.open("a") as journal:
+                print(json.dumps(asdict(outcome)), file=journal)
+        if outcome.status not in ("passes", "skipped"):
+            print(f"{outcome.status} {name}: {' '.join(outcome.detail.split())[:400]}", flush=True)
+    print(summary(outcomes))
+    if arguments.table:
+        write_table(arguments.table, outcomes, arguments)
+    return any(outcome.status in ("wrong", "fails") for outcome in outcomes)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
