@@ -4,13 +4,17 @@ BIN := .venv/bin
 PINS := torch==2.14.1 torchvision==0.29.1
 VIEW := build/view/tcc
 
-.PHONY: demo test lint format view
+.PHONY: demo test test-published lint format view
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n auto $(ARGS)
+
+# Downloads two models from the Hugging Face hub, about 140 MB.
+test-published: .venv/installed
+	$(BIN)/python -m pytest -m published $(ARGS)
 
 lint: .venv/installed view
 	$(BIN)/ruff check .

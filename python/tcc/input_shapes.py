@@ -1,8 +1,8 @@
 """Parses `--input-shapes`, such as "x:[1,3,224,224] mask:[1,128]:int64", and makes up arrays to match."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -23,8 +23,12 @@ _ENTRY = re.compile(
     """,
     re.VERBOSE,
 )
+_SIZE = re.compile(r"(?P<fixed>\d{1,18})|(?P<name>[A-Za-z_]\w*)(?:=(?P<usual>\d{1,18}))?", re.ASCII)
+# For a dynamic size of which nothing is known: enough for the strides of an image model, and a short sentence.
+_USUAL_SIZE = 32
 _FORMAT = (
     'Write each input as name:[sizes]:dtype, as in "x:[1,3,224,224] mask:[1,128]:int64". Name and dtype are optional.'
+    "\nA word such as batch, or batch=8 with its usual value, is a dynamic size."
 )
 
 
@@ -33,8 +37,11 @@ class InputShape:
     """One entry. The name and dtype are None where the user left them out."""
 
     name: str | None
-    shape: tuple[int, ...]
+    shape: tuple[int | str, ...]
+    """A dynamic size is its name."""
     dtype: str | None
+    usual: dict[str, int] = field(default_factory=dict)
+    """The values given to dynamic sizes, as in "batch=8"."""
 
 
 def parse_input_shapes(text: str) -> list[InputShape]:
@@ -46,7 +53,8 @@ def parse_input_shapes(text: str) -> list[InputShape]:
         if found is None:
             raise TccError(f"cannot read a shape at {rest!r}.\n{_FORMAT}")
         sizes = found["square"] or found["round"] or found["bare"] or ""
-        entries.append(InputShape(found["name"], _shape(sizes), found["dtype"] and _dtype(found["dtype"])))
+        shape, usual = _shape(sizes)
+        entries.append(InputShape(found["name"], shape, found["dtype"] and _dtype(found["dtype"]), usual))
         rest = rest[found.end() :]
     names = [entry.name for entry in entries if entry.name]
     if len(set(names)) != len(names):
@@ -54,11 +62,25 @@ def parse_input_shapes(text: str) -> list[InputShape]:
     return entries
 
 
-def _shape(text: str) -> tuple[int, ...]:
-    sizes = re.split(r"\s*[,x]\s*|\s+", text.strip().removesuffix(",").strip()) if text.strip() else []
-    if not all(size.isdecimal() for size in sizes):
-        raise TccError(f"the sizes in [{text}] must be whole numbers, 0 or more.\n{_FORMAT}")
-    return tuple(map(int, sizes))
+def _shape(text: str) -> tuple[tuple[int | str, ...], dict[str, int]]:
+    plain = re.sub(r"(?<=\d)\s*[x×]\s*(?=\d)", ",", re.sub(r"\s*=\s*", "=", text.strip().removesuffix(",").strip()))
+    parts = re.split(r"\s*,\s*|\s+", plain) if plain else []
+    sizes = [found for part in parts if (found := _SIZE.fullmatch(part))]
+    if len(sizes) != len(parts):
+        raise TccError(f"the sizes in [{text}] must be whole numbers, 0 or more, or names.\n{_FORMAT}")
+    usual = {size["name"]: int(size["usual"]) for size in sizes if size["usual"]}
+    return tuple(size["name"] or int(size["fixed"]) for size in sizes), usual
+
+
+def example_shapes(entries: Sequence[InputShape], known: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
+    """The entries' shapes in numbers. A dynamic size with no value takes that in the `known` shape of its input."""
+    values: dict[str, int] = {}
+    for entry, shape in zip(entries, known, strict=True):
+        if len(shape) == len(entry.shape):
+            values |= {size: n for size, n in zip(entry.shape, shape, strict=True) if isinstance(size, str)}
+    for entry in entries:
+        values |= entry.usual
+    return [tuple(values.get(n, _USUAL_SIZE) if isinstance(n, str) else n for n in entry.shape) for entry in entries]
 
 
 def _dtype(text: str) -> str:
@@ -87,9 +109,11 @@ def match_names(entries: list[InputShape], names: Iterable[str]) -> dict[str, In
 def make_arrays(types: Iterable[tuple[tuple[int, ...], str]]) -> list[np.ndarray]:
     """A repeatable array for each shape and dtype. Integers are 0 or 1, which suit a mask or any table."""
     generator = np.random.default_rng(0)
-    return [
-        (generator.standard_normal(shape) if dtype in _FLOATS else generator.integers(2, size=shape)).astype(
-            numpy_dtype(dtype)
-        )
-        for shape, dtype in types
-    ]
+    arrays = []
+    for shape, dtype in types:
+        try:
+            values = generator.standard_normal(shape) if dtype in _FLOATS else generator.integers(2, size=shape)
+        except (MemoryError, ValueError) as error:
+            raise TccError(f"cannot make an input of shape {shape}: {error}\nGive a smaller shape.") from error
+        arrays.append(values.astype(numpy_dtype(dtype)))
+    return arrays

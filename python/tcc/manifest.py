@@ -31,6 +31,7 @@ def describe(program: Program, artifact: Artifact) -> dict[str, Any]:
         "positional": list(signature.positional),
         "defaults": {name: _tree(tree) for name, tree in signature.defaults.items()},
         "returns": _tree(signature.returns),
+        "weights_bytes": artifact.weights_bytes,
         "arena_bytes": _dim(artifact.arena_bytes),
         "scratch_bytes": _dim(artifact.scratch_bytes),
         "kernels": [dataclasses.asdict(kernel) | {"layers": list(kernel.layers)} for kernel in artifact.kernels],
@@ -75,7 +76,7 @@ def _dim(dim: Dim) -> dims.Dim:
         return dim.name
     if isinstance(dim, Binary):
         return [dim.op, _dim(dim.a), _dim(dim.b)]
-    factors = [atoms if factor == 1 and atoms else (factor, *atoms) for atoms, factor in terms(dim)]
+    factors: list[Any] = [atoms if factor == 1 and atoms else (factor, *atoms) for atoms, factor in terms(dim)]
     return _joined("+", [_joined("*", list(map(_dim, each))) for each in factors])
 
 

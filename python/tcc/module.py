@@ -12,7 +12,7 @@ from tcc.calls.library import Context, Library
 from tcc.calls.runner import Runner
 from tcc.calls.trees import Arguments, builder
 from tcc.codegen.artifact import Kernel
-from tcc.codegen.c.cpu import find_cpu, missing_features
+from tcc.codegen.c.cpu import missing_features
 from tcc.relay_ir.errors import TccError
 from tcc.store import IR, Bundle, StrPath, read_bundle, write_bundle
 
@@ -36,7 +36,7 @@ class Module:
 
     def __init__(self, bundle: Bundle, library: Library | None, threads: int | None) -> None:
         """`library` is None for a module that was built for another machine."""
-        self._bundle, self._manifest, self._library, self._threads = bundle, bundle.manifest, library, threads
+        self.bundle, self._manifest, self._library, self._threads = bundle, bundle.manifest, library, threads
         self._arguments, self._arrange = Arguments(bundle.manifest), builder(bundle.manifest["returns"])
         self._runner = Runner(bundle.manifest, Context(library, bundle.weights, threads)) if library else None
 
@@ -62,7 +62,7 @@ class Module:
 
     def context(self, *, threads: int | None = None) -> "Module":
         """A module that shares this one's code and weights, but has fresh state and its own memory and threads."""
-        return Module(self._bundle, self._library, check_threads(threads) or self._threads)
+        return Module(self.bundle, self._library, check_threads(threads) or self._threads)
 
     def reset(self) -> None:
         """Give the state that the model updates its first value again."""
@@ -70,7 +70,7 @@ class Module:
 
     def save(self, path: StrPath) -> None:
         """Write a folder that `tcc.load` reads. It holds the first value of the state, not the present one."""
-        write_bundle(self._bundle, path)
+        write_bundle(self.bundle, path)
 
     @property
     def inputs(self) -> list[TensorSpec]:
@@ -100,7 +100,7 @@ class Module:
 
     @property
     def weights_bytes(self) -> int:
-        return self._bundle.weights.size
+        return self.bundle.weights.size
 
     @property
     def threads(self) -> int:
@@ -116,18 +116,18 @@ class Module:
 
     @property
     def source(self) -> str:
-        return self._bundle.files[self._manifest["source"]].decode()
+        return self.bundle.files[self._manifest["source"]].decode()
 
     @property
     def ir(self) -> str:
-        return self._bundle.files[IR].decode()
+        return self.bundle.files[IR].decode()
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(_show, specs)) for specs in (self.inputs, self.outputs))
         return f"<tcc.Module for {self.target}: ({inputs}) -> ({outputs})>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._bundle, self._threads, self._runner and self._runner.context.get_state())
+        return _unpickle, (self.bundle, self._threads, self._runner and self._runner.context.get_state())
 
     def _example_sizes(self) -> dict[str, int]:
         return {size["name"]: size["example"] for size in self._manifest["sizes"]}
@@ -177,7 +177,7 @@ def _unsuitable_cpu(manifest: dict[str, Any]) -> TccError:
     cpu = manifest["cpu"]
     return TccError(
         f"this module was built for {cpu['name']}, and this CPU lacks {', '.join(missing_features(cpu['features']))}.\n"
-        f"Run it on such a machine, or convert the model again with --cpu {find_cpu().name}."
+        "Run it on such a machine, or convert the model again with a --cpu that `tcc doctor` lists here."
     )
 
 

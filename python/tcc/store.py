@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -44,12 +44,17 @@ def library_name(content: bytes) -> str:
     return f"model-{_checksum(content)[:16]}.so"
 
 
-def write_bundle(bundle: Bundle, path: StrPath) -> None:
+def write_bundle(
+    bundle: Bundle, path: StrPath, extras: Mapping[str, bytes] | None = None, products: Sequence[str] = ()
+) -> None:
+    """`extras` are files for the user, which loading ignores. `products` names the files that building there makes."""
     check_destination(path)
     contents: dict[str, Any] = {**bundle.files, WEIGHTS: bundle.weights}
     listing = {name: {"bytes": len(content), "sha256": _checksum(content)} for name, content in contents.items()}
-    manifest = {"format": FORMAT, "version": VERSION, "writer": f"tcc {tcc.__version__}"}
-    manifest |= {"module": bundle.manifest, "files": listing}
+    manifest: dict[str, Any] = {"format": FORMAT, "version": VERSION, "writer": f"tcc {tcc.__version__}"}
+    manifest |= {"module": bundle.manifest, "files": listing, "products": list(products)}
+    manifest["extras"] = {name: _checksum(content) for name, content in (extras or {}).items()}
+    contents |= extras or {}
     contents[MANIFEST] = json.dumps(manifest | {"sha256": _own_checksum(manifest)}, indent=1).encode()
     destination = Path(path).resolve()
     try:
@@ -81,14 +86,19 @@ def check_destination(path: StrPath) -> None:
         raise TccError(f"'{path}' is a file, and a module is saved as a folder.\nChoose another name.")
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        ours = {MANIFEST, *manifest["files"]} if manifest["format"] == FORMAT else set()
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        unchanged = [name for name, checksum in manifest["extras"].items() if _still_has(folder / name, checksum)]
+        ours = {MANIFEST, *manifest["files"], *manifest["products"], *unchanged}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         ours = set()
     if others := sorted(entry.name for entry in folder.iterdir() if entry.name not in ours):
         raise TccError(
-            f"'{path}' holds '{others[0]}', which tcc did not write, so it is left as it is.\n"
+            f"'{path}' holds '{others[0]}', which tcc did not write or which has changed, so it is left as it is.\n"
             "Choose another name, or move the folder away."
         )
+
+
+def _still_has(file: Path, checksum: str) -> bool:
+    return file.is_file() and _checksum(file.read_bytes()) == checksum
 
 
 def read_bundle(path: StrPath) -> Bundle:

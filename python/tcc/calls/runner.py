@@ -3,7 +3,7 @@
 import ctypes
 import struct
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ class Runner:
         self._pack_inputs = struct.Struct(f"{len(self._names) + manifest['seeded']}P").pack
         self._pack_outputs = struct.Struct(f"{len(manifest['buffers'])}P").pack
         self._kinds: dict[tuple[type, ...], Kind] = {}
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[object, Plan] = {}
         self._reserved_memory = threading.Lock()
 
     def run(self, tensors: Sequence[Any], out: Sequence[Any] | None = None) -> list[Any]:
@@ -66,7 +66,7 @@ class Runner:
             self._kinds[tuple(map(type, tensors))] = kind
         return kind, adopted
 
-    def _plan(self, key: Hashable, kind: Kind, tensors: Sequence[Any]) -> Plan:
+    def _plan(self, key: object, kind: Kind, tensors: Sequence[Any]) -> Plan:
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
         plan = self._plans[key] = make_plan(self._manifest, kind, tensors)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tcc.calls.tensors import numpy_dtype
-from tcc.input_shapes import InputShape, make_arrays, match_names
+from tcc.input_shapes import InputShape, example_shapes, make_arrays, match_names
 from tcc.module import Module
 from tcc.relay_ir.errors import TccError
 
@@ -16,11 +16,12 @@ from tcc.relay_ir.errors import TccError
 def made_up_inputs(module: Module, shapes: list[InputShape] | None) -> list[np.ndarray]:
     """An array for each of the module's inputs, of the shape given for it or else the one it was compiled for."""
     given = match_names(shapes or [], [spec.name for spec in module.inputs])
-    types = []
-    for spec, shape in zip(module.inputs, module.example_shapes, strict=True):
-        entry = given.get(spec.name)
-        types.append((entry.shape, entry.dtype or spec.dtype) if entry else (shape, spec.dtype))
-    return make_arrays(types)
+    known = module.example_shapes
+    entries = [
+        given.get(s.name) or InputShape(None, shape, None) for s, shape in zip(module.inputs, known, strict=True)
+    ]
+    dtypes = [entry.dtype or spec.dtype for entry, spec in zip(entries, module.inputs, strict=True)]
+    return make_arrays(zip(example_shapes(entries, known), dtypes, strict=True))
 
 
 def read_inputs(module: Module, paths: Sequence[Path]) -> list[np.ndarray]:

@@ -67,6 +67,9 @@ def convert(
     target: Target = None,
     cpu: Cpu = None,
     input_shapes: Shapes = None,
+    standalone: Annotated[
+        bool, typer.Option("--standalone", help="Add a Makefile, an example in C, and a sample for `make check`.")
+    ] = False,
 ) -> None:
     """Compile a model file and save it as a module."""
     shapes = _parse(input_shapes)
@@ -77,7 +80,12 @@ def convert(
         check_destination(output)
         module = file.compile(target=target, cpu=cpu, progress=step)
         step("saving")
-        module.save(output)
+        if standalone:
+            from tcc.standalone import save_standalone
+
+            save_standalone(module, output, *file.sample())
+        else:
+            module.save(output)
     say(f"wrote {output} in {time.perf_counter() - start:.1f} s")
     show_summary(module)
 

@@ -10,9 +10,10 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from tcc import compiler
 from tcc.cli.arrays import made_up_inputs
+from tcc.comparison import copy_inputs, copy_model
 from tcc.frontend.pytorch.archives import Archive, read_archive
 from tcc.frontend.pytorch.sources import Inputs, Source, inspect_model, open_source, split_inputs
-from tcc.input_shapes import InputShape, make_arrays, match_names
+from tcc.input_shapes import InputShape, example_shapes, make_arrays, match_names
 from tcc.module import Module
 
 
@@ -22,28 +23,42 @@ class ModelFile:
 
     archive: Archive
     examples: tuple[Any, ...] | dict[str, Any] | None
+    dynamic_shapes: dict[str, Any] | None
 
     @staticmethod
     def open(path: Path, shapes: list[InputShape] | None) -> "ModelFile":
         archive = read_archive(path)
-        return ModelFile(archive, None if shapes is None else _examples(archive, shapes))
+        return ModelFile(archive, None, None) if shapes is None else _with_shapes(archive, shapes)
 
     def compile(self, **options: Any) -> Module:
-        return compiler.compile(self.archive, self.examples, **options)
+        return compiler.compile(self.archive, self.examples, dynamic_shapes=self.dynamic_shapes, **options)
 
     def source(self) -> Source:
         return open_source(self.archive, self.examples)
 
+    def sample(self) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+        """The example's arguments, and what the original model returns for them."""
+        source = self.source()
+        args, kwargs = copy_inputs((source.args, source.kwargs))
+        with torch.no_grad():
+            return source.args, source.kwargs, copy_model(source.eager)(*args, **kwargs)
 
-def _examples(archive: Archive, shapes: list[InputShape]) -> tuple[Any, ...] | dict[str, Any]:
+
+def _with_shapes(archive: Archive, shapes: list[InputShape]) -> ModelFile:
     """Inputs of the given shapes. Where the file records an input, that supplies what the user left out."""
     source, _ = inspect_model(archive)
     recorded = dict(zip(source.parameters, source.args, strict=False)) | source.kwargs
     given = match_names(shapes, source.parameters)
-    types = [(entry.shape, entry.dtype or _dtype_name(recorded.get(name))) for name, entry in given.items()]
+    sizes = example_shapes(list(given.values()), [getattr(recorded.get(name), "shape", ()) for name in given])
+    types = zip(sizes, [entry.dtype or _dtype_name(recorded.get(name)) for name, entry in given.items()], strict=True)
     values = recorded | dict(zip(given, make_arrays(types), strict=True))
     leading = source.parameters[: len(values)]
-    return tuple(values[name] for name in leading) if values.keys() == set(leading) else values
+    examples = tuple(values[name] for name in leading) if values.keys() == set(leading) else values
+    dynamic = {
+        name: {axis: torch.export.Dim(size) for axis, size in enumerate(entry.shape) if isinstance(size, str)}
+        for name, entry in given.items()
+    }
+    return ModelFile(archive, examples, dynamic if any(dynamic.values()) else None)
 
 
 def _dtype_name(recorded: Any) -> str:

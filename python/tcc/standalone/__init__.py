@@ -1,0 +1,135 @@
+"""Saves a module with a Makefile, an example program and a sample: a C compiler alone can build and check it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tcc.calls.dims import evaluate, evaluate_all
+from tcc.calls.plans import make_plan
+from tcc.calls.tensors import NUMPY, common_kind, numpy_dtype
+from tcc.calls.trees import Arguments
+from tcc.codegen.artifact import ALIGNMENT
+from tcc.codegen.c.toolchain import FLAGS
+from tcc.module import Module
+from tcc.relay_ir.errors import TccError
+from tcc.store import StrPath, write_bundle
+
+# The error allowed, as a share of a result's largest magnitude.
+_TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-4, "float64": 1e-7}
+_PRODUCTS = ("model.o", "tcc_runtime.o", "libmodel.so", "example")
+_MAKEFILE = """\
+# `make` builds libmodel.so. `make check` runs the sample, and fails on a wrong answer.
+# For another machine, set CC to a cross-compiler and RUN to an emulator.
+CPU_FLAGS = {cpu_flags}
+# Results depend on these. Never add -ffast-math.
+MODEL_FLAGS = {flags}
+OBJECTS = model.o tcc_runtime.o
+
+.PHONY: check clean
+
+libmodel.so: $(OBJECTS)
+\t$(CC) $(LDFLAGS) -shared -pthread $(OBJECTS) -lm -o $@
+
+example: example.c sample.h $(OBJECTS)
+\t$(CC) $(CFLAGS) $(LDFLAGS) -O2 -pthread example.c $(OBJECTS) -lm -o $@
+
+check: example
+\t$(RUN) ./example
+
+clean:
+\trm -f {products}
+
+%.o: %.c $(wildcard tcc*.h)
+\t$(CC) $(CFLAGS) $(MODEL_FLAGS) $(CPU_FLAGS) -c $< -o $@
+"""
+
+
+def save_standalone(
+    module: Module, path: StrPath, args: Sequence[Any], kwargs: Mapping[str, Any], expected: Any
+) -> None:
+    """`expected` is what the original model returns for these arguments."""
+    manifest = module.bundle.manifest
+    if manifest["seeded"] or manifest["data_sizes"]:
+        raise TccError(
+            "a standalone sample needs results that are not random, and whose sizes do not depend on data.\n"
+            "Convert the model without --standalone: that folder also holds all the C source."
+        )
+    as_argument = {"inputs": manifest["results"], "arguments": {"result": manifest["returns"]}}
+    results = Arguments(as_argument | {"positional": ["result"], "defaults": {}}).tensors([expected], {})
+    header, sample = _sample(manifest, _arrays(Arguments(manifest).tensors(args, kwargs)), _arrays(results))
+    cpu_flags = " ".join(flag for flag in manifest["cpu"]["flags"] if not flag.endswith("=native"))
+    extras = {
+        "Makefile": _MAKEFILE.format(cpu_flags=cpu_flags, flags=" ".join(FLAGS), products=" ".join(_PRODUCTS)).encode(),
+        "example.c": Path(__file__).with_name("example.c").read_bytes(),
+        "sample.h": header.encode(),
+        "sample.bin": sample,
+    }
+    write_bundle(module.bundle, path, extras, _PRODUCTS)
+
+
+def _arrays(tensors: Sequence[Any]) -> list[np.ndarray]:
+    kind, tensors = common_kind(tensors, [""] * len(tensors))
+    return [kind.as_array(x).view(numpy_dtype(kind.layout(x).dtype)) for x in tensors]
+
+
+def _sample(manifest: dict[str, Any], inputs: list[np.ndarray], results: list[np.ndarray]) -> tuple[str, bytes]:
+    """The text of sample.h and the content of sample.bin."""
+    plan, data = make_plan(manifest, NUMPY, inputs), bytearray()
+
+    def append(array: np.ndarray) -> int:
+        data.extend(bytes(-len(data) % ALIGNMENT))
+        data.extend(array.tobytes())
+        return len(data) - array.nbytes
+
+    def strides(spec: dict[str, Any], item_bytes: int) -> tuple[int, ...]:
+        return tuple(stride * item_bytes for stride in evaluate_all(spec["strides"], plan.sizes))
+
+    notes, offsets, rows, tables = [], [], [], []
+    for index, (spec, array) in enumerate(zip(manifest["inputs"], inputs, strict=True)):
+        steps = strides(spec, array.itemsize)
+        span = 1 + sum(max(n - 1, 0) * step for n, step in zip(array.shape, steps, strict=True)) // array.itemsize
+        memory = np.zeros(span, array.dtype)
+        NUMPY.window(memory, array.dtype, array.shape, steps, 0)[...] = array
+        offsets.append(append(memory))
+        notes.append(f"inputs[{index}]: {_quoted(spec['name'])}, {array.dtype} {array.shape}, byte strides {steps}")
+    notes += [f"outputs[{index}]: {dtype} {shape}, row-major" for index, (shape, dtype) in enumerate(plan.buffers)]
+    notes += [f"sizes[{index}]: {_quoted(name)}" for index, name in enumerate(plan.sizes)]
+    for index, (spec, array) in enumerate(zip(manifest["results"], results, strict=True)):
+        array, is_float = array.astype(numpy_dtype(spec["dtype"])), spec["dtype"] in _TOLERANCES
+        largest = np.abs(np.nan_to_num(array.astype(float), posinf=0, neginf=0)).max(initial=0)
+        tables += [_table(f"shape{index}", array.shape), _table(f"strides{index}", strides(spec, array.itemsize))]
+        fields = (
+            *(_quoted(spec["name"]), int(spec["of_input"]), spec["source"]),
+            *(spec["dtype"].upper() if is_float else "EXACT", array.itemsize, array.ndim),
+            *(f"shape{index}", f"strides{index}", evaluate(spec["offset"], plan.sizes) * array.itemsize, array.size),
+            *(append(array), f"{_TOLERANCES.get(spec['dtype'], 0) * largest:.3g}"),
+        )
+        rows.append(f"    {{{', '.join(map(str, fields))}}},")
+    lines = [
+        "/* What example.c needs to know of this model and its sample. Each table ends with a spare zero.",
+        *(f"   {note}" for note in notes),
+        "*/",
+        f"#define WEIGHTS_BYTES {manifest['weights_bytes']}",
+        f"#define SAMPLE_BYTES {len(data)}",
+        f"enum {{ INPUTS = {len(inputs)}, OUTPUTS = {len(plan.buffers)} }};",
+        _table("sizes", plan.sizes.values()),
+        _table("input_offsets", offsets),
+        _table("output_bytes", [int(np.prod(shape)) * dtype.itemsize for shape, dtype in plan.buffers]),
+        *tables,
+        "static const result results[] = {",
+        *rows,
+        "    {0}};",
+    ]
+    return "\n".join([*lines, ""]), bytes(data)
+
+
+def _table(name: str, numbers: Iterable[int]) -> str:
+    return f"static int64_t {name}[] = {{{', '.join(map(str, [*numbers, 0]))}}};"
+
+
+def _quoted(text: str) -> str:
+    """A C string that is also safe inside a comment."""
+    plain = [chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?*' else f"\\{byte:03o}" for byte in text.encode()]
+    return f'"{"".join(plain)}"'

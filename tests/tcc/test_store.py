@@ -1,0 +1,136 @@
+"""A saved module loads anywhere that it can run, says so when it is damaged, and never costs the user a file."""
+
+import copy
+import errno
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings, strategies
+from torch import nn
+from torch.testing import assert_close
+
+import tcc
+from tcc.codegen.c import cpu
+from tcc.store import check_checksums
+
+X = torch.randn(2, 5)
+
+
+@pytest.fixture(scope="module")
+def built():
+    model = nn.Sequential(nn.Linear(5, 3), nn.Hardswish())
+    return tcc.compile(model, X), model(X).detach()
+
+
+@pytest.fixture
+def saved(built, tmp_path):
+    built[0].save(path := tmp_path / "modèle à moi.tcc")
+    return path
+
+
+def rewrite(path, change):
+    path.write_bytes(change(path.read_bytes()))
+
+
+DAMAGE = {
+    "cut_weights": (lambda at: rewrite(at / "weights.bin", lambda data: data[:-1]), "weights.bin has"),
+    "no_weights": (lambda at: (at / "weights.bin").unlink(), "cannot read weights.bin"),
+    "library": (lambda at: rewrite(next(at.glob("*.so")), lambda data: data[::-1]), "checksum"),
+    "cut_manifest": (lambda at: rewrite(at / "manifest.json", lambda data: data[:99]), "not valid JSON"),
+    "nested_manifest": (lambda at: (at / "manifest.json").write_text("[" * 10**5), "not valid JSON"),
+    "shape": (lambda at: rewrite(at / "manifest.json", lambda data: data.replace(b" 5\n", b" 6\n")), "changed"),
+    "newer": (lambda at: rewrite(at / "manifest.json", lambda data: data.replace(b'ion": 1', b'ion": 2')), "Upgrade"),
+    "no_manifest": (lambda at: (at / "manifest.json").unlink(), "not a saved module"),
+    "no_folder": (shutil.rmtree, "No such file"),
+    "file": (lambda at: shutil.rmtree(at) or at.write_text(""), "tcc convert"),
+}
+
+
+def test_a_module_survives_saving_moving_pickling_and_the_loss_of_its_folder(built, saved, tmp_path):
+    module, expected = built
+    loaded = tcc.load(saved.rename(tmp_path / "moved"), threads=1)
+    shutil.rmtree(tmp_path / "moved")
+    loaded.save(saved)
+    for each in (loaded, tcc.load(str(saved)), pickle.loads(pickle.dumps(loaded)), copy.deepcopy(module)):
+        assert_close(each(X), expected)
+        assert (each.source, each.ir, each.kernels, each.inputs) == (
+            module.source,
+            module.ir,
+            module.kernels,
+            module.inputs,
+        )
+
+
+def test_saving_over_a_loaded_module_harms_neither(built, saved):
+    old, model = tcc.load(saved), nn.Sequential(nn.Linear(5, 3), nn.Tanh())
+    tcc.compile(model, X).save(saved)
+    assert_close((old(X), tcc.load(saved)(X)), (built[1], model(X)))
+
+
+@pytest.mark.parametrize("name", DAMAGE)
+def test_damage_is_named(name, saved):
+    damage, message = DAMAGE[name]
+    damage(saved)
+    with pytest.raises(tcc.TccError, match=message):
+        tcc.load(saved)
+
+
+def test_altered_weights_fail_their_checksum(saved):
+    check_checksums(saved)
+    rewrite(saved / "weights.bin", lambda data: bytes([data[0] ^ 1]) + data[1:])
+    with pytest.raises(tcc.TccError, match=r"weights\.bin does not match"):
+        check_checksums(saved)
+
+
+@settings(max_examples=60, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(place=strategies.floats(0, 1), patch=strategies.binary(max_size=3))
+def test_any_change_to_a_manifest_is_harmless_or_refused(built, saved, place, patch):
+    whole = (saved / "manifest.json").read_bytes()
+    start = int(place * len(whole))
+    (saved / "manifest.json").write_bytes(whole[:start] + patch + whole[start + 1 :])
+    try:
+        assert_close(tcc.load(saved)(X), built[1])
+    except tcc.TccError as error:
+        assert str(saved) in str(error)
+    finally:
+        (saved / "manifest.json").write_bytes(whole)
+
+
+@pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
+@pytest.mark.parametrize("step", ["write_bytes", "rename"])
+def test_a_save_that_fails_leaves_the_previous_module_whole(step, failure, built, saved, monkeypatch):
+    real = getattr(Path, step)
+
+    def failing(path, argument):
+        if path.name in ("weights.bin", "new"):
+            raise failure
+        return real(path, argument)
+
+    monkeypatch.setattr(Path, step, failing)
+    with pytest.raises((tcc.TccError, KeyboardInterrupt)):
+        built[0].save(saved)
+    assert list(saved.parent.iterdir()) == [saved]
+    assert_close(tcc.load(saved)(X), built[1])
+
+
+def test_a_users_file_in_a_saved_folder_is_never_lost(built, saved):
+    (saved / "notes.txt").write_text("mine")
+    for path, message in ((saved, "notes.txt"), (saved / "notes.txt", "is a file")):
+        with pytest.raises(tcc.TccError, match=message):
+            built[0].save(path)
+    assert (saved / "notes.txt").read_text() == "mine"
+
+
+def test_a_module_for_a_better_cpu_saves_but_does_not_run(built, saved, monkeypatch):
+    lacking = min(json.loads((saved / "manifest.json").read_text())["module"]["cpu"]["features"])
+    fewer = cpu.machine_features() - {lacking}
+    monkeypatch.setattr(cpu, "machine_features", lambda: fewer)
+    module = pickle.loads(pickle.dumps(built[0]))
+    module.save(saved)
+    for use in (lambda: tcc.load(saved), lambda: module(X)):
+        with pytest.raises(tcc.TccError, match=f"this CPU lacks {lacking}.\n.*--cpu"):
+            use()
