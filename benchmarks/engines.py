@@ -122,6 +122,15 @@ def load_tcc(case: Case) -> Runner:
     return Runner(partial(module, *(x.numpy() for x in inputs)), started, arena_bytes=module.arena_bytes)
 
 
+def load_tcc_onnx(case: Case) -> Runner:
+    import tcc
+
+    *inputs, _ = _read_sample(case)
+    started = time.perf_counter()
+    module = tcc.compile(case.onnx_path, threads=case.threads)
+    return Runner(partial(module, *inputs), started, arena_bytes=module.arena_bytes)
+
+
 def load_inductor(case: Case) -> Runner:
     import torch
     from torch._inductor import config
@@ -164,6 +173,7 @@ def load_openvino(case: Case) -> Runner:
 ENGINES = {
     "eager": Engine("eager", load_eager, ("torch",)),
     "tcc": Engine("tcc", load_tcc, ("tcc",)),
+    "tcc-onnx": Engine("tcc from ONNX", load_tcc_onnx, ("tcc", "onnx", "onnxscript"), reads_onnx=True),
     "inductor": Engine("Inductor", load_inductor, ("torch",)),
     "onnxruntime": Engine("ONNX Runtime", load_onnxruntime, ("onnxruntime", "onnx", "onnxscript"), reads_onnx=True),
     "openvino": Engine("OpenVINO", load_openvino, ("openvino", "onnx", "onnxscript"), reads_onnx=True),

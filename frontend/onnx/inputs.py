@@ -45,7 +45,7 @@ def make_inputs(
             inputs[name] = [_tensor(f"{name}[{n}]", code, shape) for n, shape in enumerate(sizes[name])]
         else:
             raise TccError(
-                f"input '{name}' is not a tensor.\nGive an example if it is a sequence of tensors; maps are unsupported."
+                f"input '{name}' is not a tensor.\nGive an example if it is a sequence. Maps are not supported."
             )
     return inputs, list(solver.symbols.values())
 

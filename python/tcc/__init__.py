@@ -29,7 +29,13 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'tcc' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    try:
+        return getattr(import_module(_HOMES[name]), name)
+    except ImportError as error:
+        if name != "verify_model" or error.name != "torch":
+            raise
+        # Without torch, the only models that there can be to verify are ONNX's.
+        return import_module("tcc.onnx_testing").verify_model
 
 
 def __dir__() -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tcc.codegen.artifact import Artifact
 from tcc.codegen.c.cpu import Cpu, find_cpu
+from tcc.frontend.onnx import is_onnx
 from tcc.manifest import describe
 from tcc.module import Module, check_threads, open_module
 from tcc.relay_ir.errors import TccError
@@ -38,7 +39,7 @@ def compile(
     _check_options(target, precision, threads, cpu)
     if progress:
         progress("capturing the model")
-    program, device = _capture_pytorch(model, example_inputs, dynamic_shapes)
+    program, device = (_capture_onnx if is_onnx(model) else _capture_pytorch)(model, example_inputs, dynamic_shapes)
     target = target or ("cuda" if device == "cuda" else "c")
     return compile_program(program, target=target, precision=precision, threads=threads, cpu=cpu, progress=progress)
 
@@ -100,6 +101,12 @@ def _check_options(target: str | None, precision: str | None, threads: Any, cpu:
     chosen = find_target(target or "c")
     chosen.check_tools()
     return chosen, find_cpu(cpu)
+
+
+def _capture_onnx(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[Program, str]:
+    from tcc.onnx_models import capture_onnx
+
+    return capture_onnx(model, example_inputs, dynamic_shapes)
 
 
 def _capture_pytorch(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[Program, str]:

@@ -11,6 +11,7 @@ from torch import nn
 
 from tcc import compiler
 from tcc.comparison import assert_agrees, copy_inputs, copy_model
+from tcc.frontend.onnx import is_onnx
 from tcc.frontend.pytorch.archives import Archive, read_archive
 from tcc.frontend.pytorch.sources import Inputs, inspect_model, split_inputs
 from tcc.samples import guess_inputs, widen
@@ -30,6 +31,11 @@ def verify_model(
     that the model records, or else of several shapes that it accepts. `targets` defaults to all that can run here.
     Where float32 results differ beyond tolerance, tcc still passes if it is as close to a float64 run as eager is.
     """
+    if is_onnx(model):
+        from tcc import onnx_testing
+
+        onnx_testing.verify_model(model, input_data, targets=targets, rtol=rtol, atol=atol)
+        return
     if isinstance(model, str | os.PathLike):
         model = read_archive(model)
     source, has_inputs = inspect_model(model, input_data)

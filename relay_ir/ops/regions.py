@@ -56,7 +56,7 @@ def loop(proceed: Value, state: Values, body: Callable[..., tuple[Value, Values]
 def scan(
     count: Dim, state: Values, body: Callable[..., tuple[Values, Values]], reverse: bool = False
 ) -> tuple[list[Value], list[Value]]:
-    """Runs `state, rows = body(step, *state)` for each step below `count`. Gives the last state and the rows, stacked."""
+    """Runs `state, rows = body(step, *state)` for each step below `count`. Gives the last state, and all rows."""
     flag, done = placeholder("proceed", BOOL, ()), placeholder("step", INT64, ())
     inner = [stand_in(f"carried{n}", x) for n, x in enumerate(state)]
     step = as_value(count - 1) - done if reverse else done

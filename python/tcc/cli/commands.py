@@ -1,9 +1,11 @@
 """The commands of `tcc`: their options, their steps and what they print."""
 
+import contextlib
 import statistics
 import time
 import timeit
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,6 +17,7 @@ from tcc.cli.arrays import made_up_inputs, read_inputs, write_outputs
 from tcc.cli.reports import show_kernels, show_profile, show_summary
 from tcc.cli.terminal import progress, report, say
 from tcc.codegen.c.cpu import CPUS
+from tcc.frontend.onnx import is_onnx
 from tcc.input_shapes import InputShape, parse_input_shapes
 from tcc.module import Module, open_saved
 from tcc.relay_ir.errors import TccError
@@ -22,6 +25,7 @@ from tcc.store import check_checksums, check_destination
 
 if TYPE_CHECKING:
     from tcc.cli.models import ModelFile
+    from tcc.cli.onnx_files import OnnxFile
 
 app = typer.Typer(
     help="Compile PyTorch models to fast C.",
@@ -60,7 +64,7 @@ def options(
 
 @app.command()
 def convert(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A TorchScript or torch.export file.")],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A TorchScript, torch.export or ONNX file.")],
     output: Annotated[
         Path | None, typer.Option("-o", "--output", help="The folder to write. The default is MODEL with suffix .tcc.")
     ] = None,
@@ -83,7 +87,7 @@ def convert(
         if standalone:
             from tcc.standalone import save_standalone
 
-            save_standalone(module, output, *file.sample())
+            save_standalone(module, output, *file.sample(module))
         else:
             module.save(output)
     say(f"wrote {output} in {time.perf_counter() - start:.1f} s")
@@ -128,7 +132,7 @@ def verify(
     rtol: Annotated[float | None, typer.Option(min=0, help="Relative tolerance.")] = None,
     atol: Annotated[float | None, typer.Option(min=0, help="Absolute tolerance.")] = None,
 ) -> None:
-    """Compare a model with eager PyTorch, or check a saved module's files."""
+    """Compare a model with eager PyTorch or ONNX Runtime, or check a saved module's files."""
     shapes = _parse(input_shapes)
     if _is_saved(model):
         check_checksums(model)
@@ -139,12 +143,21 @@ def verify(
     elif original is not None:
         raise typer.BadParameter("name the saved module first, then its model file", param_hint="MODEL")
 
+    if is_onnx(original or model):
+        from tcc.cli.onnx_files import OnnxFile
+
+        module = _open(model, shapes, target=target)[0]
+        with progress("comparing with the reference"):
+            engine, difference = OnnxFile(original or model, shapes).compare(module, rtol, atol)
+        say(f"{model} matches {engine}: the largest difference is {difference:.3g}")
+        return
+
     with progress("loading the model") as step:
-        from tcc.cli.models import source_for
+        from tcc.cli.models import ModelFile, source_for
         from tcc.comparison import assert_agrees
 
         if original is None:
-            file = _open_file(model, shapes)
+            file = ModelFile.open(model, shapes)
             module, source = file.compile(target=target, progress=step), file.source()
             eager, inputs = source.eager, (source.args, source.kwargs)
         else:
@@ -165,7 +178,7 @@ def bench(
     profile: Annotated[bool, typer.Option("--profile", help="Time each kernel, beside this machine's limits.")] = False,
     seconds: Annotated[float, typer.Option(min=0, help="Roughly how long to time each engine for.")] = 2.0,
 ) -> None:
-    """Time a saved module, or a model file beside eager PyTorch."""
+    """Time a saved module, or a model file beside eager PyTorch or ONNX Runtime."""
     shapes = _parse(input_shapes)
     module, file = _open(model, shapes, target=target, cpu=cpu, threads=threads)
     # Timing runs with no progress display, whose thread would compete with the model.
@@ -175,9 +188,20 @@ def bench(
         if profile:
             show_profile(module, module.profile(*arrays, calls=min(max(int(seconds / median), 3), _MOST_PROFILED)))
         return
+    if is_onnx(model):
+        from tcc.cli.onnx_files import OnnxFile
+
+        arrays = made_up_inputs(module, shapes)
+        ours = _time("tcc", lambda: module.run(*arrays), seconds)
+        engine, call = OnnxFile(model, shapes).rival(module)
+        say(f"tcc runs at {_time('onnx', call, seconds) / ours:.2f}× the speed of {engine}")
+        return
 
     import torch
 
+    from tcc.cli.models import ModelFile
+
+    assert isinstance(file, ModelFile)
     source = file.source()
     torch.set_num_threads(module.threads)
     with torch.no_grad():
@@ -225,11 +249,22 @@ def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete all that i
 
 
 @app.command()
-def ops(pattern: Annotated[str, typer.Argument(help="Show only the names that contain this text.")] = "") -> None:
-    """List the PyTorch operators that tcc compiles."""
-    from tcc.frontend.aten import supported_operators
+def ops(
+    pattern: Annotated[str, typer.Argument(help="Show only the names that contain this text.")] = "",
+    onnx: Annotated[bool, typer.Option("--onnx", help="List only ONNX's operators.")] = False,
+) -> None:
+    """List the operators that tcc compiles: PyTorch's, and ONNX's if that package is installed."""
+    known: list[str] = []
+    if find_spec("onnx"):
+        from tcc.frontend.onnx import operators
 
-    names = sorted(name for name in supported_operators() if pattern.lower() in name.lower())
+        known += (f"onnx.{name}" for name in operators.supported_operators())
+    if not onnx:
+        with contextlib.suppress(ModuleNotFoundError):
+            from tcc.frontend.aten import supported_operators
+
+            known += supported_operators()
+    names = sorted(name for name in known if pattern.lower() in name.lower())
     if not names:
         raise TccError(f"no supported operator has '{pattern}' in its name.\nRun `tcc ops` for the whole list.")
     say("\n".join(names))
@@ -248,7 +283,7 @@ def _is_saved(path: Path) -> bool:
     return path.is_dir()
 
 
-def _open(path: Path, shapes: list[InputShape] | None, **options: Any) -> tuple[Module, "ModelFile | None"]:
+def _open(path: Path, shapes: list[InputShape] | None, **options: Any) -> tuple[Module, "ModelFile | OnnxFile | None"]:
     """A saved module, or else one compiled from a model file, and that file."""
     if _is_saved(path):
         for name, value in options.items():
@@ -260,7 +295,12 @@ def _open(path: Path, shapes: list[InputShape] | None, **options: Any) -> tuple[
         return file.compile(progress=step, **options), file
 
 
-def _open_file(path: Path, shapes: list[InputShape] | None) -> "ModelFile":
+def _open_file(path: Path, shapes: list[InputShape] | None) -> "ModelFile | OnnxFile":
+    if is_onnx(path):
+        from tcc.cli.onnx_files import OnnxFile
+
+        return OnnxFile(path, shapes)
+
     from tcc.cli.models import ModelFile
 
     return ModelFile.open(path, shapes)

@@ -36,7 +36,7 @@ class ModelFile:
     def source(self) -> Source:
         return open_source(self.archive, self.examples)
 
-    def sample(self) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+    def sample(self, module: Module) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
         """The example's arguments, and what the original model returns for them."""
         source = self.source()
         args, kwargs = copy_inputs((source.args, source.kwargs))

@@ -1,0 +1,52 @@
+"""Opens, compiles and checks the ONNX files named on the command line, without torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tcc import compiler
+from tcc.cli.arrays import made_up_inputs
+from tcc.frontend.onnx.elements import numpy_type
+from tcc.frontend.onnx.importer import model_inputs
+from tcc.frontend.onnx.loading import read_model
+from tcc.input_shapes import InputShape, example_shapes, match_names
+from tcc.module import Module
+from tcc.onnx_testing import assert_agrees, reference_for
+from tcc.relay_ir.errors import TccError
+
+
+@dataclass(frozen=True)
+class OnnxFile:
+    path: Path
+    shapes: list[InputShape] | None
+
+    def compile(self, **options: Any) -> Module:
+        model = read_model(self.path)
+        declared = {x.name: x.type.tensor_type.elem_type for x in model_inputs(model)}
+        given = match_names(self.shapes or [], declared)
+        for name, entry in given.items():
+            if entry.dtype not in (None, dtype := numpy_type(declared[name]).name):
+                raise TccError(f"input '{name}' is {dtype} in the model, not {entry.dtype}.\nLeave the dtype out.")
+        sizes = example_shapes(list(given.values()), [()] * len(given))
+        examples = {name: np.broadcast_to(0, shape) for name, shape in zip(given, sizes, strict=True)}
+        return compiler.compile(model, examples, dynamic_shapes={k: x.shape for k, x in given.items()}, **options)
+
+    def inputs(self, module: Module) -> dict[str, np.ndarray]:
+        return dict(zip((spec.name for spec in module.inputs), made_up_inputs(module, self.shapes), strict=True))
+
+    def compare(self, module: Module, rtol: float | None, atol: float | None) -> tuple[str, float]:
+        """The reference's name, and the largest difference from it."""
+        return assert_agrees(module, self.path, self.inputs(module), rtol, atol)
+
+    def rival(self, module: Module) -> tuple[str, Callable[[], Any]]:
+        """The reference's name, and a call to time."""
+        return reference_for(self.path, self.inputs(module), module.threads, optimize=True)
+
+    def sample(self, module: Module) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+        """Arguments, and what the reference returns for them."""
+        inputs = self.inputs(module)
+        results = reference_for(self.path, inputs)[1]()
+        return (), inputs, results[0] if len(results) == 1 else tuple(results)

@@ -1,0 +1,174 @@
+"""Finds attention that a model spells out as two products around a softmax, and makes it one `Attention`.
+
+The scores then never reach memory. A mask that replaces scores becomes a bias, so a NaN under it is not hidden.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tcc.relay_ir.graph import Constant, Elementwise, Graph, Node, Value, as_value
+from tcc.relay_ir.ops.linear import Attention, Matmul
+from tcc.relay_ir.ops.reductions import Reduce
+from tcc.relay_ir.ops.views import Expand, Permute, Reshape, expand, reshape, transpose
+from tcc.relay_ir.passes.rewrite import rewrite
+from tcc.relay_ir.passes.simplify import number
+
+# Adding this to any real score gives the same float as putting it in the score's place.
+_HIDES = -1e30
+# Beyond this, the product might overflow where a model that scales its operands first does not.
+_LEAST_SCALE = 1e-6
+_MOST_BIASES = 3
+
+
+def recognize(graph: Graph) -> Graph:
+    new: dict[Value, Value] = {}
+
+    def rule(old: Node, copy: Node) -> Sequence[Value]:
+        found = isinstance(old.op, Matmul) and _Match(graph, new.__getitem__).attention(Value(old))
+        results = [found] if found else copy.results
+        new.update(zip(old.results, results, strict=True))
+        return results
+
+    new.update((x, x) for x in graph.inputs)
+    return rewrite(graph, rule, recognize)
+
+
+def _is(x: Value, primitive: str) -> bool:
+    return x.op == Elementwise(primitive)
+
+
+def _reduces(x: Value, combine: str, source: Value) -> bool:
+    return x.op == Reduce(combine, (source.rank - 1,)) and x.operands == (source,)
+
+
+def _unexpanded(x: Value) -> Value:
+    return x.operands[0] if isinstance(x.op, Expand) else x
+
+
+@dataclass
+class _Match:
+    """Walks back from the second product, in the old graph. `renewed` gives a value's place in the new one."""
+
+    graph: Graph
+    renewed: Callable[[Value], Value]
+    inside: set[Value] = field(default_factory=set)
+    scale: float = 1
+
+    def attention(self, result: Value) -> Value | None:
+        weights, v = result.operands
+        probabilities, empty_is_zero = self._unguarded(self._unreshaped(weights))
+        scores = self._softmax_of(probabilities)
+        found = scores and self._scores(scores)
+        if not found or 0 in (*weights.shape, *result.shape):
+            return None
+        product, biases = found
+        users = (user for x in self.inside for user in self.graph.users[x])
+        if not all(user and (user is result.node or Value(user) in self.inside) for user in users):
+            return None
+        v = self.renewed(v)
+        if weights.shape != product.shape:
+            if weights.shape[-2:] != product.shape[-2:]:
+                return None
+            v = reshape(expand(v, (*weights.shape[:-2], *v.shape[-2:])), (*product.shape[:-2], *v.shape[-2:]))
+        q, k = (self.renewed(self._unscaled(x, alone=True)) for x in product.operands)
+        if not _LEAST_SCALE < self.scale < 1 / _LEAST_SCALE:
+            return None
+        rest = [bias for bias in biases if not _is_causal(bias, product, alone=len(biases) == 1)]
+        attention = Attention(self.scale, len(rest) < len(biases), empty_is_zero)
+        return reshape(attention(q, _transposed(k), v, *rest), result.shape)
+
+    def _unreshaped(self, x: Value) -> Value:
+        while isinstance(x.op, Reshape) and x.shape[-1:] == x.operands[0].shape[-1:]:
+            self.inside.add(x)
+            x = x.operands[0]
+        return x
+
+    def _unguarded(self, x: Value) -> tuple[Value, bool]:
+        """Looks behind the choice of zeros for a row that sees no key, as PyTorch and its exporter make it."""
+        if not (_is(x, "where") and number(x.operands[1]) == 0 and x.operands[2].shape == x.shape):
+            return x, False
+        test, _, kept = x.operands
+        is_nan = _is(test, "ne") and test.operands == (kept, kept)
+        scores = _is(test, "eq") and number(test.operands[1]) == -math.inf and self._softmax_of(kept)
+        if not (is_nan or (scores and _reduces(test.operands[0], "max", scores))):
+            return x, False
+        self.inside |= {x, test}
+        return kept, True
+
+    def _softmax_of(self, x: Value) -> Value | None:
+        if not (_is(x, "mul") or _is(x, "div")):
+            return None
+        weights, factor = x.operands
+        if _is(x, "mul") and not (_is(factor, "div") and number(factor.operands[0]) == 1):
+            return None
+        total = factor.operands[1] if _is(x, "mul") else factor
+        if not (_reduces(total, "add", weights) and _is(weights, "exp") and _is(weights.operands[0], "sub")):
+            return None
+        scores, top = weights.operands[0].operands
+        if not _reduces(top, "max", scores):
+            return None
+        self.inside |= {x, factor, total, weights, weights.operands[0], top}
+        return scores
+
+    def _scores(self, x: Value, depth: int = 0) -> tuple[Value, list[Value]] | None:
+        """The first product, and what is added to it after it is scaled."""
+        x = self._unreshaped(x)
+        for inner, bias, replaces in self._addends(x) if depth < _MOST_BIASES else ():
+            before = set(self.inside), self.scale
+            found = self._scores(inner, depth + 1)
+            if found and not (replaces and found[1]):
+                self.inside.add(x)
+                product, biases = found
+                added = bias if x.shape == product.shape else reshape(expand(bias, x.shape), product.shape)
+                return product, [*biases, _unexpanded(added)]
+            self.inside, self.scale = before
+        x = self._unreshaped(self._unscaled(x))
+        self.inside.add(x)
+        return (x, []) if isinstance(x.op, Matmul) else None
+
+    def _addends(self, x: Value) -> list[tuple[Value, Value, bool]]:
+        """The ways to read `x` as scores plus a bias, and whether that holds only while no score is huge."""
+        ways = []
+        if _is(x, "add"):
+            ways = [(x.operands[n], self.renewed(x.operands[1 - n]), False) for n in (0, 1)]
+        elif _is(x, "where"):
+            for n in (1, 2):
+                if (fill := number(x.operands[3 - n])) is not None and fill <= _HIDES:
+                    sides = (as_value(side, x.dtype) for side in ((0, fill) if n == 1 else (fill, 0)))
+                    ways = [(x.operands[n], self.renewed(x.operands[0]).where(*sides), fill > -math.inf)]
+        return [way for way in ways if way[0].shape == x.shape]
+
+    def _unscaled(self, x: Value, alone: bool = False) -> Value:
+        """Moves constant factors into the scale. With `alone`, only while nothing else reads the scaled value."""
+        while (_is(x, "mul") or _is(x, "div")) and not (alone and len(self.graph.users[x]) > 1):
+            inner, other = x.operands[::-1] if _is(x, "mul") and number(x.operands[0]) else x.operands
+            factor = number(other)
+            if not factor or not 0 < factor < math.inf or inner.shape != x.shape:
+                break
+            self.scale *= factor if _is(x, "mul") else 1 / factor
+            self.inside.add(x)
+            x = inner
+        return x
+
+
+def _transposed(x: Value) -> Value:
+    """Undoes a transposition that was done on merged leading axes, which no later pass sees through."""
+    if isinstance(x.op, Reshape):
+        (inner,) = x.operands
+        if inner.shape[-2:] == x.shape[-2:] and isinstance(inner.op, Permute):
+            return reshape(transpose(inner), (*x.shape[:-2], x.shape[-1], x.shape[-2]))
+    return transpose(x)
+
+
+def _is_causal(bias: Value, scores: Value, alone: bool) -> bool:
+    """Whether the bias only hides later keys. Beside other biases, a finite amount might not hide them."""
+    if not isinstance(bias.op, Constant) or bias.shape[-2:] != scores.shape[-2:]:
+        return False
+    array = bias.op.array
+    hidden = array <= _HIDES if alone else array == -math.inf
+    return bool(np.where(np.tri(*array.shape[-2:], dtype=bool), array == 0, hidden).all())
