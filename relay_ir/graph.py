@@ -208,6 +208,7 @@ def placeholder(label: str, dtype: DType, shape: Sequence[Dim], strides: Sequenc
 @dataclass(frozen=True, eq=False)
 class Constant(Op):
     array: np.ndarray
+    order: tuple[int, ...] | None = None  # of the axes in memory, if that is not row-major
 
     def infer(self) -> TensorType:
         return TensorType(DType(self.array.dtype.name), self.array.shape)

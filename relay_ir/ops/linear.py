@@ -6,7 +6,7 @@ Operands may be 16-bit floats; the result has the type of the accumulator.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tcc.relay_ir.graph import Op, Operand, TensorType, Value, broadcast_shapes, require
@@ -22,6 +22,8 @@ Padding = tuple[tuple[int, int], ...]
 
 class Anchor(Op):
     """An operator with a schedule of its own, around which pointwise neighbours fuse."""
+
+    products: Callable[..., Dim]  # how many multiplications it stands for, given the operands' types
 
     def fuses_operand(self, number: int) -> bool:
         """Whether the schedule reads this operand so few times that it may as well compute it."""
@@ -49,6 +51,9 @@ class Matmul(Anchor):
         require(fits and broadcast_shapes(a.shape[:-2], b.shape[:-2]) == a.shape[:-2], self, a, b)
         return TensorType(result_dtype("mul", [a.dtype.widened, b.dtype.widened]), (*a.shape[:-1], b.shape[-1]))
 
+    def products(self, a: TensorType, b: TensorType) -> Dim:
+        return product(a.shape) * b.shape[-1]
+
     def element(self, index: Index, a: Operand, b: Operand) -> Term:
         *batch, m, n = index
         return reduce("add", a.shape[-1:], lambda k: wide(a[(*batch, m, *k)]) * wide(b.broadcast((*batch, *k, n))))
@@ -68,6 +73,9 @@ class Conv(Anchor):
         require(fits and x.shape[1] == w.shape[1] * self.groups and w.shape[0] % self.groups == 0, self, x, w)
         shape = (x.shape[0], w.shape[0], *self.output_size(x.shape[2:], w.shape[2:]))
         return TensorType(result_dtype("mul", [x.dtype.widened, w.dtype.widened]), shape)
+
+    def products(self, x: TensorType, w: TensorType) -> Dim:
+        return product(self.infer(x, w).shape) * product(w.shape[1:])
 
     def output_size(self, size: Shape, kernel: Shape) -> Shape:
         axes = zip(size, kernel, self.stride, self.padding, self.dilation, strict=True)
@@ -96,11 +104,12 @@ class Conv(Anchor):
 class Attention(Anchor):
     """softmax(scale * q k' + bias) v, for q [..., L, D], k [..., S, D], v [..., S, E] and an optional bias.
 
-    All but q broadcast over the leading axes. A query that sees no key gives zeros.
+    All but q broadcast over the leading axes. A query that sees no key gives zeros with `empty_is_zero`, else NaN.
     """
 
     scale: float
     causal: bool = False
+    empty_is_zero: bool = True
 
     def infer(self, q: TensorType, k: TensorType, v: TensorType, *bias: TensorType) -> TensorType:
         scores = (*q.shape[:-1], k.shape[-2])
@@ -110,6 +119,9 @@ class Attention(Anchor):
         return TensorType(
             result_dtype("div", [x.dtype.widened for x in (q, k, v, *bias)]), (*q.shape[:-1], v.shape[-1])
         )
+
+    def products(self, q: TensorType, k: TensorType, v: TensorType, *bias: TensorType) -> Dim:
+        return product(q.shape[:-1]) * k.shape[-2] * (k.shape[-1] + v.shape[-1])
 
     def logit(self, dot: Term, index: Sequence[Dim], *bias: Operand) -> Term:
         """What enters the softmax at [..., query, key], given that pair's dot product."""
@@ -133,10 +145,10 @@ class Attention(Anchor):
         mix = reduce(
             "add", keys, lambda key: Term.apply("exp", logit(key) - top) * wide(v.broadcast((*batch, *key, column)))
         )
-        return top.eq(-math.inf).where(0, mix / total)
+        return top.eq(-math.inf).where(0, mix / total) if self.empty_is_zero else mix / total
 
     def fuses_operand(self, number: int) -> bool:
-        return True
+        return number == 0
 
 
 def matmul(a: Value, b: Value) -> Value:

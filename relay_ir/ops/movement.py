@@ -59,6 +59,12 @@ class Concat(Op):
         size = total(part.shape[self.axis] for part in parts)
         return TensorType(parts[0].dtype, replaced(parts[0].shape, self.axis, size))
 
+    def element(self, index: Index, first: Operand, *rest: Operand) -> Term:
+        if not rest:
+            return first[index]
+        beyond = index[self.axis] - first.shape[self.axis]
+        return guard(nonnegative(beyond), self.element(replaced(index, self.axis, beyond), *rest), first[index])
+
     def evaluate(self, *parts: np.ndarray) -> np.ndarray:
         return np.concatenate(parts, self.axis)
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from tcc.relay_ir.dtypes import BOOL, Number
+from tcc.relay_ir.dtypes import BOOL, DType, Number
 from tcc.relay_ir.graph import Op, Operand, TensorType, Value, as_value, require
-from tcc.relay_ir.indexing import Index, dense_strides
+from tcc.relay_ir.indexing import Index, dense_strides, replaced
 from tcc.relay_ir.ops.pointwise import exp, is_nan, log, maximum
 from tcc.relay_ir.ops.views import iota
-from tcc.relay_ir.primitives import PRIMITIVES, result_dtype
-from tcc.relay_ir.symbolic import Dim, product
+from tcc.relay_ir.primitives import PRIMITIVES, identity, result_dtype
+from tcc.relay_ir.symbolic import Dim, ceil_div, minimum, product
 from tcc.relay_ir.terms import Term, reduce
 
 
@@ -32,6 +33,33 @@ class Reduce(Op):
             return x[[inner[self.axes.index(axis)] if axis in self.axes else i for axis, i in enumerate(index)]]
 
         return reduce(self.combine, [x.shape[axis] for axis in self.axes], one)
+
+
+@dataclass(frozen=True)
+class PartialReduce(Op):
+    """The first stage of a long reduction: like `Reduce`, but the first of the axes is reduced in pieces."""
+
+    combine: str
+    axes: tuple[int, ...]
+    piece: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        dtype, shape = Reduce(self.combine, self.axes).infer(x)
+        return TensorType(dtype, replaced(shape, self.axes[0], ceil_div(x.shape[self.axes[0]], self.piece)))
+
+    def element(self, index: Index, x: Operand) -> Term:
+        axis = self.axes[0]
+        start = index[axis] * self.piece
+        shape = replaced(x.shape, axis, minimum(self.piece, x.shape[axis] - start))
+        piece = Operand(x.dtype, shape, lambda inner: x[replaced(inner, axis, start + inner[axis])])
+        return Reduce(self.combine, self.axes).element(index, piece)
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        function: Any = PRIMITIVES[self.combine].function
+        rest = function.reduce(
+            x, self.axes[1:], x.dtype, keepdims=True, initial=identity(self.combine, DType(x.dtype.name))
+        )
+        return function.reduceat(rest, range(0, x.shape[self.axes[0]], self.piece), self.axes[0], x.dtype)
 
 
 @dataclass(frozen=True)

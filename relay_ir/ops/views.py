@@ -85,7 +85,7 @@ class Slice(View):
 
 
 @dataclass(frozen=True)
-class Roll(View):
+class Roll(Bijection):
     axis: int
     shift: Dim
 
@@ -94,6 +94,9 @@ class Roll(View):
 
     def source(self, index: Index, shape: Shape) -> Index:
         return replaced(index, self.axis, (index[self.axis] - self.shift) % shape[self.axis])
+
+    def inverse(self, shape: Shape) -> Bijection:
+        return Roll(self.axis, -self.shift)
 
 
 @dataclass(frozen=True)

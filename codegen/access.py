@@ -1,0 +1,107 @@
+"""A kernel as its schedule sees it: terms for its operands and results, over the buffers that are its parameters."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from tcc.codegen.artifact import Kernel
+from tcc.codegen.loops import Buffer
+from tcc.codegen.plan import Allocation, Launch, moved_index
+from tcc.relay_ir.graph import Node, Operand, Scalar, Value
+from tcc.relay_ir.indexing import Index
+from tcc.relay_ir.ops.linear import Anchor
+from tcc.relay_ir.passes.fuse import is_free
+from tcc.relay_ir.symbolic import Dim, typical
+from tcc.relay_ir.terms import Term
+
+_NAME_PARTS = 4
+
+
+class Write(NamedTuple):
+    buffer: Buffer
+    offset: Dim
+    term: Term
+
+
+class Access:
+    def __init__(self, launch: Launch) -> None:
+        self.launch, self.group = launch, launch.group
+        self.buffers = {x: Buffer(f"in{n}", x.dtype, False) for n, x in enumerate(launch.reads)}
+        self.buffers |= {y: Buffer(f"out{n}", y.dtype, True) for n, y in enumerate(launch.writes)}
+        self.places = launch.reads | launch.writes
+
+    @property
+    def arguments(self) -> list[Allocation]:
+        return [place.allocation for place in self.places.values()]
+
+    @property
+    def anchor(self) -> Node:
+        assert self.group.anchor
+        return self.group.anchor
+
+    def key(self) -> Hashable:
+        """Equal for kernels that differ only in their arguments."""
+        numbers = {x: n for n, x in enumerate([*self.launch.reads, *(y for n in self.group.nodes for y in n.results)])}
+        nodes = tuple((node.op, *(numbers[x] for x in node.operands)) for node in self.group.nodes)
+        return nodes, tuple((numbers[x], x.type, place.offset) for x, place in self.places.items())
+
+    def operands(self) -> list[Operand]:
+        """Those of the anchor."""
+        terms: dict[tuple[Value, Index], Term] = {}
+        return [self._operand(x, terms, None) for x in self.anchor.operands]
+
+    def write(self, root: Value, index: Index, term: Term) -> Write:
+        return Write(self.buffers[root], self.places[root].at(index), term)
+
+    def writes(self, index: Index) -> list[Write]:
+        """Every result at one index, in a kernel that has no anchor."""
+        terms: dict[tuple[Value, Index], Term] = {}
+        return [self.write(root, index, self._term(root, terms, None, index)) for root in self.group.roots]
+
+    def finish(self, index: Index, element: Term) -> Write:
+        """The epilogue: what to store, and where, given one element of the anchor's result."""
+        (root,) = self.group.roots
+        index = moved_index(self._chain, index)
+        return self.write(root, index, self._term(root, {}, element, index))
+
+    @functools.cached_property
+    def _chain(self) -> list[Node]:
+        chain = {self.anchor: None}
+        for node in self.group.nodes:
+            if any(x.node in chain for x in node.operands):
+                chain[node] = None
+        return list(chain)
+
+    def _operand(self, value: Value, terms: dict[tuple[Value, Index], Term], element: Term | None) -> Operand:
+        return Operand(value.dtype, value.shape, functools.partial(self._term, value, terms, element))
+
+    def _term(self, value: Value, terms: dict[tuple[Value, Index], Term], element: Term | None, index: Index) -> Term:
+        if element is not None and value.node is self.group.anchor:
+            return element
+        if (value, index) not in terms:
+            if value in self.launch.reads:
+                terms[value, index] = self.buffers[value][self.places[value].at(index)]
+            else:
+                terms[value, index] = value.op.element(
+                    index, *(self._operand(x, terms, element) for x in value.operands)
+                )
+        return terms[value, index]
+
+    def title(self) -> str:
+        """The operators that tell most about the kernel, for its name."""
+        nodes = [node for node in self.group.nodes if not is_free(node)] or self.group.nodes
+        names = dict.fromkeys(node.op.name for node in sorted(nodes, key=lambda node: node is not self.group.anchor))
+        return "_".join(list(names)[:_NAME_PARTS])
+
+    def describe(self, name: str) -> Kernel:
+        nodes = [node for node in self.group.nodes if not isinstance(node.op, Scalar)]
+        flops = 0
+        for node in nodes:
+            if isinstance(node.op, Anchor):
+                flops += 2 * typical(node.op.products(*(x.type for x in node.operands)))
+            elif not is_free(node):
+                flops += max(x.typical_numel for x in (*node.operands, *node.results))
+        traffic = sum(x.typical_numel * x.dtype.size for x in self.places)
+        return Kernel(name, tuple(dict.fromkeys(node.location for node in nodes if node.location)), flops, traffic)

@@ -1,0 +1,67 @@
+"""Attention, for one panel of queries at a time.
+
+Everything is transposed, with queries along the lanes. Keys and values are then rows of the register tile and are
+read where they lie, the softmax needs no sums across lanes, and its result is already packed for the second product.
+"""
+
+from __future__ import annotations
+
+import math
+
+from tcc.codegen.access import Access, Write
+from tcc.codegen.c.builder import CpuBuilder
+from tcc.codegen.c.tiles import Strips, multiply, point_at_rows, tile_of
+from tcc.codegen.loops import Address
+from tcc.relay_ir.ops.linear import Attention, wide
+from tcc.relay_ir.symbolic import Dim, ceil_div, minimum, typical
+from tcc.relay_ir.terms import Term, scalar
+
+
+def schedule_attention(b: CpuBuilder, access: Access, op: Attention) -> None:
+    q, k, v, *bias = access.operands()
+    dtype, (*batch, queries, outputs) = access.anchor.types[0]
+    all_keys, depth = k.shape[-2:]
+    few = isinstance(queries, int) and queries <= b.width(dtype)
+    tile = tile_of(b.cpu, 1 if few else 2, dtype, dtype)
+    width = tile.columns
+    panel, scores = b.scratch("queries", dtype, depth * width), b.scratch("scores", dtype, all_keys * width)
+    mixed, scales = b.scratch("mixed", dtype, outputs * width), b.scratch("scales", dtype, width)
+
+    def task(head: list[Dim], first: Dim) -> None:
+        count = width if queries % width == 0 else minimum(width, queries - first)
+        keys = minimum(all_keys, first + width) if op.causal else all_keys
+        with b.loop(width, "q") as j:
+            query = j + first if count == width else minimum(j + first, queries - 1)
+            b.sweep(depth, lambda d: Write(panel, d * width + j, wide(q[(*head, query, d)])))
+
+        strips = Strips(keys, tile.rows)
+        with b.loop(strips.count, "strip") as strip:
+            rows = point_at_rows(b, tile, strips, strip, depth, depth, lambda s, d: k.broadcast((*head, s, d)))
+            multiply(b, tile, rows, Address(panel), 1, Address(scores, strips.span(strip)[0] * width), width)
+
+        for j in b.vectors(count, tile.lanes, whole=queries % tile.lanes == 0):
+            top, total = b.variable(scalar(-math.inf, dtype), j), b.variable(scalar(0, dtype), j)
+            with b.loop(keys, "key") as s:
+                logit = b.let(op.logit(scores[s * width + j], (*head, first + j, s), *bias))
+                b.store(scores, s * width + j, logit)
+                b.assign(top, Term.apply("max", top, logit))
+            shift = b.let(top.eq(-math.inf).where(0, top) if op.empty_is_zero else top)
+            with b.loop(keys, "key") as s:
+                weight = b.let(Term.apply("exp", scores[s * width + j] - shift))
+                b.store(scores, s * width + j, weight)
+                b.assign(total, total + weight)
+            b.store(scales, j, total.eq(0).where(0, 1 / total))
+
+        strips = Strips(outputs, tile.rows)
+        with b.loop(strips.count, "strip") as strip:
+            rows = point_at_rows(b, tile, strips, strip, keys, all_keys, lambda e, s: v.broadcast((*head, s, e)))
+            multiply(b, tile, rows, Address(scores), 1, Address(mixed, strips.span(strip)[0] * width), width)
+
+        with b.loop(count, "q") as j:
+            scale = b.let(scales[j])
+            b.sweep(outputs, lambda e: access.finish((*head, first + j, e), mixed[e * width + j] * scale))
+
+    for *head, part in b.tasks(
+        [*batch, ceil_div(queries, width)], typical(all_keys * (depth + outputs)) * tile.vectors / 2
+    ):
+        task(head, part * width)

@@ -1,0 +1,153 @@
+"""The builder for CPUs: tasks for the thread pool, scratch memory, the choice of vector width, and reductions."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+from tcc.codegen.access import Write
+from tcc.codegen.builder import Builder
+from tcc.codegen.c import halves
+from tcc.codegen.c.cpu import Cpu
+from tcc.codegen.c.printer import ELEMENTARY
+from tcc.codegen.loops import VOLATILE, Address, Buffer, Function
+from tcc.codegen.plan import aligned
+from tcc.relay_ir.dtypes import BOOL, FLOAT16, FLOAT32, UINT8, DType
+from tcc.relay_ir.indexing import Index, unflatten_index
+from tcc.relay_ir.primitives import PRIMITIVES, identity
+from tcc.relay_ir.spaces import arrange, estimate, main_offset, outer_reductions, pace, substitute_all
+from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, counter, minimum, product, substitute
+from tcc.relay_ir.terms import Term, scalar, walk
+
+GRAIN = 8000
+"""Cycles of work that are worth a task of their own."""
+SHORTEST_VECTOR = 4
+"""A loop with fewer steps than this is not worth lanes."""
+
+_FIRST, _LAST = Symbol("first", 0, None, 0), Symbol("last", 0, None, 0)
+_SCRATCH = Buffer("scratch", UINT8, True)
+_UNROLLED_REDUCTION = 9
+
+
+class CpuBuilder(Builder):
+    def __init__(self, cpu: Cpu, helpers: dict[str, Function]) -> None:
+        super().__init__()
+        self.cpu = cpu
+        self.helpers = helpers  # functions that kernels share, by name
+        self.task_count: Dim = 1
+        self.scratch_bytes: Dim = 0
+        self._reductions: list[Term] = []
+
+    def tasks(self, extents: Sequence[Dim], cycles: float) -> Iterator[Index]:
+        """Yields once, inside the loop over this thread's share of a space. `cycles` is the work at one point."""
+        points, together = product(extents), max(1, int(GRAIN // max(cycles, 1)))
+        if isinstance(points, int) and points < 3 * together and points * cycles < 3 * GRAIN:
+            together = max(points, 1)
+        self.task_count = ceil_div(points, together)
+        start, stop = (0, points) if self.task_count == 1 else (_FIRST * together, minimum(_LAST * together, points))
+        with self.loop(stop, "task", start) as task:
+            yield unflatten_index(task, extents)
+
+    def scratch(self, prefix: str, dtype: DType, count: Dim) -> Buffer:
+        with self.outermost():
+            buffer = self.pointer(prefix, dtype, Address(_SCRATCH, self.scratch_bytes), written=True)
+        self.scratch_bytes += aligned(count * dtype.size)
+        return buffer
+
+    def width(self, dtype: DType) -> int:
+        return self.cpu.vector_bytes // max(4, dtype.size)
+
+    def width_along(self, loop: Symbol, roots: Sequence[Term]) -> int:
+        """As many lanes as the widest value that varies along the loop allows."""
+        varying = walk(roots, lambda term: loop in term.free and term.op not in ("load", "index", "nonnegative"))
+        return min((self.width(term.dtype) for term in varying if loop in term.free), default=self.width(FLOAT32))
+
+    def sweep(self, extent: Dim, write: Callable[[Dim], Write], multiple_of: int = 1) -> None:
+        """One store for each position, in vectors. `multiple_of` vouches for a divisor of the extent."""
+        loop = counter(self.name("x"), extent)
+        buffer, offset, term = write(loop)
+        width = self.width_along(loop, [term]) if estimate(extent) > 1 or not isinstance(extent, int) else 1
+        for position in self.vectors(extent, width, whole=multiple_of % width == 0):
+            self.store(buffer, substitute(offset, {loop: position}), substitute(term, {loop: position}))
+
+    def expand(self, term: Term) -> Term:
+        if term.op != "cast" or not (term.dtype.is_half or term.operands[0].dtype.is_half):
+            return term
+        (x,), lane = term.operands, self.lane_of(term)
+        whole_vector = lane is not None and self.lanes[lane].width == self.width(FLOAT32)
+        if FLOAT16 in (x.dtype, term.dtype) and FLOAT32 in (x.dtype, term.dtype):
+            if whole_vector and "f16c" in self.cpu.features:
+                return Term("from_half" if x.dtype.is_half else "to_half", term.dtype, x)
+        return halves.widen(x).cast(term.dtype) if x.dtype.is_half else halves.narrow(x.cast(FLOAT32), term.dtype)
+
+    def vectorises(self, term: Term) -> bool:
+        from_libm = term.op in PRIMITIVES and PRIMITIVES[term.op].cost > PRIMITIVES["div"].cost
+        return not (from_libm and term.dtype.is_float) or (term.op in ELEMENTARY and term.dtype is FLOAT32)
+
+    def expect(self, roots: Sequence[Term]) -> None:
+        """Announces terms that are about to be computed, so that their reductions may share loops."""
+        self._reductions = outer_reductions(roots)
+
+    def reduce(self, term: Term) -> Term:
+        alike = [x for x in self._reductions if x.operands[2:] == term.operands[2:] and x.free == term.free]
+        together = [term, *(x for x in alike if x is not term and not self.is_known(x) and VOLATILE not in x.free)]
+        combines = [x.operands[0] for x in together]
+
+        def by_memory(bodies: Sequence[Term]) -> Callable[[Symbol], tuple[float, ...]]:
+            offset = main_offset(bodies)
+            return lambda loop: (-pace(offset, loop),)
+
+        loops, bodies = arrange(term.operands[2:], [x.operands[1] for x in together], by_memory)
+        first, *others = self._accumulate(combines, bodies, loops, self.lane_of(term))
+        for sibling, result in zip(together[1:], others, strict=True):
+            self.remember(sibling, result)
+        return first
+
+    def _accumulate(
+        self, combines: list[str], bodies: list[Term], loops: list[Symbol], lane: Symbol | None
+    ) -> list[Term]:
+        extents = [loop.extent for loop in loops]
+        points = product(extents)
+        if isinstance(points, int) and points <= _UNROLLED_REDUCTION and (lane or extents[-1] < 2 * SHORTEST_VECTOR):  # type: ignore[operator]
+            steps = [dict(zip(loops, at, strict=True)) for at in itertools.product(*map(range, extents))]  # type: ignore[arg-type]
+            columns = zip(*(substitute_all(bodies, step) for step in steps), strict=True)  # type: ignore[arg-type]
+            return [self.let(_fold(combine, column)) for combine, column in zip(combines, columns, strict=True)]
+
+        long_enough = not isinstance(extents[-1], int) or extents[-1] >= SHORTEST_VECTOR
+        width = self.width_along(loops[-1], bodies) if lane is None and long_enough else 1
+        # Several running totals hide the latency of the addition. They take turns by rotating, which costs no code.
+        turns = max(1, min(4 // len(bodies), estimate(points) // width // 4))
+        with self.lane(width, width) as own:
+            lane = own if width > 1 else lane
+            starts = [scalar(identity(combine, x.dtype), x.dtype) for combine, x in zip(combines, bodies, strict=True)]
+            totals = [[self.variable(start, lane) for _ in range(turns)] for start in starts]
+            for outer in self.nest(extents[:-1], "r"):
+                for position in self.vectors(extents[-1], width, unroll=turns * (turns > 1)):
+                    values = substitute_all(bodies, dict(zip(loops, (*outer, position), strict=True)))
+                    for combine, value, start, running in zip(combines, values, starts, totals, strict=True):
+                        self._take_turn(combine, value, start, running, position if width > 1 else None, own)
+            results = [self.let(_fold(combine, running)) for combine, running in zip(combines, totals, strict=True)]
+            if width > 1:
+                lanes = [[substitute(result, {own: n}) for n in range(width)] for result in results]
+                results = [self.let(_fold(combine, parts)) for combine, parts in zip(combines, lanes, strict=True)]
+        return results
+
+    def _take_turn(
+        self, combine: str, value: Term, start: Term, running: list[Term], position: Dim | None, own: Symbol
+    ) -> None:
+        if lane := self.lane_of(position):
+            running = [substitute(total, {own: lane}) for total in running]
+            width, count = self.lanes[lane]
+            if count != width:
+                value = Term("nonnegative", BOOL, count - 1 - lane).where(value, start)
+        fused = combine == "add" and value.op == "mul" and value.dtype.is_float
+        updated = Term.apply("fma", *value.operands, running[0]) if fused else Term.apply(combine, running[0], value)
+        for total, following in zip(running, [*running[1:], self.let(updated)], strict=True):
+            self.assign(total, following)
+
+
+def _fold(combine: str, parts: Sequence[Term]) -> Term:
+    if len(parts) <= 3:
+        return functools.reduce(functools.partial(Term.apply, combine), parts)
+    return Term.apply(combine, _fold(combine, parts[::2]), _fold(combine, parts[1::2]))

@@ -1,0 +1,121 @@
+"""Matmul over a packed right operand. Convolutions come here too, with a view of their windows on the left."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tcc.codegen.access import Access
+from tcc.codegen.c.builder import GRAIN, CpuBuilder
+from tcc.codegen.c.cpu import Cpu
+from tcc.codegen.c.tiles import Strips, Tile, choose_tile, multiply, point_at_rows
+from tcc.codegen.loops import Address
+from tcc.relay_ir.graph import Operand, TensorType, Value
+from tcc.relay_ir.indexing import Index, broadcast_index
+from tcc.relay_ir.ops.linear import Anchor, wide
+from tcc.relay_ir.ops.movement import Copy, pad
+from tcc.relay_ir.ops.views import reshape, transpose
+from tcc.relay_ir.symbolic import Dim, ceil_div, minimum, product, typical
+from tcc.relay_ir.terms import Term, nonnegative, reduce
+
+_ENOUGH_TASKS = 12
+_DYNAMIC_ROWS = 96  # what a tile is chosen for, at the least, when the number of rows is not known
+
+
+@dataclass(frozen=True)
+class PackedMatmul(Anchor):
+    """[..., M, K] times panels [..., P, K, tile.columns] that hold `columns` columns.
+
+    With `interleaved`, the batch is a convolution's groups, which lie side by side in each row of the result.
+    """
+
+    tile: Tile
+    columns: Dim
+    interleaved: bool = False
+    title: str = "matmul"
+
+    @property
+    def name(self) -> str:
+        return self.title
+
+    def infer(self, a: TensorType, panels: TensorType) -> TensorType:
+        return TensorType(self.tile.dtype, (*a.shape[:-1], self.columns))
+
+    def element(self, index: Index, a: Operand, panels: Operand) -> Term:
+        *batch, m, n = index
+        panel, column = n // self.tile.columns, n % self.tile.columns
+        return reduce(
+            "add",
+            a.shape[-1:],
+            lambda k: wide(a[(*batch, m, *k)]) * wide(panels.broadcast((*batch, panel, *k, column))),
+        )
+
+    def products(self, a: TensorType, panels: TensorType) -> Dim:
+        return product(a.shape) * self.columns
+
+    def order(self, rank: int) -> tuple[int, ...]:
+        return (1, 0, 2) if self.interleaved else tuple(range(rank))
+
+
+def pack(b: Value, columns: int) -> Value:
+    """[..., K, N] as panels [..., P, K, columns], padded with zeros. For weights, this happens at compile time."""
+    panels = ceil_div(b.shape[-1], columns)
+    b = reshape(pad(b, [(0, panels * columns - b.shape[-1])]), (*b.shape[:-1], panels, columns))
+    return Copy(tuple(range(b.rank)))(transpose(b, -3, -2))
+
+
+def packed_matmul(cpu: Cpu, a: Value, b: Value, is_conv: bool = False) -> Value:
+    rows = a.shape[-2] if isinstance(a.shape[-2], int) else max(typical(a.shape[-2]), _DYNAMIC_ROWS)
+    tile = choose_tile(cpu, rows, typical(b.shape[-1]), a.dtype.widened, b.dtype)
+    op = PackedMatmul(tile, b.shape[-1], is_conv and a.shape[0] != 1, "conv" if is_conv else "matmul")
+    return op(a, pack(b, tile.columns))
+
+
+def schedule_matmul(b: CpuBuilder, access: Access, op: PackedMatmul) -> None:
+    """A task is one strip of rows times one block of panels. A block stays in L2 while strips pass over it."""
+    a, panels = access.operands()
+    tile, (*batch, height, depth), panel_count = op.tile, a.shape, panels.shape[-3]
+    strips = Strips(height, tile.rows)
+    panel_bytes = max(1, typical(depth)) * tile.columns * tile.panel_dtype.size
+    panel_cycles = max(1, typical(depth)) * tile.cycles(min(tile.rows, typical(height)))
+
+    most = min(b.cpu.l2_bytes // 3 // panel_bytes, b.cpu.l1_bytes // 4 // (tile.rows * tile.columns * tile.dtype.size))
+    shared = typical(panel_count * strips.count * product(batch)) // _ENOUGH_TASKS
+    most = max(1, min(most, max(shared, int(GRAIN // panel_cycles))))
+    per_block = -(-typical(panel_count) // -(-typical(panel_count) // most))
+    blocks, width = ceil_div(panel_count, per_block), per_block * tile.columns
+
+    # With more activations than weights, threads divide the rows, in bands that stay in L2 while blocks pass over them.
+    band: Dim = strips.count
+    if blocks != 1 and (not isinstance(height, int) or height > typical(op.columns)):
+        most_strips = max(16, b.cpu.l2_bytes // 4 // (tile.rows * max(1, typical(depth)) * tile.dtype.size))
+        band = ceil_div(strips.count, ceil_div(strips.count, most_strips))
+    bands = 1 if band == strips.count else ceil_div(strips.count, band)
+
+    sums = b.scratch("sums", tile.dtype, tile.rows * width)
+    grouped_last = op.interleaved and blocks == 1 and typical(batch[0]) * panel_bytes * per_block < b.cpu.l2_bytes // 2
+    space = [bands, blocks, band, *batch] if grouped_last else [*batch, bands, blocks, band]
+    for at in b.tasks(space, per_block * panel_cycles):
+        which, block, turn, *image = at if grouped_last else (*at[-3:], *at[:-3])
+        strip = which * band + turn
+        with b.when(nonnegative(strips.count - 1 - strip)):
+            rows = point_at_rows(b, tile, strips, strip, depth, depth, lambda m, k: a[(*image, m, k)])  # noqa: B023
+            where = broadcast_index((*image, block * per_block, 0, 0), panels.shape)
+            start = Address(*panels[where].operands)
+            # Each strip fetches its share of the next block, which would otherwise stall the first strip to use it.
+            pace = ceil_div(tile.columns * tile.panel_dtype.size, band)
+            ahead = Address(start.buffer, start.offset + width * depth + turn * (width * depth // band))
+            streams = blocks != 1 or (batch != [] and product(batch) != 1 and not grouped_last)
+            count = minimum(per_block, panel_count - block * per_block)
+            multiply(b, tile, rows, start, count, Address(sums), width, ahead if streams else None, pace)
+
+            first, columns = strips.span(strip)[0], minimum(width, op.columns - block * width)
+            with b.loop(rows.count, "r") as r:
+                b.sweep(
+                    width if op.columns % width == 0 else columns,
+                    lambda n: access.finish((*image, first + r, block * width + n), sums[r * width + n]),  # noqa: B023
+                    multiple_of=_divisor(op.columns, tile.lanes),
+                )
+
+
+def _divisor(extent: Dim, lanes: int) -> int:
+    return next(n for n in (lanes, lanes // 2, 1) if extent % n == 0)

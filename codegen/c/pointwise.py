@@ -1,0 +1,113 @@
+"""The schedule of every kernel that has no anchor: pointwise maps, reductions and row kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tcc.codegen.access import Access, Write
+from tcc.codegen.c.builder import GRAIN, SHORTEST_VECTOR, CpuBuilder
+from tcc.relay_ir.indexing import counters
+from tcc.relay_ir.primitives import PRIMITIVES
+from tcc.relay_ir.spaces import arrange, estimate, main_offset, outer_reductions, pace, rows_of, substitute_all
+from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, maximum, minimum, product
+from tcc.relay_ir.terms import Term, walk
+
+_COLUMN_VECTORS = 4
+_LEAST_DYNAMIC_EXTENT = 64  # a dynamic size may turn out much larger than its example
+
+
+def schedule_pointwise(b: CpuBuilder, access: Access) -> None:
+    index = counters("i", access.group.roots[0].shape)
+    loop_over(b, [i for i in index if isinstance(i, Symbol)], access.writes(index))
+
+
+def loop_over(b: CpuBuilder, space: Sequence[Symbol], writes: Sequence[Write]) -> None:
+    def by_rows_then_memory(stores: Sequence[Term]) -> Callable[[Symbol], tuple[float, ...]]:
+        rows = rows_of(stores)
+        return lambda loop: (rows is not None and loop not in rows, -pace(stores[0].operands[1], loop))
+
+    loops, stores = arrange(space, [Term("store", w.term.dtype, *w) for w in writes], by_rows_then_memory)
+    rows = rows_of(stores)
+    parallel = [loop for loop in loops if rows is None or loop in rows]
+    inner = loops[len(parallel) :]
+    lane = _lane_loop(parallel, inner, stores)
+    if rows is not None and lane in parallel:
+        parallel.sort(key=lambda loop: loop is lane)
+    width = b.width_along(lane, stores) if lane else 1
+    # Reducing down columns, one vector at a time would use only a part of each cache line that it fetches.
+    by_columns = rows is not None and lane in parallel and not inner and _length(stores) > 4 * _COLUMN_VECTORS
+    abreast = _COLUMN_VECTORS if lane and by_columns and lane.extent % (_COLUMN_VECTORS * width) == 0 else 1
+
+    cycles = _cycles(stores, set(inner), b.width(stores[0].dtype))
+    split = len(parallel) - 1
+    while split > 0 and cycles * product(_guess(loop.extent) for loop in parallel[split:]) < GRAIN:  # type: ignore[operator]
+        split -= 1
+    shared, serial = parallel[: split + 1], [*parallel[split + 1 :], *inner]
+
+    def body(loops: Sequence[tuple[Symbol, Dim, Dim]], at: dict[Symbol, Dim]) -> None:
+        if not loops:
+            shifts = [at | {lane: at[lane] + n * width} if lane else at for n in range(abreast)]
+            placed = [store for shift in shifts for store in substitute_all(stores, shift)]
+            b.expect(placed)
+            for store in placed:
+                b.store(*store.operands)
+            return
+        (loop, start, extent), *rest = loops
+        if loop is lane and abreast > 1:
+            with b.loop(extent // (abreast * width), "j") as j, b.lane(width, width) as each:
+                body(rest, at | {loop: start + j * abreast * width + each})
+            return
+        unroll = extent if isinstance(extent, int) and extent < SHORTEST_VECTOR else 0
+        for i in b.vectors(extent, width if loop is lane else 1, loop.extent % width == 0, unroll):
+            body(rest, at | {loop: start + i})
+
+    rest = [(loop, 0, loop.extent) for loop in serial]
+    if not shared:
+        body(rest, {})
+        return
+    *outer, blocked = shared
+    below = product(loop.extent for loop in parallel[split + 1 :])
+    unit = abreast * max(width, 16) if blocked is lane else 1
+    block = minimum(maximum(1, max(1, int(GRAIN / cycles)) // (below * unit)), ceil_div(blocked.extent, unit)) * unit
+    work = cycles * min(estimate(block), estimate(blocked.extent)) * estimate(below)
+    for *at, part in b.tasks([*(loop.extent for loop in outer), ceil_div(blocked.extent, block)], work):
+        extent = block if blocked.extent % block == 0 else minimum(block, blocked.extent - part * block)
+        body([(blocked, part * block, extent), *rest], dict(zip(outer, at, strict=True)))
+
+
+def _lane_loop(parallel: Sequence[Symbol], inner: Sequence[Symbol], stores: Sequence[Term]) -> Symbol | None:
+    """The loop along which memory is most nearly contiguous. Reductions that have one of their own keep it."""
+
+    def long_enough(loops: Sequence[Symbol]) -> list[Symbol]:
+        return [loop for loop in loops if _guess(loop.extent) >= SHORTEST_VECTOR]
+
+    if reductions := outer_reductions(stores):
+        longest = max(reductions, key=lambda term: estimate(product(loop.extent for loop in term.operands[2:])))
+        own, (body,) = arrange(longest.operands[2:], longest.operands[1:2])
+        offset = main_offset([body])
+        best = min(long_enough([*own, *parallel]), key=lambda loop: pace(offset, loop) or float("inf"), default=None)
+        if best in parallel:
+            return best
+        parallel = []
+    return next(reversed(long_enough([*parallel, *inner])), None)
+
+
+def _guess(extent: Dim) -> int:
+    return extent if isinstance(extent, int) else max(estimate(extent), _LEAST_DYNAMIC_EXTENT)
+
+
+def _length(stores: Sequence[Term]) -> int:
+    return max(estimate(product(loop.extent for loop in term.operands[2:])) for term in outer_reductions(stores))
+
+
+def _cycles(roots: Sequence[Term], inner: set[Symbol], width: int) -> float:
+    """A rough count, for one point of the loops outside `inner`."""
+    repeats = estimate(product(loop.extent for loop in inner))
+    total = 0.0
+    for term in walk(roots, lambda term: term.op != "reduce"):
+        if term.op == "reduce":
+            cost = _cycles(term.operands[1:2], set(term.operands[2:]), width)
+        else:
+            cost = (PRIMITIVES[term.op].cost / 2 if term.op in PRIMITIVES else 2 * (term.op != "const")) / width
+        total += cost * (repeats if not inner.isdisjoint(term.free) else 1)
+    return max(total, 0.1)

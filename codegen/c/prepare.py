@@ -1,0 +1,50 @@
+"""The C target's own pass: picks a schedule for each anchor, and gives its operands the layouts that it wants."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import astuple, replace
+
+from tcc.codegen.c.cpu import Cpu
+from tcc.codegen.c.depthwise import WIDEST_KERNEL, Depthwise
+from tcc.codegen.c.matmul import packed_matmul
+from tcc.codegen.unfolding import unfold_conv
+from tcc.relay_ir.graph import Graph, Node, Value
+from tcc.relay_ir.ops.linear import Attention, Conv, Matmul, channels_last
+from tcc.relay_ir.ops.movement import Copy, pad
+from tcc.relay_ir.passes.layout import Layouts
+from tcc.relay_ir.passes.rewrite import rewrite
+from tcc.relay_ir.symbolic import typical
+
+_FEW_CHANNELS = 16
+
+
+def prepare(graph: Graph, cpu: Cpu) -> Graph:
+    layouts = Layouts(graph)
+
+    def rule(old: Node, new: Node) -> Value | None:
+        op = new.op
+        if isinstance(op, Matmul):
+            return packed_matmul(cpu, *new.operands)
+        if isinstance(op, Conv):
+            return _convolution(cpu, op, *new.operands, layouts.strides(old.operands[0])[1] == 1)
+        if isinstance(op, Attention) and len(new.operands) == 4:
+            *qkv, bias = new.operands
+            if bias.rank > 1 and 1 not in bias.shape[-2:]:  # the schedule reads it along the queries
+                return op(*qkv, Copy((*range(bias.rank - 2), bias.rank - 1, bias.rank - 2))(bias))
+        return None
+
+    return rewrite(graph, rule, functools.partial(prepare, cpu=cpu))
+
+
+def _convolution(cpu: Cpu, op: Conv, x: Value, w: Value, is_channels_last: bool) -> Value:
+    relaid = Copy(channels_last(x.rank))
+    narrow = isinstance(w.shape[-1], int) and w.shape[-1] <= WIDEST_KERNEL
+    if op.groups == x.shape[1] == w.shape[0] > 1 and narrow:  # type: ignore[operator]
+        return Depthwise(*astuple(op))(x if is_channels_last else relaid(x), Copy((*range(1, w.rank), 0))(w))
+    if typical(x.shape[1]) < _FEW_CHANNELS and any(map(any, op.padding)):
+        # With the padding in memory, a whole row of the kernel is one contiguous run, and not several short ones.
+        x, op = relaid(pad(x, op.padding)), replace(op, padding=((0, 0),) * len(op.padding))
+    elif not is_channels_last and x.shape[1] != 1:
+        x = relaid(x)
+    return unfold_conv(op, x, w, functools.partial(packed_matmul, cpu, is_conv=True))

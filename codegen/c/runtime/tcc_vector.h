@@ -1,0 +1,154 @@
+/* What generated kernels are written in: the vector extensions of GCC and Clang, and the little that they cannot say.
+   The source defines TCC_VECTOR_BYTES. A vector has as many lanes as that holds floats, or half as many where
+   64-bit values take part. Where the compiler's target has no vectors of that size, all is done in portable C. */
+#ifndef TCC_VECTOR_H
+#define TCC_VECTOR_H
+
+#include <math.h>
+#include <stdint.h>
+
+#define TCC_INLINE static inline __attribute__((always_inline, unused))
+#define TCC_HELPER static __attribute__((noinline, unused))
+#ifdef TCC_PART
+#define TCC_KERNEL
+#define TCC_IN_PART(n) (TCC_PART == (n))
+#else
+#define TCC_KERNEL static
+#define TCC_IN_PART(n) 1
+#endif
+
+#define TCC_AVX512 (TCC_VECTOR_BYTES == 64 && __AVX512F__)
+#define TCC_AVX (TCC_AVX512 || (TCC_VECTOR_BYTES == 32 && __AVX2__ && __FMA__))
+
+/* Indices. A zero divisor occurs only in the index of an empty tensor. */
+
+TCC_INLINE int64_t tcc_min(int64_t a, int64_t b) { return a < b ? a : b; }
+TCC_INLINE int64_t tcc_max(int64_t a, int64_t b) { return a > b ? a : b; }
+TCC_INLINE int64_t tcc_div(uint64_t a, uint64_t b) { return a / b; }
+TCC_INLINE int64_t tcc_mod(uint64_t a, uint64_t b) { return a % b; }
+TCC_INLINE int64_t tcc_floor_div(int64_t a, int64_t b) { return b > 0 ? a / b - (a % b < 0) : 0; }
+TCC_INLINE int64_t tcc_floor_mod(int64_t a, int64_t b) { return b > 0 ? a % b + (a % b < 0) * b : 0; }
+
+#define TCC_FAULT(code) (tcc_fail(call, code), 0)
+#define TCC_BITS(To, From, x) ((union { From from; To to; }){x}).to
+#define tcc_prefetch(address) __builtin_prefetch(address, 0, 2)
+
+/* Vectors of any type. */
+
+#define TCC_VECTOR(T, Element, lanes) typedef Element T __attribute__((vector_size(sizeof(Element) * (lanes))))
+#define TCC_LANES(v) ((int)(sizeof(v) / sizeof((v)[0])))
+#define TCC_EACH_2(f) f(0), f(1)
+#define TCC_EACH_4(f) TCC_EACH_2(f), f(2), f(3)
+#define TCC_EACH_8(f) TCC_EACH_4(f), f(4), f(5), f(6), f(7)
+#define TCC_EACH_16(f) TCC_EACH_8(f), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#define TCC_AT_STRIDE(lane) from_[(lane) * stride_]
+
+#define TCC_SPLAT(T, x) ((__typeof__((T){0}[0]))(x) - (T){0})
+#define TCC_RAMP(T, lanes, first, stride) ((T){TCC_EACH_##lanes()} * TCC_SPLAT(T, stride) + TCC_SPLAT(T, first))
+#define TCC_CONVERT(T, x) __builtin_convertvector(x, T)
+#define TCC_AT(T, address) (((struct __attribute__((packed)) { T v; } *)(address))->v)
+#define TCC_STRIDED(T, lanes, address, stride) \
+    ({ const __auto_type from_ = (address); const int64_t stride_ = (stride); (T){TCC_EACH_##lanes(TCC_AT_STRIDE)}; })
+#define TCC_SELECT(mask, a, b) \
+    ({ const __auto_type m_ = (mask); (__typeof__(a))((m_ & (__typeof__(m_))(a)) | (~m_ & (__typeof__(m_))(b))); })
+#define TCC_EACH_LANE(T, value) ({ T each_; for (int l = 0; l < TCC_LANES(each_); l++) each_[l] = (value); each_; })
+
+/* The first lanes alone. Memory beyond them is not touched. */
+#if TCC_AVX512
+#define TCC_MASKED(T) (sizeof(T) >= 16)
+#define TCC_FIRST(bytes) ((1ull << (bytes)) - 1)
+#define TCC_LOAD_MASKED(v, memory, bytes) \
+    __asm__("vmovdqu8 %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(memory), "Yk"(TCC_FIRST(bytes)))
+#define TCC_STORE_MASKED(v, memory, bytes) \
+    __asm__("vmovdqu8 %1, %0%{%2%}" : "+m"(memory) : "v"(v), "Yk"(TCC_FIRST(bytes)))
+#elif TCC_AVX
+static const int32_t tcc_ones_then_zeros[16] __attribute__((unused)) = {-1, -1, -1, -1, -1, -1, -1, -1};
+#define TCC_MASKED(T) (sizeof(T) >= 16 && sizeof((T){0}[0]) >= 4)
+#define TCC_FIRST(v, bytes) TCC_AT(__typeof__(v), tcc_ones_then_zeros + 8 - (bytes) / 4)
+#define TCC_LOAD_MASKED(v, memory, bytes) \
+    __asm__("vpmaskmovd %1, %2, %0" : "=x"(v) : "m"(memory), "x"(TCC_FIRST(v, bytes)))
+#define TCC_STORE_MASKED(v, memory, bytes) \
+    __asm__("vpmaskmovd %1, %2, %0" : "+m"(memory) : "x"(v), "x"(TCC_FIRST(v, bytes)))
+#else
+#define TCC_MASKED(T) 0
+#define TCC_LOAD_MASKED(v, memory, bytes) (void)0
+#define TCC_STORE_MASKED(v, memory, bytes) (void)0
+#endif
+#define TCC_LOAD_SOME(T, address, count) ({                                                    \
+    T some_ = {0};                                                                             \
+    if (TCC_MASKED(T)) TCC_LOAD_MASKED(some_, TCC_AT(T, address), (count) * sizeof some_[0]);  \
+    else for (int l = 0; l < (count); l++) some_[l] = (address)[l];                            \
+    some_;                                                                                     \
+})
+#define TCC_STORE_SOME(T, address, count, value) ({                                            \
+    const T some_ = (value);                                                                   \
+    if (TCC_MASKED(T)) TCC_STORE_MASKED(some_, TCC_AT(T, address), (count) * sizeof some_[0]); \
+    else for (int l = 0; l < (count); l++) (address)[l] = some_[l];                            \
+})
+
+/* Single instructions. `above` and `below` give their second operand if either is NaN. */
+#if TCC_AVX
+#define TCC_ASM_1(T, instruction, x) ({ T r_; __asm__(instruction " %1, %0" : "=v"(r_) : "v"(x)); r_; })
+#define TCC_ASM_2(T, instruction, a, b) ({ T r_; __asm__(instruction " %2, %1, %0" : "=v"(r_) : "v"(a), "v"(b)); r_; })
+#define TCC_ABOVE(T, kind, a, b) TCC_ASM_2(T, "vmax" #kind, a, b)
+#define TCC_BELOW(T, kind, a, b) TCC_ASM_2(T, "vmin" #kind, a, b)
+#define TCC_SQRT(T, kind, x) TCC_ASM_1(T, "vsqrt" #kind, x)
+#if TCC_AVX512
+#define TCC_ROUND(T, kind, function, mode, x) TCC_ASM_1(T, "vrndscale" #kind " $" #mode ",", x)
+#else
+#define TCC_ROUND(T, kind, function, mode, x) TCC_ASM_1(T, "vround" #kind " $" #mode ",", x)
+#endif
+#define TCC_FMA_f32x4 __builtin_ia32_vfmaddps
+#define TCC_FMA_f32x8 __builtin_ia32_vfmaddps256
+#define TCC_FMA_f64x4 __builtin_ia32_vfmaddpd256
+#define TCC_FMA_f32x16(a, b, c) __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4)
+#define TCC_FMA_f64x8(a, b, c) __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4)
+#define TCC_FMA(T, a, b, c) TCC_FMA_##T(a, b, c)
+#define TCC_FROM_HALF(T, x) TCC_ASM_1(T, "vcvtph2ps", x)
+#define TCC_TO_HALF(T, x) TCC_ASM_1(T, "vcvtps2ph $8,", x)
+#else
+#define TCC_ABOVE(T, kind, a, b) TCC_SELECT(a > b, a, b)
+#define TCC_BELOW(T, kind, a, b) TCC_SELECT(a < b, a, b)
+#define TCC_SQRT(T, kind, x) TCC_EACH_LANE(T, sqrt(x[l]))
+#define TCC_ROUND(T, kind, function, mode, x) TCC_EACH_LANE(T, function(x[l]))
+#define TCC_FMA(T, a, b, c) (a * b + c)
+#endif
+
+#define TCC_FLOAT_BASICS(T, Bits, kind)                                                                   \
+    TCC_INLINE T tcc_fma_##T(T a, T b, T c) { return TCC_FMA(T, a, b, c); }                               \
+    TCC_INLINE T tcc_above_##T(T a, T b) { return TCC_ABOVE(T, kind, a, b); }                             \
+    TCC_INLINE T tcc_below_##T(T a, T b) { return TCC_BELOW(T, kind, a, b); }                             \
+    TCC_INLINE T tcc_max_##T(T a, T b) { return (T)((Bits)tcc_above_##T(b, a) | (Bits)(b != b)); }        \
+    TCC_INLINE T tcc_min_##T(T a, T b) { return (T)((Bits)tcc_below_##T(b, a) | (Bits)(b != b)); }        \
+    TCC_INLINE T tcc_abs_##T(T x) { return (T)((Bits)x & ~(Bits)TCC_SPLAT(T, -0.0)); }                    \
+    TCC_INLINE T tcc_sqrt_##T(T x) { return TCC_SQRT(T, kind, x); }                                       \
+    TCC_INLINE T tcc_rint_##T(T x) { return TCC_ROUND(T, kind, rint, 8, x); }                             \
+    TCC_INLINE T tcc_floor_##T(T x) { return TCC_ROUND(T, kind, floor, 9, x); }                           \
+    TCC_INLINE T tcc_ceil_##T(T x) { return TCC_ROUND(T, kind, ceil, 10, x); }                            \
+    TCC_INLINE T tcc_trunc_##T(T x) { return TCC_ROUND(T, kind, trunc, 11, x); }
+
+#include "tcc_elementary.h"
+
+#define TCC_FLOAT_VECTORS(full, half)            \
+    TCC_VECTOR(f32x##full, float, full);         \
+    TCC_VECTOR(i32x##full, int32_t, full);       \
+    TCC_VECTOR(f32x##half, float, half);         \
+    TCC_VECTOR(i32x##half, int32_t, half);       \
+    TCC_VECTOR(f64x##half, double, half);        \
+    TCC_VECTOR(i64x##half, int64_t, half);       \
+    TCC_FLOAT_BASICS(f32x##full, i32x##full, ps) \
+    TCC_FLOAT_BASICS(f32x##half, i32x##half, ps) \
+    TCC_FLOAT_BASICS(f64x##half, i64x##half, pd) \
+    TCC_ELEMENTARY(f32x##full, i32x##full)       \
+    TCC_ELEMENTARY(f32x##half, i32x##half)       \
+    TCC_ELEMENTARY_SCALARS(f32x##half)
+
+#if TCC_VECTOR_BYTES == 64
+TCC_FLOAT_VECTORS(16, 8)
+#elif TCC_VECTOR_BYTES == 32
+TCC_FLOAT_VECTORS(8, 4)
+#else
+TCC_FLOAT_VECTORS(4, 2)
+#endif
+
+#endif

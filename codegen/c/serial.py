@@ -1,0 +1,111 @@
+"""Scan, scatter and sort: each walks one axis in order, while threads and lanes share the other axes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tcc.codegen.access import Access
+from tcc.codegen.c.builder import SHORTEST_VECTOR, CpuBuilder
+from tcc.codegen.loops import Address, Buffer
+from tcc.relay_ir.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
+from tcc.relay_ir.indexing import Index, Shape, counters, replaced
+from tcc.relay_ir.ops.movement import Scatter
+from tcc.relay_ir.ops.ordering import Sort
+from tcc.relay_ir.ops.reductions import Scan
+from tcc.relay_ir.primitives import identity
+from tcc.relay_ir.spaces import estimate, pace
+from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, minimum, stride_of, typical
+from tcc.relay_ir.terms import Term, as_index, checked_index, scalar
+
+_COLUMNS = 256  # that one task takes along the axis together
+
+
+def schedule_scan(b: CpuBuilder, access: Access, op: Scan) -> None:
+    (x,), (root,) = access.operands(), access.group.roots
+    dtype = FLOAT64 if x.dtype.is_float else x.dtype  # as PyTorch's running sums are
+    start = scalar(identity(op.combine, dtype), dtype)
+    index = counters("i", x.shape)
+    across = _contiguous_axis(access.write(root, index, start).offset, index, op.axis)
+    totals = None if across is None else b.scratch("totals", dtype, _COLUMNS)
+    for at, count in _lines(b, x.shape, op.axis, across):
+        if across is None or totals is None:
+            total = b.variable(start)
+            with b.loop(x.shape[op.axis]) as i:
+                b.assign(total, Term.apply(op.combine, total, x[replaced(at, op.axis, i)].cast(dtype)))
+                b.store(*access.write(root, replaced(at, op.axis, i), total.cast(x.dtype)))
+            continue
+        for j in b.vectors(count, b.width(INT64)):
+            b.store(totals, j, start)
+        with b.loop(x.shape[op.axis]) as i:
+            for j in b.vectors(count, b.width(INT64)):
+                here = replaced(replaced(at, op.axis, i), across, at[across] + j)
+                total = b.let(Term.apply(op.combine, totals[j], x[here].cast(dtype)))
+                b.store(totals, j, total)
+                b.store(*access.write(root, here, total.cast(x.dtype)))
+
+
+def schedule_scatter(b: CpuBuilder, access: Access, op: Scatter) -> None:
+    """The base is already in the result's memory."""
+    (base, indices, updates), (root,) = access.operands(), access.group.roots
+
+    def write(index: Index) -> tuple[Buffer, Dim, Term]:
+        target = replaced(index, op.axis, checked_index(indices.broadcast(index), base.shape[op.axis]))
+        buffer, offset, term = access.write(root, target, updates[index])
+        return buffer, offset, Term.apply(op.combine, buffer[offset], term) if op.combine else term
+
+    index = counters("i", updates.shape)
+    across = _contiguous_axis(write(index)[1], index, op.axis)
+    for at, count in _lines(b, updates.shape, op.axis, across):
+        with b.loop(updates.shape[op.axis]) as i:
+            here = replaced(at, op.axis, i)
+            if across is None:
+                b.store(*write(here))
+            else:
+                b.sweep(count, lambda j: write(replaced(here, across, at[across] + j)))  # type: ignore[arg-type,return-value]  # noqa: B023
+
+
+def schedule_sort(b: CpuBuilder, access: Access, op: Sort) -> None:
+    (x,), (values, positions) = access.operands(), access.group.roots
+    length = x.shape[op.axis]
+    entries = b.scratch("entries", UINT64, 4 * length)
+    for at, _ in _lines(b, x.shape, op.axis, None, cycles=30):
+        with b.loop(length) as i:
+            b.store(entries, 2 * i, _sort_key(x[replaced(at, op.axis, i)], op.descending))
+            b.store(entries, 2 * i + 1, scalar(i, UINT64))
+        b.call("tcc_sort", Address(entries), length, x.dtype.size)
+        with b.loop(length) as i:
+            source = b.let(entries[2 * i + 1].cast(INT64))
+            b.store(*access.write(values, replaced(at, op.axis, i), x[replaced(at, op.axis, as_index(source, 0))]))
+            b.store(*access.write(positions, replaced(at, op.axis, i), source))
+
+
+def _sort_key(x: Term, descending: bool) -> Term:
+    """An unsigned integer in the same order. Both zeros get one key, and every NaN the largest."""
+    unsigned = DType(f"uint{8 * x.dtype.size}")
+    sign = 1 << 8 * x.dtype.size - 1
+    if x.dtype.is_float:
+        bits = (x + 0).bitcast(unsigned)
+        key = x.eq(x).where((x < 0).where(~bits, bits | sign), unsigned.highest)
+    else:
+        key = x.cast(unsigned) ^ (sign if x.dtype is not BOOL and x.dtype.is_signed else 0)
+    return (~key if descending else key).cast(UINT64)
+
+
+def _contiguous_axis(offset: Dim, index: Index, along: int) -> int | None:
+    """Another axis whose elements are neighbours in memory, if it has enough of them."""
+    for axis, i in enumerate(index):
+        if axis != along and isinstance(i, Symbol) and stride_of(offset, i) is not None and pace(offset, i) == 1:
+            return axis if estimate(i.extent) >= SHORTEST_VECTOR else None
+    return None
+
+
+def _lines(b: CpuBuilder, shape: Shape, along: int, across: int | None, cycles: int = 3) -> Iterator[tuple[Index, Dim]]:
+    """Yields inside the task loop: where a line starts, and how many lines beside it, across an axis, go with it."""
+    space: Sequence[Dim] = replaced(shape, along, 1)
+    if across is None:
+        yield from ((at, 1) for at in b.tasks(space, typical(shape[along]) * cycles))
+        return
+    space = replaced(space, across, ceil_div(shape[across], _COLUMNS))
+    for at in b.tasks(space, typical(shape[along]) * min(_COLUMNS, typical(shape[across])) / 2):
+        first = at[across] * _COLUMNS
+        yield replaced(at, across, first), minimum(_COLUMNS, shape[across] - first)

@@ -1,0 +1,210 @@
+"""The register tile at the heart of matmul, convolution and attention: a few rows times packed panels of columns.
+
+Rows are read where they lie, through a table of pointers, so windows and padding need no copy. The tile's code is
+shared by all kernels of a module. It leaves its results in scratch memory, from where each kernel runs its epilogue.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from tcc.codegen.access import Write
+from tcc.codegen.c.builder import CpuBuilder
+from tcc.codegen.c.cpu import Cpu
+from tcc.codegen.loops import Address, Buffer, Function
+from tcc.relay_ir.dtypes import BOOL, INT64, UINT8, DType
+from tcc.relay_ir.indexing import flatten_index
+from tcc.relay_ir.spaces import arrange, estimate
+from tcc.relay_ir.symbolic import Dim, Symbol, bounds, counter, product, stride_of, substitute
+from tcc.relay_ir.terms import Term, scalar
+
+_MOST_ROWS = 8  # each takes a general register
+_SHORTEST_RUN = 8  # of contiguous elements, below which a row is better copied
+_LATENCY = 4
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int
+    dtype: DType  # of the sums
+    panel_dtype: DType
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    def cycles(self, rows: float) -> float:
+        """For one step along the depth, with two multiply-adds and two loads a cycle. Panels stream from L2."""
+        return (
+            max(rows * self.vectors / 2, (rows + self.vectors) / 2, _LATENCY, self.vectors * 1.5) + 0.15 * self.vectors
+        )
+
+
+def tile_of(cpu: Cpu, vectors: int, dtype: DType, panel_dtype: DType) -> Tile:
+    rows = min(_MOST_ROWS, max(1, (cpu.registers - 1) // vectors - 1))
+    return Tile(rows, vectors, cpu.vector_bytes // max(4, dtype.size), dtype, panel_dtype)
+
+
+def choose_tile(cpu: Cpu, rows: int, columns: int, dtype: DType, panel_dtype: DType) -> Tile:
+    def cycles(tile: Tile) -> float:
+        strips = -(-rows // tile.rows)
+        return strips * -(-columns // tile.columns) * (tile.cycles(rows / strips) + 0.2)
+
+    return min((tile_of(cpu, vectors, dtype, panel_dtype) for vectors in (1, 2, 3, 4, 8)), key=cycles)
+
+
+@dataclass(frozen=True)
+class Strips:
+    """Rows divided evenly among the fewest tiles that hold them, so that no tile is left nearly empty."""
+
+    rows: Dim
+    most: int
+
+    @property
+    def count(self) -> Dim:
+        return (self.rows + self.most - 1) // self.most
+
+    @property
+    def heights(self) -> range:
+        if isinstance(self.rows, int) and isinstance(self.count, int):
+            return range(self.rows // self.count, -(-self.rows // self.count) + 1)
+        return range(1, self.most + 1)
+
+    def span(self, strip: Dim) -> tuple[Dim, Dim]:
+        """The first row and the number of rows."""
+        if len(self.heights) == 1:
+            return strip * self.heights[0], self.heights[0]
+        first = strip * self.rows // self.count
+        return first, (strip + 1) * self.rows // self.count - first
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A strip of the left operand: for each tap, a pointer for each row, to `depth` elements that are `step` apart."""
+
+    table: Buffer
+    count: Dim
+    heights: Iterable[int]
+    taps: Dim
+    depth: Dim
+    step: Dim
+
+
+def point_at_rows(
+    b: CpuBuilder,
+    tile: Tile,
+    strips: Strips,
+    strip: Dim,
+    depth: Dim,
+    most_depth: Dim,
+    element: Callable[[Dim, Dim], Term],
+) -> Rows:
+    """`element(row, k)` is read in place if it is a plain load, perhaps padded with zeros. Else it is computed here."""
+    first, count = strips.span(strip)
+    row, k = counter("row", strips.rows), counter("k", depth)
+    (*taps, run), (term,) = arrange([k], [element(row, k).cast(tile.dtype)])
+    extents = [tap.extent for tap in taps]
+    inside, source = _peel_padding(term, run)
+    step = stride_of(source.operands[1], run) if source.op == "load" else None
+    padded = inside.op != "const"
+    in_place = step is not None and bounds(step)[0] >= 0 and (step == 1 or not padded)
+
+    if step is not None and in_place and (not taps or estimate(run.extent) >= _SHORTEST_RUN):
+        table = b.scratch("rows", INT64, product(extents) * tile.rows)
+        address = Term("address", INT64, source.operands[0], substitute(source.operands[1], {run: 0}))
+        if padded:
+            address = inside.where(address, Term("address", INT64, _zeros(b, tile.dtype, run.extent), 0))
+        with b.loop(count, "r") as r:
+            for tap in b.nest(extents, "tap"):
+                at = {row: first + r, **dict(zip(taps, tap, strict=True))}
+                b.store(table, flatten_index(tap, extents) * tile.rows + r, substitute(address, at))
+        return Rows(table, count, strips.heights, product(extents), run.extent, step)
+
+    table, copy = b.scratch("rows", INT64, tile.rows), b.scratch("copy", tile.dtype, tile.rows * most_depth)
+    with b.loop(count, "r") as r:
+        b.store(table, r, Term("address", INT64, copy, r * depth))
+        for tap in b.nest(extents, "tap"):
+            at = {row: first + r, **dict(zip(taps, tap, strict=True))}
+            start = r * depth + flatten_index(tap, extents) * run.extent
+            b.sweep(run.extent, lambda i: Write(copy, start + i, substitute(term, at | {run: i})))  # noqa: B023
+    return Rows(table, count, strips.heights, 1, depth, 1)
+
+
+def _peel_padding(term: Term, run: Symbol) -> tuple[Term, Term]:
+    inside = scalar(True, BOOL)
+    while term.op == "guard" and term.operands[2] is scalar(0, term.dtype) and run not in term.operands[0].free:
+        inside, term = inside & term.operands[0], term.operands[1]
+    return inside, term
+
+
+def _zeros(b: CpuBuilder, dtype: DType, count: Dim) -> Buffer:
+    zeros = b.scratch("zeros", dtype, count)
+    with b.outermost():
+        b.sweep(count, lambda i: Write(zeros, i, scalar(0, dtype)))
+    return zeros
+
+
+def multiply(
+    b: CpuBuilder,
+    tile: Tile,
+    rows: Rows,
+    panels: Address,
+    count: Dim,
+    out: Address,
+    out_stride: Dim,
+    ahead: Address | None = None,
+    pace: Dim = 0,
+) -> None:
+    """Multiplies the rows by `count` panels. Meanwhile it prefetches from `ahead`, `pace` bytes for each step."""
+    for height in rows.heights:
+        name = _tile_function(b, tile, height, rows.step == 1, ahead is not None)
+        arguments = [Address(rows.table), rows.taps, rows.depth, panels, count, out, out_stride]
+        arguments += [rows.step] * (rows.step != 1) + ([ahead, pace] if ahead else [])
+        with b.when(scalar(True, BOOL) if rows.count == height else scalar(rows.count).eq(height)):
+            b.call(name, *arguments)  # type: ignore[arg-type]
+
+
+def _tile_function(kernel: CpuBuilder, tile: Tile, height: int, contiguous: bool, prefetches: bool) -> str:
+    name = (
+        f"tile_{height}x{tile.columns}_{tile.panel_dtype}{'_strided' * (not contiguous)}{'_prefetching' * prefetches}"
+    )
+    if name in kernel.helpers:
+        return name
+    b = CpuBuilder(kernel.cpu, {})
+    table, panels, out = (
+        Buffer("rows", INT64, False),
+        Buffer("panels", tile.panel_dtype, False),
+        Buffer("out", tile.dtype, True),
+    )
+    taps, depth, count, out_stride, step, pace = (
+        Symbol(x, 0, None, 0) for x in ["taps", "depth", "count", "out_stride", "step", "pace"]
+    )
+    ahead = Buffer("ahead", tile.panel_dtype, False)
+    with b.loop(count, "panel") as panel, b.lane(tile.lanes, tile.lanes) as lane:
+        sums = [[b.variable(scalar(0, tile.dtype), lane) for _ in range(tile.vectors)] for _ in range(height)]
+        with b.loop(taps, "tap") as tap:
+            rows = [b.pointer("row", tile.dtype, table[tap * tile.rows + r]) for r in range(height)]
+            done = (panel * taps + tap) * depth
+            columns = b.pointer("columns", tile.panel_dtype, Address(panels, done * tile.columns))
+            later = (
+                b.pointer("later", UINT8, Term("address", INT64, ahead, 0) + scalar(done * pace))
+                if prefetches
+                else None
+            )
+            with b.loop(depth, "k", unroll=2) as k:
+                if later:
+                    b.call("tcc_prefetch", Address(later, k * pace))
+                for row, row_sums in zip(rows, sums, strict=True):
+                    for n, total in enumerate(row_sums):
+                        column = columns[k * tile.columns + n * tile.lanes + lane].cast(tile.dtype)
+                        b.assign(total, Term.apply("fma", row[k if contiguous else k * step], column, total))
+        for r, row_sums in enumerate(sums):
+            for n, total in enumerate(row_sums):
+                b.store(out, r * out_stride + panel * tile.columns + n * tile.lanes + lane, total)
+    parameters: list[Buffer | Symbol] = [table, taps, depth, panels, count, out, out_stride]
+    parameters += [step] * (not contiguous) + [ahead, pace] * prefetches
+    kernel.helpers[name] = Function(name, tuple(parameters), b.body)
+    return name
