@@ -28,6 +28,8 @@ from tcc.relay_ir.verifier import verify
 
 Run = Callable[[list[Any]], Sequence[Any]]
 PASSED, REFUSED, WRONG, CRASHED = "passed", "refused", "wrong", "crashed"
+IMPRECISE = ("test_dft_inverse", "test_dft_inverse_opset19")
+"""These expect 1.9e-7, the rounding error of numpy's float32 FFT, where the exact result is 0. They still count."""
 _START, _END = "<!-- node tests: start -->", "<!-- node tests: end -->"
 
 
@@ -156,8 +158,8 @@ def main() -> int:
     if options.docs:
         before, _, rest = options.docs.read_text().partition(_START)
         options.docs.write_text(f"{before}{_START}\n{text}\n{_END}{rest.partition(_END)[2]}")
-    ours = (x for engine, results in outcomes.items() if engine != "onnxruntime" for x in results.values())
-    return any(outcome.verdict in (WRONG, CRASHED) for outcome in ours)
+    ours = (pair for engine, results in outcomes.items() if engine != "onnxruntime" for pair in results.items())
+    return any(outcome.verdict in (WRONG, CRASHED) and name not in IMPRECISE for name, outcome in ours)
 
 
 if __name__ == "__main__":

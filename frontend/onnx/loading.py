@@ -23,6 +23,8 @@ def read_model(source: Source) -> onnx.ModelProto:
         model, folder, subject = _parse(Path(source)), Path(source).parent, f"'{source}'"
     if not model.HasField("graph") or not model.graph.output or not model.opset_import:
         raise TccError(f"{subject} is not a whole ONNX model: it lacks a graph, outputs or opsets.\nExport it again.")
+    if not _has_valid_text(model):
+        raise TccError(f"{subject} is damaged: a name in it is not UTF-8.\nCopy or export it again.")
     for tensor in _tensors(model):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             _read_external(tensor, folder)
@@ -38,6 +40,20 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise TccError(f"'{path}' is cut short, or is not an ONNX model.\nCopy or export it again.") from error
 
 
+def _has_valid_text(model: onnx.ModelProto) -> bool:
+    """Protobuf gives bytes for a string that it cannot decode."""
+    ports = (*model.graph.input, *model.graph.output)
+    texts = [*(x.name for x in ports), *(d.dim_param for x in ports for d in x.type.tensor_type.shape.dim)]
+    texts += (text for node in _nodes(model) for text in (node.op_type, node.domain, node.name, *node.output))
+    texts += (entry.value for tensor in _tensors(model) for entry in tensor.external_data)
+    return all(isinstance(text, str) for text in texts)
+
+
+def _nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    outer = [node for owner in (model.graph, *model.functions) for node in owner.node]
+    return outer + [node for graph in subgraphs(outer) for node in graph.node]
+
+
 def subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
     """The graphs that these nodes hold, at any depth."""
     for node in nodes:
@@ -48,12 +64,11 @@ def subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    nodes = [node for owner in (model.graph, *model.functions) for node in owner.node]
-    inner = list(subgraphs(nodes))
-    for graph in (model.graph, *inner):
+    nodes = _nodes(model)
+    for graph in (model.graph, *(a.g for node in nodes for a in node.attribute if a.HasField("g"))):
         yield from graph.initializer
         yield from (part for sparse in graph.sparse_initializer for part in (sparse.values, sparse.indices))
-    for node in (*nodes, *(node for graph in inner for node in graph.node)):
+    for node in nodes:
         for attribute in node.attribute:
             yield from (attribute.t, attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
 

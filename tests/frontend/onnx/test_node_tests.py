@@ -1,0 +1,28 @@
+"""The node tests of the installed onnx package: all through the interpreter, and a slice through generated C."""
+
+from benchmarks.onnx_nodes import IMPRECISE, PASSED, REFUSED, judge, node_tests
+
+# Cases that may be refused: strings, randomness, sizes that depend on data, other domains, and rare operators.
+REFUSABLE = (
+    *("test_string", "test_strnorm", "test_regex", "test_equal_string", "test_tfidf", "test_image_decoder"),
+    *("test_bernoulli", "test_training_dropout", "test_nonzero", "test_compress", "test_unique", "test_nonmax"),
+    *("test_ai_onnx_ml", "test_adam", "test_adagrad", "test_momentum", "test_nesterov", "test_scan_sum"),
+    *("test_det", "test_basic_deform", "test_deform", "test_dequantizepacked", "test_dequantize_packed"),
+)
+
+
+def failures(engine, cases):
+    outcomes = {case.name: judge(engine, case) for case in cases if case.name not in IMPRECISE}
+    return {
+        name: outcome
+        for name, outcome in outcomes.items()
+        if outcome.verdict != PASSED and not (outcome.verdict == REFUSED and name.startswith(REFUSABLE))
+    }
+
+
+def test_node_tests_pass_or_are_refused():
+    # One test, so that only one worker spends the seconds that loading the cases takes.
+    cases = node_tests()
+    assert len(cases) > 1000
+    assert failures("interpreter", cases) == {}
+    assert failures("tcc", cases[::75]) == {}

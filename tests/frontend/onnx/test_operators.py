@@ -1,0 +1,108 @@
+"""Attributes and edge cases that the node tests leave out, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+
+from tcc.onnx_testing import runtime_session
+from tests.frontend.onnx.models import assert_close, made_up, named, parse, through_interpreter
+
+
+def node(text, *shapes, opset=21, outputs="float[] y", **weights):
+    inputs = ", ".join(f"float{list(shape) or ''} {name}" for name, shape in zip("abcdefgh", shapes, strict=False))
+    return pytest.param(parse(f"({inputs}) => ({outputs}) {{ {text} }}", opset, **weights), id=text[:90])
+
+
+def resize(attributes, **size):
+    inputs = "a, , s" if "s" in size else "a, , , n"
+    return node(f"y = Resize<{attributes}>({inputs})", (1, 2, 7, 10), **size)
+
+
+IMAGE, LENGTHS = (2, 4, 7, 6), np.int32([2, 4, 1])
+CASES = [
+    node("y = Softmax<axis=1>(a)", (2, 3, 4), opset=11),
+    node("y = LogSoftmax(a)", (2, 3, 4), opset=12),
+    node("y = Hardmax<axis=-2>(a)", (2, 3, 4), opset=11),
+    node("y = ReduceL2<axes=[0, -1], keepdims=0>(a)", (2, 3, 4), opset=11),
+    node("y, z = Split<axis=1, split=[1, 2]>(a)", (2, 3), opset=11, outputs="float[] y, float[] z"),
+    node("t = Unsqueeze<axes=[-1, 0]>(a) y = Squeeze<axes=[0]>(t)", (2, 3), opset=11),
+    node("y = Clip<min=-0.5>(a)", (9,), opset=9),
+    node("y = Slice(a, s, e, x, t)", (5, 6), s=[-100, 100], e=[4, -100], x=[0, -1], t=[3, -4]),
+    node("y = Slice(a, s, e)", (5,), s=[4], e=[2]),
+    node("y = Pad(a, p)", (4, 5), p=[-1, 2, 1, -3]),
+    node('y = Pad<mode="reflect">(a, p)', (4, 5), p=[3, -1, 2, 2]),
+    node('y = Pad<mode="wrap">(a, p)', (4, 5), p=[3, 1, 2, 2]),
+    node("y = Tile(a, r)", (2, 3), r=[0, 2]),
+    node("y = Gather<axis=1>(a, i)", (2, 3, 4), i=[[-1]]),
+    node("y = GatherElements<axis=1>(a, i)", (3, 4), i=[[-1, 0]]),
+    node("y = GatherND<batch_dims=1>(a, i)", (2, 3, 4, 2), i=[[[[0, -1], [2, 1]]], [[[1, 1], [-3, 0]]]]),
+    node('y = ScatterND<reduction="add">(a, i, b)', (3, 4, 2), (3, 2), i=[[0, -1], [0, 3], [2, 1]]),
+    node("y = Pow(a, p)", (5,), p=np.float32([[2]])),
+    node("y = Gemm<transA=1, alpha=0.5, beta=2.0>(a, b, c)", (3, 4), (3, 5), (4, 1)),
+    node('y = Einsum<equation="bhid,bhjd,hj->ibj">(a, b, c)', (2, 3, 4, 5), (2, 3, 6, 5), (3, 6)),
+    node('y = Einsum<equation="...iik,kB->...iB">(a, b)', (2, 3, 3, 4), (4, 5)),
+    node('y = Einsum<equation="...ij,...jk->k...">(a, b)', (2, 1, 3, 4), (1, 5, 4, 6)),
+    node('y = Conv<group=2, strides=[2, 3], auto_pad="SAME_UPPER">(a, b, c)', IMAGE, (6, 2, 2, 4), (6,)),
+    node("y = Conv<dilations=[2, 1], pads=[0, 1, 2, 0]>(a, b)", IMAGE, (3, 4, 3, 2)),
+    node('y = ConvTranspose<group=2, strides=[2, 3], auto_pad="SAME_LOWER">(a, b)', IMAGE, (4, 3, 3, 4)),
+    node("y = ConvTranspose<strides=[2, 2], output_shape=[14, 12]>(a, b)", IMAGE, (4, 3, 3, 3)),
+    node("y = ConvTranspose<strides=[3, 2], pads=[1, 0, 2, 1], output_padding=[2, 1]>(a, b)", IMAGE, (4, 1, 2, 3)),
+    node(
+        "y, i = MaxPool<kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 0, 1], ceil_mode=1, storage_order=1>(a)",
+        IMAGE,
+        outputs="float[] y, int64[] i",
+    ),
+    node(
+        "y = AveragePool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1, count_include_pad=1>(a)",
+        IMAGE,
+    ),
+    node('y = AveragePool<kernel_shape=[2, 3], strides=[2, 2], auto_pad="SAME_LOWER">(a)', IMAGE),
+    node("y = LRN<size=3, alpha=0.5>(a)", IMAGE),
+    node("y = GroupNormalization<num_groups=2>(a, b, c)", IMAGE, (4,), (4,)),
+    resize('mode="nearest"', s=np.float32([1, 1, 3, 2])),
+    resize('nearest_mode="round_prefer_ceil"', s=np.float32([1, 1, 2, 4])),
+    resize('nearest_mode="floor", coordinate_transformation_mode="asymmetric"', s=np.float32([1, 1, 1.1, 1.3])),
+    resize('nearest_mode="floor", coordinate_transformation_mode="asymmetric"', n=[1, 2, 21, 4]),
+    resize('mode="linear", coordinate_transformation_mode="pytorch_half_pixel"', n=[1, 2, 1, 13]),
+    resize('mode="cubic", exclude_outside=1', n=[1, 2, 9, 4]),
+    resize('mode="linear", antialias=1, exclude_outside=1', n=[1, 2, 9, 3]),
+    *(
+        node(
+            f'y = GridSample<mode="{mode}", padding_mode="{padding}", align_corners={corners}>(a, b)',
+            IMAGE,
+            (2, 3, 5, 2),
+        )
+        for mode, padding, corners in [("linear", "reflection", 0), ("nearest", "border", 1), ("cubic", "zeros", 0)]
+    ),
+    node(
+        'y, h, m = LSTM<hidden_size=5, direction="bidirectional">(a, b, c, d, n, e, f, g)',
+        *[(4, 3, 2), (2, 20, 2), (2, 20, 5), (2, 40), (2, 3, 5), (2, 3, 5), (2, 15)],
+        outputs="float[] y, float[] h, float[] m",
+        n=LENGTHS,
+    ),
+    node("y = LSTM<hidden_size=5, input_forget=1, clip=0.7>(a, b, c)", (4, 3, 2), (1, 20, 2), (1, 20, 5)),
+    *(
+        node(
+            f'y, h = GRU<hidden_size=5, direction="reverse", linear_before_reset={first}>(a, b, c, d, n)',
+            *[(4, 3, 2), (1, 15, 2), (1, 15, 5), (1, 30)],
+            outputs="float[] y, float[] h",
+            n=LENGTHS,
+        )
+        for first in (0, 1)
+    ),
+    node(
+        'y = RNN<hidden_size=5, activations=["LeakyRelu"], activation_alpha=[0.3]>(a, b, c)',
+        *[(4, 3, 2), (1, 5, 2), (1, 5, 5)],
+    ),
+    node("y = CumSum<reverse=1, exclusive=1>(a, x)", (3, 4), x=0),
+    node("y, i = TopK<axis=0, largest=0>(a, k)", (5, 3), outputs="float[] y, int64[] i", k=[2]),
+    node(
+        "s = SplitToSequence<axis=1>(a, n) t = SequenceErase(s, i) y = ConcatFromSequence<axis=1>(t)", (2, 7), n=3, i=-2
+    ),
+]
+
+
+@pytest.mark.parametrize("model", CASES)
+def test_operator_matches_onnx_runtime(model):
+    inputs = made_up(model)
+    expected = runtime_session(model, 1, optimize=False).run(None, named(model, inputs))
+    assert_close(through_interpreter(model, *inputs), expected, 1e-4)
