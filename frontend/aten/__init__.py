@@ -1,34 +1,12 @@
-"""The ATen table: how each PyTorch operator is expressed in the IR. Importing a family's file registers its rules."""
+"""The ATen table: how each PyTorch operator is expressed in the IR. Each file here holds one family of rules."""
 
-from tcc.frontend.aten import (
-    activations,
-    arithmetic,
-    factories,
-    indexing,
-    linear,
-    movement,
-    normalization,
-    pooling,
-    reductions,
-    resampling,
-    views,
-)
+import importlib
+import pkgutil
+
 from tcc.frontend.aten.table import RULES
 
-__all__ = [
-    "activations",
-    "arithmetic",
-    "factories",
-    "indexing",
-    "linear",
-    "movement",
-    "normalization",
-    "pooling",
-    "reductions",
-    "resampling",
-    "supported_operators",
-    "views",
-]
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")
 
 
 def supported_operators() -> list[str]:

@@ -1,24 +1,33 @@
 """Reading and writing at positions that tensors give."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from tcc.frontend.aten.arithmetic import scaled
+from tcc.frontend.aten.arithmetic import add, scaled
 from tcc.frontend.aten.table import Refusal, axis_of, kept
 from tcc.relay_ir.dtypes import BOOL, INT64, UINT8, Number
-from tcc.relay_ir.graph import Value, as_value, broadcast_shapes
+from tcc.relay_ir.graph import TensorType, Value, as_value, broadcast_shapes
 from tcc.relay_ir.indexing import replaced
 from tcc.relay_ir.ops import movement as ops
 from tcc.relay_ir.ops.pointwise import floor_divide, maximum
+from tcc.relay_ir.ops.reductions import Scan, fold
 from tcc.relay_ir.ops.views import along, expand, full, narrow, permute, reshape
 from tcc.relay_ir.primitives import identity
-from tcc.relay_ir.symbolic import product
+from tcc.relay_ir.symbolic import Dim, product
 
 Indices = Sequence[Value | None]
 
 
 def at_least_1d(x: Value) -> Value:
     return x if x.rank else reshape(x, (1,))
+
+
+def checked(x: Value, valid: Value) -> Value:
+    """`x`, with an index error at run time unless the condition holds wherever the two broadcast."""
+    x = expand(x, broadcast_shapes(x.shape, valid.shape))
+    flag = reshape(valid.where(0, as_value(1)), (*[1] * (x.rank + 1 - valid.rank), *valid.shape))
+    return reshape(ops.Gather((0,))(reshape(x, (1, *x.shape)), flag), x.shape)
 
 
 def merge(base: Value, axis: int, indices: Value, updates: Value, combine: str | None) -> Value:
@@ -80,10 +89,8 @@ def index(x: Value, indices: Indices) -> Value:
 def index_put(x: Value, indices: Indices, updates: Value, accumulate: bool = False, unsafe: bool = False) -> Value:
     given = [(axis, at) for axis, at in enumerate(indices) if at is not None]
     updates = updates.cast(x.dtype)
-    if len(given) == 1 and given[0][1].dtype in (BOOL, UINT8) and updates.numel == 1 and not accumulate:
-        ((axis, mask),) = given
-        mask = reshape(mask.cast(BOOL), (*mask.shape, *[1] * (x.rank - axis - mask.rank)))
-        return mask.where(reshape(updates, ()), x)
+    if len(given) == 1 and given[0][1].dtype in (BOOL, UINT8):
+        return _put_by_mask(x, given[0][0], given[0][1].cast(BOOL), updates, accumulate)
     axes, positions, first = _indexed_axes(x, indices)
     rest = [axis for axis in range(x.rank) if axis not in axes]
     order = [*rest[:first], *axes, *rest[first:]]
@@ -95,6 +102,52 @@ def index_put(x: Value, indices: Indices, updates: Value, accumulate: bool = Fal
     base, updates = reshape(moved, (*before, product(sizes), *after)), reshape(updates, (*before, flat.numel, *after))
     result = merge(base, first, along(flat, first, base.rank), updates, "add" if accumulate else None)
     return permute(reshape(result, moved.shape), [order.index(axis) for axis in range(x.rank)])
+
+
+def _ranks(mask: Value) -> Value:
+    """How many elements are set before each one that is set, and 0 at the others."""
+    return mask.where(reshape(Scan("add", 0)(along(mask, 0, 1).cast(INT64)), mask.shape) - 1, 0)
+
+
+def _put_by_mask(x: Value, first: int, mask: Value, updates: Value, accumulate: bool) -> Value:
+    after, rank = x.rank - first - mask.rank, x.rank - mask.rank + 1
+    updates = reshape(updates, ((1,) * rank + updates.shape)[-rank:])
+    if (count := updates.shape[first]) == 1:
+        updates = reshape(updates, replaced(updates.shape, first, *[1] * mask.rank))
+    else:
+        at = checked(_ranks(mask), fold("add", mask.cast(INT64), range(mask.rank)).eq(count))
+        updates = ops.take(updates, first, at) if count != 0 else x
+    updates = add(x.widened(), updates.widened()).cast(x.dtype) if accumulate else updates
+    return reshape(mask, mask.shape + (1,) * after).where(updates, x)
+
+
+@kept("masked_scatter")
+def masked_scatter(x: Value, mask: Value, source: Value, *, out: TensorType) -> Value:
+    mask = expand(mask, out.shape)
+    if source.numel == 0:
+        return checked(x, ~mask)
+    return mask.where(ops.take(along(source, 0, 1), 0, _ranks(mask)), x)
+
+
+@kept("masked_scatter_backward")
+def masked_scatter_backward(gradient: Value, mask: Value, shape: Sequence[Dim]) -> Value:
+    mask = expand(mask, gradient.shape)
+    return ops.put(full(shape, 0, gradient.dtype.widened), _ranks(mask), mask.where(gradient.widened(), 0), "add")
+
+
+@kept("put")
+def put(x: Value, indices: Value, source: Value, accumulate: bool = False) -> Value:
+    return reshape(index_put(along(x, 0, 1), [along(indices, 0, 1)], along(source, 0, 1), accumulate), x.shape)
+
+
+def max_unpool(axes: int, x: Value, indices: Value, *options: Any, out: TensorType) -> Value:
+    x, indices = (reshape(each, (*each.shape[:-axes], product(each.shape[-axes:]))) for each in (x, indices))
+    zeros = full((*x.shape[:-1], product(out.shape[-axes:])), 0, x.dtype)
+    return reshape(ops.Scatter(x.rank - 1)(zeros, indices, x), out.shape)
+
+
+kept("max_unpool2d")(partial(max_unpool, 2))
+kept("max_unpool3d")(partial(max_unpool, 3))
 
 
 def _scatter(x: Value, dim: int, indices: Value, source: Value | Number, combine: str | None) -> Value:

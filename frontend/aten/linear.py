@@ -72,7 +72,7 @@ def _bias(mask: Value | None, q: Value) -> Value | None:
     return mask.where(0, as_value(-math.inf, q.dtype.widened)) if mask.dtype is BOOL else mask.cast(q.dtype.widened)
 
 
-def _scale(scale: float | None, q: Value) -> float:
+def default_scale(scale: float | None, q: Value) -> float:
     return 1 / math.sqrt(max(fixed(q.shape[-1]), 1)) if scale is None else scale
 
 
@@ -89,7 +89,7 @@ def attention(
 ) -> Value:
     if dropout_p:
         raise Refusal("dropout")
-    return ops.attention(q, k, v, _bias(attn_mask, q), _scale(scale, q), is_causal)
+    return ops.attention(q, k, v, _bias(attn_mask, q), default_scale(scale, q), is_causal)
 
 
 @kept("_scaled_dot_product_flash_attention_for_cpu")
@@ -103,12 +103,14 @@ def flash_attention(
     scale: float | None = None,
 ) -> tuple[Value, Value]:
     """The second result, each query's log-sum-exp, is dead code unless a backward pass reads it."""
-    shared = repeat_each(k, 1, q.shape[1] // k.shape[1])
-    logits = ops.matmul(q, transpose(shared)) * _scale(scale, q)
-    if (bias := _bias(attn_mask, q)) is not None:
-        logits = logits + bias
-    if is_causal:
-        logits = (iota(k.shape[2]) <= iota(q.shape[2], 0, 2)).where(logits, -math.inf)
-    top = fold("max", logits, [3])
-    total = top.eq(-math.inf).where(0, top + log(fold("add", exp(logits - top), [3])))
+    scores = logits(q, repeat_each(k, 1, q.shape[1] // k.shape[1]), attn_mask, is_causal, scale)
+    top = fold("max", scores, [3])
+    total = top.eq(-math.inf).where(0, top + log(fold("add", exp(scores - top), [3])))
     return attention(q, k, v, attn_mask, dropout_p, is_causal, scale), total
+
+
+def logits(q: Value, k: Value, mask: Value | None, is_causal: bool, scale: float | None) -> Value:
+    scores = ops.matmul(q, transpose(k)) * default_scale(scale, q)
+    if (bias := _bias(mask, q)) is not None:
+        scores = scores + bias
+    return (iota(k.shape[-2]) <= iota(q.shape[-2], 0, 2)).where(scores, -math.inf) if is_causal else scores

@@ -1,12 +1,14 @@
 """Operators that copy elements to places known at compile time: joining, padding, flipping and repeating."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 from tcc.frontend.aten.assumptions import fixed, is_at_least
 from tcc.frontend.aten.table import axis_of, kept
 from tcc.frontend.aten.views import from_start, slice_start
 from tcc.relay_ir.dtypes import Number
 from tcc.relay_ir.graph import TensorType, Value
+from tcc.relay_ir.indexing import Shape
 from tcc.relay_ir.ops import movement as ops
 from tcc.relay_ir.ops import views
 from tcc.relay_ir.ops.pointwise import absolute, clamp
@@ -34,23 +36,22 @@ def constant_pad(x: Value, padding: Sequence[Dim], fill: Number = 0) -> Value:
     return ops.pad(x, _pairs(padding), fill)
 
 
-@kept("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")
-def reflection_pad(x: Value, padding: Sequence[Dim]) -> Value:
-    for axis, (before, after) in enumerate(_pairs(padding), x.rank - len(padding) // 2):
-        last = x.shape[axis] - 1
-        is_at_least(last, maximum(before, after))
-        at = absolute(views.iota(x.shape[axis] + before + after) - before)
-        x = ops.take(x, axis, -absolute(at - last) + last, trusted=True)
+def border_positions(reflect: bool, shape: Shape, padding: Sequence[Dim]) -> Iterator[tuple[int, Value]]:
+    """For each padded axis, the element that each one of the result repeats."""
+    for axis, (before, after) in enumerate(_pairs(padding), len(shape) - len(padding) // 2):
+        last, at = shape[axis] - 1, views.iota(shape[axis] + before + after) - before
+        is_at_least(last, maximum(before, after) if reflect else 0)
+        yield axis, last - absolute(absolute(at) - last) if reflect else clamp(at, 0, last)
+
+
+def border_pad(reflect: bool, x: Value, padding: Sequence[Dim]) -> Value:
+    for axis, positions in border_positions(reflect, x.shape, padding):
+        x = ops.take(x, axis, positions, trusted=True)
     return x
 
 
-@kept("replication_pad1d", "replication_pad2d", "replication_pad3d")
-def replication_pad(x: Value, padding: Sequence[Dim]) -> Value:
-    for axis, (before, after) in enumerate(_pairs(padding), x.rank - len(padding) // 2):
-        is_at_least(x.shape[axis], 1)
-        at = views.iota(x.shape[axis] + before + after) - before
-        x = ops.take(x, axis, clamp(at, 0, x.shape[axis] - 1), trusted=True)
-    return x
+kept("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")(partial(border_pad, True))
+kept("replication_pad1d", "replication_pad2d", "replication_pad3d")(partial(border_pad, False))
 
 
 @kept("flip")

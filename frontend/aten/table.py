@@ -41,7 +41,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def aten(*names: str, operands: Operands = Operands.PROMOTED) -> Callable[[Function], Function]:
-    """Registers a rule for one overload ("max.dim") or for all ("add"). In-place and `out=` forms follow from it."""
+    """Registers a rule for one overload ("max.dim") or for all ("add"). In-place and `out=` forms follow from it.
+
+    An operator of another library has its namespace too, as in "torchvision::roi_align".
+    """
 
     def register(function: Function) -> Function:
         rule = Rule(function, operands, frozenset(inspect.signature(function).parameters))

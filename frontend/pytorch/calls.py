@@ -1,12 +1,14 @@
 """Sees a model's Python calls to torch, before the dispatcher does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
-from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.errors import TccError, UnsupportedOpError
 
 _ESCAPES = {
     torch.Tensor.numpy: "converts a tensor to numpy",
@@ -26,17 +28,39 @@ class PythonCalls(TorchFunctionMode):
     Its mere presence also turns off the fused paths of `nn.MultiheadAttention` and `nn.TransformerEncoder`.
     """
 
+    def __init__(self, locate: Callable[[], str]) -> None:
+        super().__init__()
+        self.locate = locate
+
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.tolist:
-            return _to_list(args[0])
-        if func.__hash__ and func in _ESCAPES:
+        if func in _ESCAPES:
             raise Escape(_ESCAPES[func])
-        if torch.is_grad_enabled():
-            return func(*args, **kwargs or {})
-        # Autograd is what splits composites such as attention, before any dispatch mode sees them.
-        with torch._C._AutoDispatchBelowAutograd():
-            return func(*args, **kwargs or {})
+        func = _NUMBERS.get(func, func)
+        try:
+            # Autograd is what splits composites such as attention, before any dispatch mode sees them.
+            with nullcontext() if torch.is_grad_enabled() else torch._C._AutoDispatchBelowAutograd():
+                return func(*args, **kwargs or {})
+        except GuardOnDataDependentSymNode:
+            if getattr(func, "__module__", None) != "torch.nn.functional":
+                raise
+            raise UnsupportedOpError({f"{func.__name__} (choices that depend on data)": [self.locate()]}) from None
 
 
 def _to_list(tensor: torch.Tensor) -> Any:
     return [_to_list(part) for part in tensor.unbind()] if tensor.dim() else tensor.item()
+
+
+def _equal(a: torch.Tensor, other: torch.Tensor) -> Any:
+    return a.shape == other.shape and (a == other).all().item()
+
+
+def _all_close(*args: Any, **kwargs: Any) -> Any:
+    return torch.isclose(*args, **kwargs).all().item()
+
+
+# Torch's own versions cannot return a symbolic number.
+_NUMBERS: dict[Any, Callable[..., Any]] = {
+    torch.Tensor.tolist: _to_list,
+    **dict.fromkeys((torch.equal, torch.Tensor.equal, torch.ops.aten.equal.default), _equal),
+    **dict.fromkeys((torch.allclose, torch.Tensor.allclose, torch.ops.aten.allclose.default), _all_close),
+}

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tcc.frontend.aten.table import Refusal
+
 aten = torch.ops.aten
 REWRITES: dict[str, Callable[..., Any]] = {}
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -55,9 +57,89 @@ def dropout(x: Tensor, p: float, train: bool) -> Tensor:
     return x if not train or p == 0 else NotImplemented
 
 
-@rewrite("equal")
-def equal(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and bool((a == b).all())
+@rewrite("native_dropout")
+def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    return (x.clone(), torch.ones_like(x, dtype=torch.bool)) if train is False or p == 0 else NotImplemented
+
+
+@rewrite("rrelu_with_noise")
+def rrelu(x: Tensor, noise: Tensor, low: float = 1 / 8, high: float = 1 / 3, train: bool = False, *rest: Any) -> Tensor:
+    return NotImplemented if train else F.leaky_relu(x, (low + high) / 2)
+
+
+@rewrite("rrelu_with_noise_")
+def rrelu_in_place(x: Tensor, *args: Any) -> Tensor:
+    return x.copy_(aten.rrelu_with_noise(x, *args))
+
+
+@rewrite("tensor_split.tensor_indices_or_sections")
+def tensor_split(x: Tensor, places: Tensor, dim: int = 0) -> list[Tensor]:
+    known = [place.item() for place in places.flatten()]
+    if not all(isinstance(place, int) for place in known):
+        raise Refusal("sizes that depend on data")
+    return aten.tensor_split(x, known if places.dim() else known[0], dim)
+
+
+@rewrite("embedding_renorm_")
+def embedding_renorm(table: Tensor, indices: Tensor, limit: float, order: float) -> Tensor:
+    used = table.new_zeros(table.shape[0], 1, dtype=torch.bool).index_fill(0, indices.flatten().long(), True)
+    norms = torch.linalg.vector_norm(table, order, 1, keepdim=True)
+    return table.copy_(torch.where(used & (norms > limit), table * (limit / (norms + 1e-7)), table))
+
+
+@rewrite("_trilinear")
+def trilinear(a: Tensor, b: Tensor, c: Tensor, *options: Any) -> Tensor:
+    *expansions, summed = options[:4]
+    axes = range(a.dim() + len(expansions[0]))
+    labels = [
+        [axis for axis in axes if axis not in [each % len(axes) for each in new]] for new in (*expansions, summed)
+    ]
+    return torch.einsum(a, labels[0], b, labels[1], c, labels[2], labels[3])
+
+
+@rewrite("_weight_norm_interface_backward")
+def weight_norm_backward(gradient: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    along = (gradient * v).sum([axis for axis in range(v.dim()) if axis != dim], keepdim=True) / norms
+    return (g / norms * (gradient - v * (along / norms))).to(v.dtype), along.to(g.dtype)
+
+
+@rewrite("histogram")
+def histogram(x: Tensor, bins: Any = 100, range: Any = None, weight: Any = None, density: bool = False) -> Any:
+    x = x.flatten()
+    if isinstance(bins, Tensor):
+        edges = bins.clone()
+    else:
+        low, high = (x.new_tensor(end) for end in range or (0, 1)) if range or not x.numel() else x.aminmax()
+        low, high = torch.where(low == high, low - 0.5, low), torch.where(low == high, high + 0.5, high)
+        edges = torch.linspace(low, high, bins + 1, dtype=x.dtype)
+    at = (torch.bucketize(x, edges, right=True) - 1).clamp(0, edges.numel() - 2)
+    shares = torch.where(
+        (x >= edges[0]) & (x <= edges[-1]), torch.ones_like(x) if weight is None else weight.flatten(), 0
+    )
+    counts = x.new_zeros(edges.numel() - 1).index_add(0, at, shares)
+    return counts / counts.sum() / edges.diff() if density else counts, edges
+
+
+@rewrite("upsample_nearest2d", "upsample_nearest3d")
+def nearest(x: Tensor, size: Any, *factors: Any) -> Tensor:
+    """Some of eager's CPU kernels ignore a fractional scale factor where an axis stays as it is or doubles."""
+    factors = tuple(factors[0]) if factors and isinstance(factors[0], list) else factors
+    if not x.is_cpu or all(factor is None or factor % 1 == 0 for factor in factors):
+        return NotImplemented
+    size = size or [torch.sym_int(old * factor) for old, factor in zip(x.shape[2:], factors, strict=True)]
+    layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+    short_cut = [
+        1 <= (factor or 0) < 3 and new in (old, 2 * old)
+        for old, new, factor in zip(x.shape[2:], size, factors, strict=False)
+    ]
+    if any(short_cut) and (
+        (x.is_contiguous(memory_format=layout) and x.shape[1] > 3) or (x.dim() == 4 and sum(size) <= 128)
+    ):
+        resize = aten.upsample_nearest2d if x.dim() == 4 else aten.upsample_nearest3d
+        return resize.default(
+            x, size, *(None if cut else factor for cut, factor in zip(short_cut, factors, strict=True))
+        )
+    return NotImplemented
 
 
 @rewrite("as_strided_scatter")

@@ -12,10 +12,10 @@ from tcc.frontend.aten.assumptions import is_equal
 from tcc.frontend.aten.table import RULES, Operands, Refusal, Rule
 from tcc.frontend.pytorch.sizes import SYMBOLIC, Sizes
 from tcc.frontend.pytorch.tensors import ir_dtype
-from tcc.frontend.pytorch.variants import base_name
+from tcc.frontend.pytorch.variants import look_up
 from tcc.relay_ir.dtypes import DType
 from tcc.relay_ir.errors import InvalidGraphError
-from tcc.relay_ir.graph import TensorType, Value, as_value
+from tcc.relay_ir.graph import Value, as_value
 from tcc.relay_ir.indexing import Shape
 from tcc.relay_ir.ops.views import narrow, reshape
 from tcc.relay_ir.symbolic import Dim, digest, free, typical, weight
@@ -26,9 +26,7 @@ _NUMBERS = (bool, int, float, *SYMBOLIC)
 
 @cache
 def find_rule(op: Any) -> Rule | None:
-    if op.namespace != "aten" or op._schema.is_mutable:
-        return None
-    return RULES.get(f"{base_name(op)}.{op._overloadname}") or RULES.get(base_name(op))
+    return None if op._schema.is_mutable else look_up(RULES, op)
 
 
 @cache
@@ -37,7 +35,9 @@ def _roles(op: Any) -> dict[str, str]:
     roles = {}
     for argument in op._schema.arguments:
         kind = str(argument.type).removeprefix("Optional[").removeprefix("List[").rstrip("]")
-        is_operand = kind == "Tensor" or (kind == "number" and argument.name in ("self", "other"))
+        is_operand = (kind == "Tensor" and argument.name != "sorter") or (
+            kind == "number" and argument.name in ("self", "other")
+        )
         roles[argument.name] = "operand" if is_operand else "scalar" if kind == "number" else kind
     return roles
 
@@ -51,10 +51,11 @@ class Call:
     sizes: Sizes
     read: Callable[[torch.Tensor], Value]
 
-    def results(self, args: Sequence[Any], kwargs: dict[str, Any], types: list[TensorType]) -> list[Value]:
+    def results(self, args: Sequence[Any], kwargs: dict[str, Any], types: list[Any]) -> list[Value]:
+        """`types` has None for each result that PyTorch leaves out, as a backward pass does."""
         roles, dtype = _roles(self.op), None
         if self.rule.operands is Operands.PROMOTED:
-            dtype = types[0].dtype
+            dtype = next(filter(None, types)).dtype
         elif self.rule.operands is Operands.COMPARED:
             dtype = ir_dtype(torch.result_type(*(x.node.pytype() if isinstance(x, SYMBOLIC) else x for x in args[:2])))
         positional = [self._convert(arg, role, dtype) for arg, role in zip(args, roles.values(), strict=False)]
@@ -63,7 +64,7 @@ class Call:
         keywords |= {name: value for name, value in extra.items() if name in self.rule.parameters}
         values = _unifying(self.rule.function, positional, keywords)
         values = [values] if isinstance(values, Value) else values
-        return [conform(value.cast(wanted.dtype), wanted.shape) for value, wanted in zip(values, types, strict=True)]
+        return [conform(x.cast(wanted.dtype), wanted.shape) for x, wanted in zip(values, types, strict=True) if wanted]
 
     def _convert(self, arg: Any, role: str, dtype: DType | None) -> Any:
         if isinstance(arg, list | tuple):
@@ -80,7 +81,7 @@ class Call:
             return as_value(arg, dtype if self.rule.operands is Operands.COMPARED else dtype.widened).widened()
         else:
             return arg
-        if dtype is None:
+        if dtype is None or role not in ("operand", "scalar"):
             return value.widened() if self.rule.operands is Operands.WIDENED else value
         # Eager arithmetic reads a scalar at full precision, but rounds any other operand to the result's dtype.
         exact = value.rank == 0 and self.rule.operands is Operands.PROMOTED

@@ -66,13 +66,13 @@ class Sizes:
         self._data[number.node.expr] = value.cast(FLOAT64 if value.dtype.is_float else INT64)
         return number != 0 if value.dtype is BOOL else number
 
-    def depends_on_data(self, number: Any) -> bool:
-        return isinstance(number, SYMBOLIC) and not self._data.keys().isdisjoint(number.node._expr.free_symbols)
+    def _depends_on_data(self, number: Any) -> bool:
+        return not number.node._expr.free_symbols <= self.symbols.keys()
 
     def dim(self, size: Any) -> Dim:
         if isinstance(size, int):
             return size
-        if self.depends_on_data(size):
+        if self._depends_on_data(size):
             raise Refusal("a size or position that depends on data")
         return self._dim(size.node.expr)
 

@@ -49,7 +49,7 @@ _LAYOUT_ONLY = frozenset(
 
 
 class Tracer(TorchDispatchMode):
-    """Sees every ATen call. One with no rule is rewritten, derived from its functional form, or decomposed."""
+    """Sees every ATen call. Each is rewritten, given to its rule, derived from its functional form, or decomposed."""
 
     def __init__(self, sizes: Sizes, outside: Outside, locate: Callable[[], str]) -> None:
         super().__init__()
@@ -63,7 +63,13 @@ class Tracer(TorchDispatchMode):
     @contextmanager
     def running(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for context in (torch.no_grad(), torch.jit.optimized_execution(False), self.fake_mode, self, PythonCalls()):
+            for context in (
+                torch.no_grad(),
+                torch.jit.optimized_execution(False),
+                self.fake_mode,
+                self,
+                PythonCalls(self.locate),
+            ):
                 stack.enter_context(context)
             if self.sizes.symbols:
                 stack.enter_context(enable_python_dispatcher())
@@ -114,7 +120,7 @@ class Tracer(TorchDispatchMode):
             try:
                 return self._call(op, args, kwargs or {})
             except (Refusal, fake_tensor.UnsupportedOperatorException, *_DEPENDS_ON_DATA) as error:
-                if op in (aten.is_nonzero.default, aten.equal.default) and not isinstance(error, Refusal):
+                if op is aten.is_nonzero.default and not isinstance(error, Refusal):
                     raise
                 return self._refuse(op, args, kwargs or {}, error, location)
 
@@ -138,21 +144,21 @@ class Tracer(TorchDispatchMode):
             return self._run_fake(op, args, kwargs)
         if op in _SPECIAL:
             return _SPECIAL[op](self, *args, **kwargs)
-        if rule := find_rule(op):
-            return self._apply(op, rule, args, kwargs)
-        if self._active.count(op) > 2:  # a reference that calls a primitive, whose implementation calls it back
+        if self._active.count(op) > 3:  # a reference that calls a primitive, whose implementation calls it back
             raise Refusal
+        rewrite = None if op in self._active else _find_rewrite(op)
         self._active.append(op)
         try:
-            return self._expand(op, args, kwargs)
+            if rewrite:
+                with self:
+                    if (result := rewrite(*args, **kwargs)) is not NotImplemented:
+                        return result
+            rule = find_rule(op)
+            return self._apply(op, rule, args, kwargs) if rule else self._expand(op, args, kwargs)
         finally:
             self._active.pop()
 
     def _expand(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
-        if rewrite := _find_rewrite(op):
-            with self:
-                if (result := rewrite(*args, **kwargs)) is not NotImplemented:
-                    return result
         if op._schema.is_mutable and variants.functional(op):
             return self._mutate(op, args, kwargs)
         if _is_composite(op):
@@ -170,12 +176,16 @@ class Tracer(TorchDispatchMode):
         # A decomposition has the right values, but not always eager's strides or storage of its own.
         result = self._run_fake(op, args, kwargs)
         with self:
-            parts = _tensors(decomposition(*args, **kwargs))
-        return self._fresh(result, [self.handle(part).read() for part in parts])
+            parts = decomposition(*args, **kwargs)
+        if isinstance(result, tuple):
+            result = tuple(None if part is None else wanted for part, wanted in zip(parts, result, strict=True))
+            parts = [part for part, wanted in zip(parts, result, strict=True) if wanted is not None]
+        return self._fresh(result, [self.handle(part).read() for part in _tensors(parts)])
 
     def _apply(self, op: Any, rule: Rule, args: Arguments, kwargs: Keywords) -> Any:
         result = self._run_fake(op, args, kwargs)
-        types = [self.type_of(tensor) for tensor in _tensors(result)]
+        parts = result if isinstance(result, list | tuple) else [result]
+        types = [None if tensor is None else self.type_of(tensor) for tensor in parts]
         values = Call(op, rule, self.sizes, lambda tensor: self.handle(tensor).read()).results(args, kwargs, types)
         if rule.operands is not Operands.VIEWED:
             return self._fresh(result, values)
@@ -283,10 +293,7 @@ _QUERIES = frozenset(
 
 @cache
 def _find_rewrite(op: Any) -> Callable[..., Any] | None:
-    name = variants.base_name(op)
-    if op.namespace != "aten" or variants.out_names(op):
-        return None
-    return REWRITES.get(f"{name}.{op._overloadname}") or REWRITES.get(name)
+    return None if variants.out_names(op) else variants.look_up(REWRITES, op)
 
 
 @cache

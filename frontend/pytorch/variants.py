@@ -12,8 +12,10 @@ def base_name(op: Any) -> str:
     return op._schema.name.partition("::")[2]
 
 
-def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+def look_up(table: dict[str, Any], op: Any) -> Any:
+    """The entry for this overload, or else for all of the operator's."""
+    name = op._schema.name.removeprefix("aten::")
+    return table.get(f"{name}.{op._overloadname}") or table.get(name)
 
 
 def out_names(op: Any) -> list[str]:

@@ -56,6 +56,10 @@ def max_pool(x: Value, windows: Sequence[Window]) -> tuple[Value, Value]:
 
 
 def average_pool(x: Value, windows: Sequence[Window], count_padding: bool, divisor: int | None = None) -> Value:
+    return pool("add", x, windows, 0) / average_divisors(x, windows, count_padding, divisor).cast(x.dtype)
+
+
+def average_divisors(x: Value, windows: Sequence[Window], count_padding: bool, divisor: int | None) -> Value:
     """The divisor may count the padding, but never what a last window hangs out beyond it."""
     counts = as_value(divisor or 1)
     for axis, w in enumerate(windows if divisor is None else (), x.rank - len(windows)):
@@ -63,7 +67,7 @@ def average_pool(x: Value, windows: Sequence[Window], count_padding: bool, divis
         start = iota(w.count, axis, x.rank) * w.stride - w.before
         first = (maximum(low - start, 0) + (w.dilation - 1)) / w.dilation
         counts = counts * (minimum((high - start + (w.dilation - 1)) / w.dilation, w.size) - first)
-    return pool("add", x, windows, 0) / counts.cast(x.dtype)
+    return counts
 
 
 def adaptive_windows(x: Value, size: Shape, fill: Number) -> tuple[Value, Value]:

@@ -74,7 +74,7 @@ def fixed_samples(op, dtype, limit):
     kept, random = [], 0
     for sample in (Sample(op, everything[n * len(everything) // count]) for n in range(count)):
         state = torch.get_rng_state()
-        with contextlib.suppress(RuntimeError, TypeError):
+        with contextlib.suppress(RuntimeError, TypeError, AssertionError):
             sample(sample.fresh())
             if torch.equal(state, torch.get_rng_state()):
                 kept.append(sample)

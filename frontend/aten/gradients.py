@@ -1,0 +1,192 @@
+"""The backward passes of convolution, attention, pooling and windows. The pointwise ones are PyTorch's decompositions."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from tcc.frontend.aten import linear, movement
+from tcc.frontend.aten.assumptions import fixed
+from tcc.frontend.aten.pooling import Sizes, windows
+from tcc.frontend.aten.table import aten, kept, per_axis, widened
+from tcc.relay_ir.dtypes import BOOL, UINT8, Number
+from tcc.relay_ir.graph import TensorType, Value, as_value
+from tcc.relay_ir.indexing import Shape
+from tcc.relay_ir.ops.adjoints import overlap_add, spread
+from tcc.relay_ir.ops.linear import conv, conv_transpose, matmul
+from tcc.relay_ir.ops.movement import Scatter, pad
+from tcc.relay_ir.ops.pointwise import absolute, exp, minimum
+from tcc.relay_ir.ops.pooling import Window, average_divisors, sliding
+from tcc.relay_ir.ops.reductions import fold
+from tcc.relay_ir.ops.resampling import repeat_each
+from tcc.relay_ir.ops.views import expand, full, iota, permute, reshape, transpose, unsqueeze
+from tcc.relay_ir.symbolic import Dim, ceil_div, product
+
+
+@aten("hardshrink_backward", "softshrink_backward")
+def shrink_backward(gradient: Value, x: Value, limit: Number) -> Value:
+    return (absolute(x) <= limit).where(0, gradient)
+
+
+def _by_weight(x: Value, gradient: Value, sliders: Sequence[Window], groups: int) -> Value:
+    """For a convolution of `x`: one product over all images and pixels for each group."""
+    count, patches = len(sliders), sliding(x, sliders, 0)
+    points = x.shape[0] * product(gradient.shape[2:])
+    patches = permute(patches, (1, *range(2 + count, patches.rank), 0, *range(2, 2 + count)))
+    patches = reshape(patches, (groups, x.shape[1] // groups * product(w.size for w in sliders), points))
+    by_channel = reshape(transpose(gradient, 0, 1), (groups, gradient.shape[1] // groups, points))
+    result = matmul(by_channel, transpose(patches))
+    return reshape(result, (gradient.shape[1], x.shape[1] // groups, *(w.size for w in sliders)))
+
+
+@kept("convolution_backward")
+def convolution_backward(
+    gradient: Value,
+    x: Value,
+    weight: Value,
+    bias_sizes: Sequence[Dim] | None,
+    stride: Sequence[Dim],
+    padding: Sequence[Dim],
+    dilation: Sequence[Dim],
+    transposed: bool,
+    output_padding: Sequence[Dim],
+    groups: int,
+    wanted: Sequence[bool],
+) -> tuple[Value, ...]:
+    steps, pads, gaps = ([fixed(n) for n in per_axis(option, x.rank - 2)] for option in (stride, padding, dilation))
+    large, small = (gradient, x) if transposed else (x, gradient)
+    axes = zip(small.shape[2:], weight.shape[2:], steps, pads, gaps, strict=True)
+    sliders = [Window(count, size, step, n, n, gap) for count, size, step, n, gap in axes]
+    if transposed:
+        by_input = conv(gradient, weight, steps, [(n, n) for n in pads], gaps, groups)
+        by_input = pad(by_input, [(0, n - m) for n, m in zip(x.shape[2:], by_input.shape[2:], strict=True)])
+    else:
+        reach = [(w.count - 1) * w.stride + (w.size - 1) * w.dilation + 1 for w in sliders]
+        crop = [(n, whole - n - size) for n, whole, size in zip(pads, reach, x.shape[2:], strict=True)]
+        by_input = conv_transpose(gradient, weight, steps, crop, gaps, groups)
+    return by_input, _by_weight(large, small, sliders, groups), fold("add", gradient.widened(), [0, *range(2, x.rank)])
+
+
+@widened("_scaled_dot_product_flash_attention_for_cpu_backward")
+def attention_backward(
+    gradient: Value,
+    q: Value,
+    k: Value,
+    v: Value,
+    result: Value,
+    log_total: Value,
+    dropout_p: float,
+    is_causal: bool,
+    attn_mask: Value | None = None,
+    scale: float | None = None,
+) -> tuple[Value, ...]:
+    sharing = q.shape[1] // k.shape[1]
+    keys, values = repeat_each(k, 1, sharing), repeat_each(v, 1, sharing)
+    weights = exp(linear.logits(q, keys, attn_mask, is_causal, scale) - unsqueeze(log_total, 3))
+    by_logit = weights * (matmul(gradient, transpose(values)) - fold("add", gradient * result, [3]))
+    by_logit = by_logit * linear.default_scale(scale, q)
+
+    def shared(x: Value) -> Value:
+        return fold("add", reshape(x, (*k.shape[:2], sharing, *x.shape[2:])), [2])
+
+    return matmul(by_logit, keys), shared(matmul(transpose(by_logit), q)), shared(matmul(transpose(weights), gradient))
+
+
+def _overlapped(x: Value, sliders: Sequence[Window], shape: Shape) -> Value:
+    """The transpose of `sliding`, onto a tensor of this shape."""
+    for axis, window in reversed(list(enumerate(sliders, len(shape) - len(sliders)))):
+        x = overlap_add(x, axis, window, shape[axis])
+    return x
+
+
+def _over_windows(x: Value, sliders: Sequence[Window]) -> Value:
+    return expand(reshape(x, x.shape + (1,) * len(sliders)), (*x.shape, *(w.size for w in sliders)))
+
+
+def average_pool_backward(
+    axes: int,
+    gradient: Value,
+    x: Value,
+    kernel: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    ceil_mode: bool,
+    count_padding: bool,
+    divisor: int | None,
+) -> Value:
+    sliders = windows(x.shape[-axes:], kernel, stride, padding, 1, ceil_mode)
+    shares = gradient / average_divisors(x, sliders, count_padding, divisor).cast(gradient.dtype)
+    return _overlapped(_over_windows(shares, sliders), sliders, x.shape)
+
+
+def max_pool_backward(
+    axes: int, gradient: Value, x: Value, kernel: Sizes, stride: Sizes, pads: Sizes, gaps: Sizes, ceil: bool, at: Value
+) -> Value:
+    size = x.shape[-axes:]
+    sliders = windows(size, kernel, stride, pads, gaps, ceil)
+    chosen = sliding(reshape(iota(product(size)), size), sliders, -1).eq(_over_windows(at, sliders))
+    return _overlapped(chosen.where(_over_windows(gradient, sliders), 0), sliders, x.shape)
+
+
+def indexed_pool_backward(axes: int, gradient: Value, x: Value, *options: Value) -> Value:
+    """For a max-pool with irregular windows, whose last option is the position of each maximum."""
+
+    def flat(each: Value) -> Value:
+        return reshape(each, (*each.shape[:-axes], product(each.shape[-axes:])))
+
+    zeros = full(flat(x).shape, 0, gradient.dtype)
+    return reshape(Scatter(zeros.rank - 1, "add")(zeros, flat(options[-1]), flat(gradient)), x.shape)
+
+
+def adaptive_average_pool_backward(axes: int, gradient: Value, x: Value) -> Value:
+    for axis in range(x.rank - axes, x.rank):
+        length, parts = x.shape[axis], gradient.shape[axis]
+        if length % parts == 0:
+            gradient = repeat_each(gradient / (length // parts), axis, length // parts)
+            continue
+        part = iota(parts, 0, 2)
+        start, end = part * length / parts, ((part + 1) * length + (parts - 1)) / parts
+        at = start + iota(ceil_div(length, parts) + 1)
+        weights = (at < end).where(1 / (end - start).cast(gradient.dtype), 0)
+        gradient = spread(gradient, axis, minimum(at, length - 1), weights, length)
+    return gradient
+
+
+def pad_backward(reflect: bool, gradient: Value, x: Value, padding: Sequence[Dim]) -> Value:
+    for axis, positions in movement.border_positions(reflect, x.shape, padding):
+        gradient = spread(gradient, axis, unsqueeze(positions, 1), as_value(1, gradient.dtype), x.shape[axis])
+    return gradient
+
+
+for _axes in (1, 2, 3):
+    aten(f"reflection_pad{_axes}d_backward")(partial(pad_backward, True))
+    aten(f"replication_pad{_axes}d_backward")(partial(pad_backward, False))
+for _axes in (2, 3):
+    aten(f"avg_pool{_axes}d_backward")(partial(average_pool_backward, _axes))
+    aten(f"_adaptive_avg_pool{_axes}d_backward")(partial(adaptive_average_pool_backward, _axes))
+    widened(f"max_pool{_axes}d_with_indices_backward")(partial(max_pool_backward, _axes))
+    widened(f"adaptive_max_pool{_axes}d_backward")(partial(indexed_pool_backward, _axes))
+    widened(f"fractional_max_pool{_axes}d_backward")(partial(indexed_pool_backward, _axes))
+
+
+@aten("unfold_backward")
+def unfold_backward(gradient: Value, shape: Sequence[Dim], dim: int, size: Dim, step: Dim) -> Value:
+    if not shape:
+        return fold("add", gradient, range(gradient.rank))
+    axis = dim % len(shape)
+    return overlap_add(gradient, axis, Window(gradient.shape[axis], size, step), shape[axis])
+
+
+@kept("im2col")
+def im2col(x: Value, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes, *, out: TensorType) -> Value:
+    patches = sliding(x, windows(x.shape[-2:], kernel, stride, padding, dilation, False), 0)
+    first = x.rank - 2
+    return reshape(permute(patches, (*range(first), first + 2, first + 3, first, first + 1)), out.shape)
+
+
+@aten("col2im")
+def col2im(
+    x: Value, size: Shape, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes, *, out: TensorType
+) -> Value:
+    sliders, first = windows(out.shape[-2:], kernel, stride, padding, dilation, False), len(out.shape) - 2
+    x = reshape(x, (*out.shape[:-2], *(w.size for w in sliders), *(w.count for w in sliders)))
+    patches = permute(x.cast(UINT8) if x.dtype is BOOL else x, (*range(first), first + 2, first + 3, first, first + 1))
+    return _overlapped(patches, sliders, out.shape)

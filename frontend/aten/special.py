@@ -1,0 +1,102 @@
+"""Special functions. They are computed in float64, whatever their operands are."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from tcc.frontend.aten.table import Refusal, aten
+from tcc.relay_ir.dtypes import FLOAT64, INT32, INT64, Number
+from tcc.relay_ir.graph import Bitcast, Value, as_value
+from tcc.relay_ir.ops import bessel, special
+from tcc.relay_ir.ops.bessel import sin
+from tcc.relay_ir.ops.pointwise import absolute, fmod, is_nan, primitive, trunc
+from tcc.relay_ir.ops.views import expand
+
+_MOST_DEGREES = 256
+
+
+def _in_float64(name: str, function: Callable[..., Value], *more_names: str) -> None:
+    aten(name, *more_names)(lambda *args: function(*(x.cast(FLOAT64) if isinstance(x, Value) else x for x in args)))
+
+
+def polygamma(n: int, x: Value) -> Value:
+    return (
+        special.zeta(as_value(n + 1, FLOAT64), x) * ((-1) ** (n + 1) * math.gamma(n + 1)) if n else special.digamma(x)
+    )
+
+
+aten("digamma")(special.digamma)
+_in_float64("polygamma", polygamma)
+_in_float64("special_zeta", special.zeta)
+_in_float64("erfinv", special.erfinv)
+_in_float64("special_erfcx", special.erfcx)
+_in_float64("special_ndtri", special.ndtri)
+_in_float64("special_log_ndtr", special.log_ndtr)
+_in_float64("igamma", partial(special.incomplete_gamma, upper=False))
+_in_float64("igammac", partial(special.incomplete_gamma, upper=True))
+_in_float64("special_airy_ai", bessel.airy_ai)
+_in_float64("special_spherical_bessel_j0", lambda x: absolute(x).eq(math.inf).where(0, x.eq(0).where(1, sin(x) / x)))
+for _order, _name in enumerate(("i0", "special_i1")):
+    _in_float64(f"special_bessel_j{_order}", partial(bessel.bessel_j, _order))
+    _in_float64(f"special_bessel_y{_order}", partial(bessel.bessel_y, _order))
+    _in_float64(f"special_modified_bessel_i{_order}", partial(bessel.bessel_i, _order), _name)
+    _in_float64(f"special_i{_order}e", partial(bessel.scaled_bessel_i, _order))
+    _in_float64(f"special_modified_bessel_k{_order}", partial(bessel.bessel_k, _order))
+    _in_float64(f"special_scaled_modified_bessel_k{_order}", partial(bessel.bessel_k, _order, scaled=True))
+
+
+def chebyshev(kind: str, shifted: bool, x: Value, degree: Value) -> Value:
+    """In closed form: each kind is a ratio of sines and cosines inside [-1, 1], and of hyperbolic ones outside."""
+    x, n = 2 * x - 1 if shifted else x, trunc(degree)
+
+    def at_size(kind: str) -> Value:
+        size, values = absolute(x), []
+        for angle, odd, even in (("acos", "sin", "cos"), ("acosh", "sinh", "cosh")):
+            theta, function = primitive(angle)(size), primitive(even if kind in "tv" else odd)
+            offset = {"t": 0, "u": 1, "v": 0.5, "w": 0.5}[kind]
+            values.append(function((n + offset) * theta) / function(offset * theta))
+        return size.eq(1).where({"u": n + 1, "w": 2 * n + 1}.get(kind, 1), (size < 1).where(*values))
+
+    mirrored = at_size({"v": "w", "w": "v"}.get(kind, kind)) * (1 - 2 * fmod(n, 2))
+    return (n < 0).where(0, n.eq(0).where(1, (x < 0).where(mirrored, at_size(kind))))
+
+
+for _kind in "tuvw":
+    _in_float64(f"special_chebyshev_polynomial_{_kind}", partial(chebyshev, _kind, False))
+    _in_float64(f"special_shifted_chebyshev_polynomial_{_kind}", partial(chebyshev, _kind, True))
+
+
+def by_recurrence(step: Callable[..., Value], x: Value, degree: Value | Number) -> Value:
+    if isinstance(degree, Value) or degree > _MOST_DEGREES:
+        raise Refusal("a degree that is a tensor" if isinstance(degree, Value) else f"a degree over {_MOST_DEGREES}")
+    before, current = as_value(0, x.dtype), as_value(int(int(degree) >= 0), x.dtype)
+    for k in range(int(degree)):
+        before, current = current, step(k, x, current, before)
+    return expand(current, x.shape)
+
+
+_RECURRENCES: dict[str, Any] = {
+    "hermite_polynomial_h": lambda k, x, p, q: 2 * x * p - 2 * k * q,
+    "hermite_polynomial_he": lambda k, x, p, q: x * p - k * q,
+    "laguerre_polynomial_l": lambda k, x, p, q: ((2 * k + 1 - x) * p - k * q) / (k + 1),
+    "legendre_polynomial_p": lambda k, x, p, q: ((2 * k + 1) * x * p - k * q) / (k + 1),
+}
+for _name, _step in _RECURRENCES.items():
+    aten(f"special_{_name}")(partial(by_recurrence, _step))
+
+
+@aten("angle")
+def angle(x: Value) -> Value:
+    return is_nan(x).where(x, (x < 0).where(math.pi, as_value(0, x.dtype)))
+
+
+@aten("frexp")
+def frexp(x: Value) -> tuple[Value, Value]:
+    x = x.cast(FLOAT64)
+    tiny = absolute(x) < 2.0**-1000  # scaled out of the subnormal range
+    bits = Bitcast(INT64)(tiny.where(x * 2.0**100, x))
+    exponent = ((bits >> 52) & 0x7FF) - tiny.where(1122, as_value(1022))
+    mantissa = Bitcast(FLOAT64)((bits & ~(0x7FF << 52)) | (1022 << 52))
+    regular = x.ne(0) & (absolute(x) < math.inf)
+    return regular.where(mantissa, x), regular.where(exponent, 0).cast(INT32)
