@@ -160,7 +160,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.json:
         args.json.write_text(json.dumps(to_json(heats, settings), indent=2) + "\n")
     failed = any(result.failure for heat in heats.values() for result in heat.values())
-    return int(failed or any(matches(heat) is False for heat in heats.values()))
+    return int(failed or any(matches(heat, name) is False for heat in heats.values() for name in ("tcc", "tcc-onnx")))
 
 
 if __name__ == "__main__":

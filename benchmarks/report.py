@@ -46,15 +46,15 @@ class Settings:
     cold: bool
 
 
-def matches(heat: Heat) -> bool | None:
+def matches(heat: Heat, engine: str = "tcc") -> bool | None:
     """Say whether tcc agrees with eager, or None if it did not take part.
 
     ONNX Runtime's error shows how much a model amplifies rounding, so a large one widens the tolerance.
     """
-    if "tcc" not in heat:
+    if engine not in heat:
         return None
-    error = heat["tcc"].relative_error
-    if error is None or heat["tcc"].failure:
+    error = heat[engine].relative_error
+    if error is None or heat[engine].failure:
         return False
     peer_error = heat.get("onnxruntime", Result()).relative_error or 0.0
     return error <= MATCH_TOLERANCE or error <= MATCH_ONNXRUNTIME_FACTOR * peer_error

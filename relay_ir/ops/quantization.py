@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from tcc.relay_ir.dtypes import FLOAT32, INT32, UINT8
-from tcc.relay_ir.graph import Value
+from tcc.relay_ir.graph import Bitcast, Value
 from tcc.relay_ir.ops.pointwise import clamp, maximum, minimum, rint
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.views import reshape
+
+# Floats near this are whole numbers, so adding it rounds, and leaves the integer in the low bits with no conversion.
+_ROUNDER = 1.5 * 2**23
 
 
 def saturate(steps: Value, zero_point: Value | None, low: float, high: float) -> Value:
@@ -16,9 +19,10 @@ def saturate(steps: Value, zero_point: Value | None, low: float, high: float) ->
 
 
 def quantize(x: Value, scale: Value, zero_point: Value) -> Value:
-    """To the type of the zero point."""
+    """From float32 to the zero point's type, of at most 16 bits."""
     dtype = zero_point.dtype
-    return saturate(x / scale, zero_point, dtype.lowest, dtype.highest).cast(dtype)
+    code = x / scale + _ROUNDER + zero_point.cast(FLOAT32)
+    return Bitcast(INT32)(clamp(code, _ROUNDER + dtype.lowest, _ROUNDER + dtype.highest)).cast(dtype)
 
 
 def centred(code: Value, zero_point: Value | None) -> Value:

@@ -1,6 +1,6 @@
-"""Finds attention that a model spells out as two products around a softmax, and makes it one `Attention`.
+"""Finds operators that a model spells out in smaller ones: attention, and a roll as two slices.
 
-The scores then never reach memory. A mask that replaces scores becomes a bias, so a NaN under it is not hidden.
+The scores of an `Attention` never reach memory. A mask that replaces scores becomes a bias, so a NaN under it is not hidden.
 """
 
 from __future__ import annotations
@@ -13,8 +13,9 @@ import numpy as np
 
 from tcc.relay_ir.graph import Constant, Elementwise, Graph, Node, Value, as_value
 from tcc.relay_ir.ops.linear import Attention, Matmul
+from tcc.relay_ir.ops.movement import Concat
 from tcc.relay_ir.ops.reductions import Reduce
-from tcc.relay_ir.ops.views import Expand, Permute, Reshape, expand, reshape, transpose
+from tcc.relay_ir.ops.views import Expand, Permute, Reshape, Roll, Slice, expand, reshape, transpose
 from tcc.relay_ir.passes.rewrite import rewrite
 from tcc.relay_ir.passes.simplify import number
 
@@ -30,12 +31,23 @@ def recognize(graph: Graph) -> Graph:
 
     def rule(old: Node, copy: Node) -> Sequence[Value]:
         found = isinstance(old.op, Matmul) and _Match(graph, new.__getitem__).attention(Value(old))
+        found = found or _as_roll(copy)
         results = [found] if found else copy.results
         new.update(zip(old.results, results, strict=True))
         return results
 
     new.update((x, x) for x in graph.inputs)
     return rewrite(graph, rule, recognize)
+
+
+def _as_roll(node: Node) -> Value | None:
+    if not isinstance(node.op, Concat) or len(node.operands) != 2:
+        return None
+    (tail, head), axis = node.operands, node.op.axis
+    if head.op != Slice(axis, 0, head.shape[axis]) or tail.op != Slice(axis, head.shape[axis], tail.shape[axis]):
+        return None
+    (x,) = head.operands
+    return Roll(axis, tail.shape[axis])(x) if tail.operands == (x,) and x.type == node.types[0] else None
 
 
 def _is(x: Value, primitive: str) -> bool:

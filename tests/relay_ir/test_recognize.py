@@ -1,4 +1,4 @@
-"""Attention that is spelled out becomes one operator, and computes what eager PyTorch does."""
+"""What is spelled out in small operators becomes one, and computes what eager PyTorch does."""
 
 import math
 
@@ -72,3 +72,14 @@ def test_spelled_out_attention(name):
     assert [node.op.causal for node in graph.nodes if isinstance(node.op, Attention)] == causal
     (actual,), expected = interpret(graph, [x.numpy() for x in inputs]), function(*inputs).numpy()
     np.testing.assert_allclose(actual.reshape(expected.shape), expected, 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize(("start", "end", "rolls"), [(2, 2, True), (2, 3, False), (3, 2, False)])
+def test_two_slices_are_a_roll_only_if_they_tile_the_axis(start, end, rolls):
+    def function(x):
+        return torch.cat([x[:, start:], x[:, :end]], 1)
+
+    x = torch.arange(14.0).view(2, 7)
+    graph = optimize(capture(open_source(function, (x,)))).graph
+    assert any(node.op.name == "roll" for node in graph.nodes) == rolls
+    np.testing.assert_array_equal(interpret(graph, [x.numpy()])[0], function(x).numpy())

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tcc.frontend.onnx.folding import conform, dims, is_at_most, number, number_if_known
+from tcc.frontend.onnx.folding import UnknownValueError, conform, dims, is_at_most, number, numbers
 from tcc.frontend.onnx.registry import axis_of, moves, one_of
 from tcc.relay_ir.dtypes import BOOL, INT64
 from tcc.relay_ir.graph import Value, as_value
@@ -17,10 +17,23 @@ _COMBINE = {"none": None, "add": "add", "mul": "mul", "max": "max", "min": "min"
 @moves("Gather")
 def gather(x: Value, indices: Value, *, axis: int) -> Value:
     size = x.shape[axis := axis_of(axis, x.rank)]
-    if (at := number_if_known(indices)) is not None and is_at_most(at + 1 if at >= 0 else -at, size):
-        one = narrow(x, axis, at if at >= 0 else at + size, 1)
-        return reshape(one, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+    run = _as_run(indices)
+    if run and is_at_most(run[-1] + 1 if run.start >= 0 else -run.start, size):
+        part = narrow(x, axis, run.start if run.start >= 0 else run.start + size, len(run), run.step)
+        return reshape(part, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
     return take(x, axis, wrap_negative(indices, size))
+
+
+def _as_run(indices: Value) -> range | None:
+    """Constant indices that rise evenly and do not change sign, which are a slice."""
+    try:
+        at = numbers(indices)
+    except UnknownValueError:
+        return None
+    if not at or at[0] < 0 <= at[-1]:
+        return None
+    run = range(at[0], at[-1] + 1, max(at[1] - at[0], 1) if len(at) > 1 else 1)
+    return run if len(run) == len(at) and list(run) == at else None
 
 
 def _check_covers(x: Value, indices: Value, axis: int) -> None:

@@ -33,6 +33,7 @@ CASES = [
     node('y = Pad<mode="wrap">(a, p)', (4, 5), p=[3, 1, 2, 2]),
     node("y = Tile(a, r)", (2, 3), r=[0, 2]),
     node("y = Gather<axis=1>(a, i)", (2, 3, 4), i=[[-1]]),
+    *(node(f"y = Gather(a, i) # {i}\n", (7, 2), i=i) for i in ([[1, 3], [5, 6]], [0, 3, 6], [-3, -1], [-1, 0], [2, 2])),
     node("y = GatherElements<axis=1>(a, i)", (3, 4), i=[[-1, 0]]),
     node("y = GatherND<batch_dims=1>(a, i)", (2, 3, 4, 2), i=[[[[0, -1], [2, 1]]], [[[1, 1], [-3, 0]]]]),
     node('y = ScatterND<reduction="add">(a, i, b)', (3, 4, 2), (3, 2), i=[[0, -1], [0, 3], [2, 1]]),
