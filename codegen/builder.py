@@ -88,6 +88,10 @@ class Builder:
     def vectorises(self, term: Term) -> bool:
         return True
 
+    def index_dtype(self, atom: Expr) -> DType:
+        """The type of the register that holds a part of an index."""
+        return INT64
+
     # Statements.
 
     def emit(self, statement: Statement) -> None:
@@ -282,7 +286,7 @@ class Builder:
             else:
                 assert isinstance(atom, Binary)
                 value = Apply("index", (Binary(atom.op, self.index(atom.a), self.index(atom.b)),))
-            name = self._let(INT64, 1, value, "n").name
+            name = self._let(self.index_dtype(atom), 1, value, "n").name
             return Symbol(name, atom.lo, int(atom.hi) if math.isfinite(atom.hi) else None, 0)
 
         return atom if isinstance(atom, Symbol) else self._once(atom, atom.free, compute)

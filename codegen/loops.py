@@ -97,6 +97,14 @@ class Point:
 
 
 @dataclass(frozen=True)
+class Reserve:
+    """Declares a local array. It stays in registers if every index into it is a constant once loops are unrolled."""
+
+    buffer: Buffer
+    count: int
+
+
+@dataclass(frozen=True)
 class Store:
     address: Address
     value: Atom
@@ -128,7 +136,7 @@ class Call:
     args: tuple[Atom | Address | Dim, ...]
 
 
-Statement = Let | Assign | Point | Store | For | If | Call
+Statement = Let | Assign | Point | Reserve | Store | For | If | Call
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from tcc.codegen.loops import (
     Literal,
     Point,
     Register,
+    Reserve,
     Statement,
     Store,
 )
@@ -62,7 +63,7 @@ class Printer:
                 if statement.unroll:
                     yield indent + self.unroll(statement.unroll)
                 start, stop = self.dim(statement.start), self.dim(statement.stop)
-                yield f"{indent}for ({self.index_type} {name} = {start}; {name} < {stop}; {step}) {{"
+                yield f"{indent}for ({self.counter_type(statement)} {name} = {start}; {name} < {stop}; {step}) {{"
                 yield from self.block(statement.body, indent + "    ")
                 yield indent + "}"
             elif isinstance(statement, If):
@@ -75,7 +76,8 @@ class Printer:
             else:
                 yield f"{indent}{self.statement(statement)};"
 
-    index_type = "int64_t"
+    def counter_type(self, loop: For) -> str:
+        return "int64_t"
 
     def unroll(self, count: int) -> str:
         raise NotImplementedError
@@ -90,6 +92,8 @@ class Printer:
             case Point(buffer, to):
                 source = f"({self.text(to)})" if isinstance(to, Address) else f"(intptr_t){self.text(to)}"
                 return f"{self.parameter(buffer)} = ({self.pointer_type(buffer)}){source}"
+            case Reserve(buffer, count):
+                return f"{self.type(buffer.dtype)} {buffer.name}[{count}]"
             case Store(address, value, _):
                 return f"{self.element(address)} = {self.text(value)}"
             case Call(name, args):

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tcc.codegen.access import Access
 from tcc.codegen.arena import pack_arena
-from tcc.codegen.artifact import Artifact, Kernel
+from tcc.codegen.artifact import Artifact
 from tcc.codegen.c.attention import schedule_attention
 from tcc.codegen.c.builder import CpuBuilder
 from tcc.codegen.c.cpu import Cpu
@@ -20,9 +19,10 @@ from tcc.codegen.c.pointwise import schedule_pointwise
 from tcc.codegen.c.prepare import prepare
 from tcc.codegen.c.printer import CPrinter
 from tcc.codegen.c.serial import schedule_scan, schedule_scatter, schedule_sort
+from tcc.codegen.c.winograd import Winograd, schedule_winograd
 from tcc.codegen.loops import Function
-from tcc.codegen.plan import Allocation, Branch, Launch, Place, Step, make_plan
-from tcc.codegen.printer import as_comment
+from tcc.codegen.plan import make_plan
+from tcc.codegen.source import Definition, Source, with_sizes
 from tcc.relay_ir.ops.linear import Attention
 from tcc.relay_ir.ops.movement import Scatter
 from tcc.relay_ir.ops.ordering import Sort
@@ -35,6 +35,7 @@ from tcc.relay_ir.symbolic import Dim, Symbol, maximum
 
 SCHEDULES: dict[type, Callable[[CpuBuilder, Access, Any], None]] = {
     PackedMatmul: schedule_matmul,
+    Winograd: schedule_winograd,
     Depthwise: schedule_depthwise,
     Attention: schedule_attention,
     Scan: schedule_scan,
@@ -44,15 +45,14 @@ SCHEDULES: dict[type, Callable[[CpuBuilder, Access, Any], None]] = {
 
 _LINES_PER_PART = 600
 _MOST_PARTS = 8
-_LAYERS_SHOWN = 8
 
 
-def generate(program: Program, cpu: Cpu) -> Artifact:
-    graph = split_reductions(fold_constants(simplify(prepare(program.graph, cpu))))
+def generate(program: Program, cpu: Cpu, winograd: bool = True) -> Artifact:
+    graph = split_reductions(fold_constants(simplify(prepare(program.graph, cpu, winograd))))
     plan = make_plan(replace(program, graph=graph))
     arena_bytes = pack_arena(plan.steps)
     source = _Source(cpu, program.sizes)
-    run = list(source.steps(plan.steps, "    "))
+    run = list(source.steps(plan.steps))
     scratch_bytes = functools.reduce(maximum, dict.fromkeys(x.scratch_bytes for x in source.definitions.values()), 0)
     parts = source.parts()
     text = source.text(parts, run, arena_bytes, scratch_bytes, plan.state_bytes)
@@ -61,68 +61,32 @@ def generate(program: Program, cpu: Cpu) -> Artifact:
 
 
 @dataclass
-class _Definition:
-    name: str
-    body: list[str]
+class _Definition(Definition):
     tasks: Dim
     scratch_bytes: Dim
-    layers: dict[str, None] = field(default_factory=dict)
 
 
-class _Source:
+class _Source(Source[_Definition]):
+    printer: CPrinter
+
     def __init__(self, cpu: Cpu, sizes: Sequence[Symbol]) -> None:
+        super().__init__()
         self.cpu, self.printer = cpu, CPrinter(sizes)
         self.helpers: dict[str, Function] = {}
-        self.definitions: dict[Hashable, _Definition] = {}
-        self.kernels: list[Kernel] = []
 
-    def steps(self, steps: Sequence[Step], indent: str) -> Iterator[str]:
-        for step in steps:
-            if isinstance(step, Launch):
-                yield indent + self._launch(Access(step))
-            elif isinstance(step, Branch):
-                yield f"{indent}if ({self._flag(step.condition)}) {{"
-                yield from self.steps(step.then, indent + "    ")
-                yield indent + "} else {"
-                yield from self.steps(step.otherwise, indent + "    ")
-                yield indent + "}"
-            else:
-                yield f"{indent}while ({self._flag(step.condition)} && !call->fault) {{"
-                yield from self.steps(step.body, indent + "    ")
-                yield indent + "}"
+    def launch(self, number: int, definition: _Definition, access: Access) -> str:
+        buffers, tasks = ", ".join(map(self.memory, access.arguments)), self.printer.dim(definition.tasks)
+        return f"tcc_launch(call, {number}, {definition.name}, (void *[]){{{buffers}}}, {tasks});"
 
-    def _launch(self, access: Access) -> str:
-        key = access.key()
-        if key not in self.definitions:
-            self.definitions[key] = self._define(access)
-        definition = self.definitions[key]
-        self.kernels.append(kernel := access.describe(definition.name))
-        definition.layers |= dict.fromkeys(kernel.layers)
-        buffers, tasks = ", ".join(map(self._memory, access.arguments)), self.printer.dim(definition.tasks)
-        return f"tcc_launch(call, {len(self.kernels) - 1}, {definition.name}, (void *[]){{{buffers}}}, {tasks});"
-
-    def _define(self, access: Access) -> _Definition:
+    def define(self, access: Access, name: str) -> _Definition:
         b = CpuBuilder(self.cpu, self.helpers)
         if access.group.anchor:
             SCHEDULES[type(access.anchor.op)](b, access, access.anchor.op)
         else:
             schedule_pointwise(b, access)
         buffers = [f"    {self.printer.parameter(x)} = buffers[{n}];" for n, x in enumerate(access.buffers.values())]
-        body = self._with_sizes([*buffers, *self.printer.block(b.body)], "call->sizes")
-        return _Definition(f"{access.title()}_{len(self.definitions)}", body, b.task_count, b.scratch_bytes)
-
-    def _with_sizes(self, body: list[str], array: str) -> list[str]:
-        used = sorted({int(number) for line in body for number in re.findall(r"\bsize(\d+)", line)})
-        return [*(f"    const int64_t size{n} = {array}[{n}];" for n in used), *body]
-
-    def _memory(self, allocation: Allocation) -> str:
-        position = self.printer.dim(allocation.position)
-        if allocation.region in ("inputs", "outputs"):
-            return f"call->{allocation.region}[{position}]"
-        return f"call->{allocation.region} + {position}"
-
-    def _flag(self, place: Place) -> str:
-        return f"((const uint8_t *)({self._memory(place.allocation)}))[{self.printer.dim(place.offset)}]"
+        body = with_sizes([*buffers, *self.printer.block(b.body)], "call->sizes")
+        return _Definition(name, body, b.task_count, b.scratch_bytes)
 
     def parts(self) -> list[list[_Definition]]:
         """Runs of kernels of about equal length, which are compiled side by side."""
@@ -145,22 +109,14 @@ class _Source:
             lines += ["", f"#if TCC_IN_PART({number})"]
             for definition in part:
                 parameters = "tcc_call *call, void *const *buffers, int64_t first, int64_t last, char *scratch"
-                lines += ["", *_comment(list(definition.layers)), f"TCC_KERNEL void {definition.name}({parameters}) {{"]
+                lines += ["", *definition.comment(), f"TCC_KERNEL void {definition.name}({parameters}) {{"]
                 lines += [*definition.body, "}"]
             lines += ["", "#endif"]
         lines += ["", "#if TCC_IN_PART(0)", "", "static void run(tcc_call *call) {"]
-        lines += [*self._with_sizes(run, "call->sizes"), "}"]
-        for name, size in (("arena_bytes", arena), ("scratch_bytes", scratch)):
-            body = self._with_sizes([f"    return {self.printer.dim(size)};"], "sizes")
-            lines += ["", f"static int64_t {name}(const int64_t *sizes) {{", *body, "}"]
+        lines += [*with_sizes(run, "call->sizes"), "}"]
+        lines += [*self.size_function("arena_bytes", arena), *self.size_function("scratch_bytes", scratch)]
         model = f"run, arena_bytes, scratch_bytes, {state_bytes}, {len(self.kernels)}, 0"
         lines += ["", f"const tcc_model tcc_the_model = {{{model}}};", "", "#endif", ""]
         head = [f"/* Generated by tcc for {self.cpu.name}. */", f"#define TCC_VECTOR_BYTES {self.cpu.vector_bytes}"]
         head += [f'#include "tcc_{name}.h"' for name in ("kernel", "sort", "vector")]
         return "\n".join([*head, "", *sorted(self.printer.typedefs.values()), *lines])
-
-
-def _comment(layers: Sequence[str]) -> list[str]:
-    shown = [as_comment(layer) for layer in layers[:_LAYERS_SHOWN]]
-    shown += [f"and {len(layers) - len(shown)} more"] * (len(layers) > len(shown))
-    return ["/* " + "\n   ".join(shown) + " */"] if shown else []
