@@ -1,7 +1,9 @@
 """The way from a model to a module: capture, optimise, generate, build."""
 
+import logging
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tcc.codegen.artifact import Artifact
@@ -28,12 +30,14 @@ def compile(
     precision: str | None = None,
     threads: int | None = None,
     cpu: str | None = None,
+    winograd: bool = True,
     progress: Progress | None = None,
 ) -> Module:
     """Compile a model, or the file of one, into a module that is called in the same way.
 
     `example_inputs` is a tensor, a tuple or a dict of keyword arguments, needed where the model records no shapes.
     `dynamic_shapes` is as in `torch.export`. `cpu` is the kind of machine to build for, by default this one.
+    Without `winograd`, 3×3 convolutions are slower, but a NaN or infinity spreads no further than in PyTorch.
     `progress` is called with the name of each step as it starts.
     """
     _check_options(target, precision, threads, cpu)
@@ -41,7 +45,9 @@ def compile(
         progress("capturing the model")
     program, device = (_capture_onnx if is_onnx(model) else _capture_pytorch)(model, example_inputs, dynamic_shapes)
     target = target or ("cuda" if device == "cuda" else "c")
-    return compile_program(program, target=target, precision=precision, threads=threads, cpu=cpu, progress=progress)
+    return compile_program(
+        program, target=target, precision=precision, threads=threads, cpu=cpu, winograd=winograd, progress=progress
+    )
 
 
 def compile_program(
@@ -51,6 +57,7 @@ def compile_program(
     precision: str | None = None,
     threads: int | None = None,
     cpu: str | None = None,
+    winograd: bool = True,
     progress: Progress | None = None,
 ) -> Module:
     """Compile what a front end has made."""
@@ -61,7 +68,7 @@ def compile_program(
     step("optimising")
     program = optimize(program)
     step("generating code")
-    artifact = chosen.generate(program, machine)
+    artifact = chosen.generate(program, replace(machine, winograd=winograd))
     step(f"building {len(artifact.kernels)} kernels")
     return build_module(program, artifact, chosen, machine, check_threads(threads))
 
@@ -124,4 +131,10 @@ def _capture_pytorch(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tu
             stacklevel=3,
         )
     on_gpu = any(getattr(leaf, "is_cuda", False) for leaf in tree_leaves((source.args, source.kwargs)))
-    return capture(source), "cuda" if on_gpu else "cpu"
+    # torch logs a traceback when shapes do not fit, and then raises the error that capture explains.
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger.addFilter(without_tracebacks := lambda record: not record.exc_info)
+    try:
+        return capture(source), "cuda" if on_gpu else "cpu"
+    finally:
+        logger.removeFilter(without_tracebacks)

@@ -127,6 +127,7 @@ def test_commands_succeed(line, printed, model, cli):
         ("run model.tcc ids.npy cut.pt", 1, "numpy.save"),
         ("run model.tcc ids.npy missing.npy", 1, "No such file"),
         ("run model.tcc both.npz -o out.npy", 1, "Name a .npz file"),
+        ("run model.tcc both.npz -o nowhere/out.npz", 1, "cannot write 'nowhere/out.npz'"),
         ("run model.tcc both.npz -o out.txt", 2, ".npy or .npz"),
         ("bench model.tcc --threads 0", 2, "--threads"),
     ],
@@ -177,6 +178,12 @@ def test_verify_fails_on_altered_files(model, cli):
     largest = max(Path("model.tcc").iterdir(), key=lambda path: path.stat().st_size)
     largest.write_bytes(largest.read_bytes()[::-1])
     assert cli("verify model.tcc")[0] == 1
+
+
+def test_shapes_that_the_model_refuses_get_one_error_and_no_log_of_torchs(model):
+    command = [sys.executable, "-m", "tcc", "convert", "model.pt", "--input-shapes", "scale:[5]"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stderr.startswith("error: the model fails")) == (1, True), result.stderr
 
 
 def test_help_imports_no_torch():

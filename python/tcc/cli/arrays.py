@@ -1,9 +1,9 @@
 """The arrays that go into and come out of a module on the command line: read from files, made up, or saved."""
 
+import tempfile
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -60,15 +60,22 @@ def _read(path: Path) -> list[tuple[str | None, np.ndarray]]:
 
 
 def write_outputs(path: Path, outputs: dict[str, np.ndarray]) -> None:
-    """Save one output as .npy, or any number by name as .npz."""
-    plain: dict[str, Any] = {
-        name: array.astype(np.float32) if array.dtype.name == "bfloat16" else array for name, array in outputs.items()
-    }
+    """Save one output as .npy, or any number by name as .npz. A failure leaves an earlier file as it was."""
+    plain = {name: y.astype(np.float32) if y.dtype.name == "bfloat16" else y for name, y in outputs.items()}
     single = path.suffix.lower() == ".npy"
     if single and len(plain) != 1:
         raise TccError(f"the module has {len(plain)} outputs, and a .npy file holds one.\nName a .npz file with -o.")
-    with path.open("wb") as file:
-        if single:
-            np.save(file, *plain.values())
-        else:
-            np.savez(file, **plain)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".tcc-", dir=path.parent) as private:
+            written = Path(private, "outputs.npy")
+            if single:
+                np.save(written, next(iter(plain.values())))
+            else:
+                # numpy.savez takes names as keywords, and so would mistake an output named "file" for its own.
+                with zipfile.ZipFile(written, "w") as archive:
+                    for name, array in plain.items():
+                        with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                            np.save(entry, array)
+            written.replace(path)
+    except OSError as error:
+        raise TccError(f"cannot write '{path}': {error.strerror}.\nCheck its folder and the free space.") from error
