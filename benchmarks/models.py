@@ -1,4 +1,4 @@
-"""The twelve models of the race, with seeded random weights that keep every layer's activations alive."""
+"""The models of the race, with seeded random weights that keep every layer's activations alive."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -63,10 +63,10 @@ def _torchvision(name: str) -> Example:
     return model, (torch.randn(1, 3, 224, 224),)
 
 
-def _timm(name: str) -> Example:
+def _timm(name: str, size: int = 224) -> Example:
     import timm
 
-    return timm.create_model(name, pretrained=False), (torch.randn(1, 3, 224, 224),)
+    return timm.create_model(name, pretrained=False), (torch.randn(1, 3, size, size),)
 
 
 def _unet() -> Example:
@@ -80,6 +80,13 @@ def _bert(tokens: int, **sizes: int) -> Example:
     # The pooler's result is not returned, so only eager would pay for it.
     model = BertModel(config, add_pooling_layer=False)
     return LastHiddenState(model), (torch.randint(config.vocab_size, (1, tokens)),)
+
+
+def _distilbert() -> Example:
+    from transformers import DistilBertConfig, DistilBertModel
+
+    config = DistilBertConfig()
+    return LastHiddenState(DistilBertModel(config)), (torch.randint(config.vocab_size, (1, 64)),)
 
 
 def _gpt2() -> Example:
@@ -149,6 +156,23 @@ _ARCHITECTURES: dict[str, Callable[[], Example]] = {
 
 #: Each entry builds a model in eval mode and its inputs at batch 1: the same ones in every process.
 MODELS: dict[str, Callable[[], Example]] = {name: partial(_build, create) for name, create in _ARCHITECTURES.items()}
+
+#: These show whether a gain carries over to other models. Never profile them, or tune for them.
+HELD_OUT: dict[str, Callable[[], Example]] = {
+    name: partial(_build, create)
+    for name, create in {
+        "vgg11_bn": partial(_torchvision, "vgg11_bn"),
+        "densenet121": partial(_torchvision, "densenet121"),
+        "resnext50_32x4d": partial(_torchvision, "resnext50_32x4d"),
+        "regnet_y_800mf": partial(_torchvision, "regnet_y_800mf"),
+        "shufflenet_v2_x1_0": partial(_torchvision, "shufflenet_v2_x1_0"),
+        "squeezenet1_1": partial(_torchvision, "squeezenet1_1"),
+        "mobilenet_v2": partial(_torchvision, "mobilenet_v2"),
+        "mobilevit_xs": partial(_timm, "mobilevit_xs", 256),
+        "visformer_tiny": partial(_timm, "visformer_tiny"),
+        "distilbert": _distilbert,
+    }.items()
+}
 
 
 def batched(inputs: tuple[Tensor, ...], batch: int) -> tuple[Tensor, ...]:

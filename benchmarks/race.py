@@ -20,11 +20,7 @@ from benchmarks.worker import EngineError, Worker
 
 # Workers import this module again, so benchmarks.models, which brings in torch, is imported inside functions.
 
-MODEL_PACKAGES = {
-    "torchvision": {"resnet18", "resnet50", "mobilenet_v3_large", "efficientnet_b0", "convnext_tiny"},
-    "timm": {"vit_small", "swin_tiny"},
-    "transformers": {"bert_base", "minilm", "gpt2"},
-}
+MODEL_PACKAGES = {"timm", "torchvision", "transformers"}
 
 
 @contextmanager
@@ -114,6 +110,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
     add = parser.add_argument
     add("--models", nargs="+", metavar="NAME", help="names, with spaces or commas between (default: all twelve)")
+    add("--held-out", action="store_true", help="race the ten models that tcc is not tuned on, not the twelve")
     add("--engines", nargs="+", metavar="NAME", help=f"any of {', '.join(ENGINES)} (default: all); eager always runs")
     add("--threads", type=_positive, default=2, help="threads for each engine (default: 2)")
     add("--batch", type=_positive, default=1, help="batch size (default: 1)")
@@ -130,26 +127,25 @@ def _choose(parser: argparse.ArgumentParser, kind: str, words: list[str] | None,
     return list(dict.fromkeys(names))
 
 
-def _missing_packages(models: Sequence[str], engines: Sequence[str]) -> list[str]:
-    needed = {package for name in engines for package in ENGINES[name].packages}
-    needed |= {package for package, users in MODEL_PACKAGES.items() if users.intersection(models)}
+def _missing_packages(engines: Sequence[str]) -> list[str]:
+    needed = {package for name in engines for package in ENGINES[name].packages} | MODEL_PACKAGES
     return sorted(package for package in needed if find_spec(package) is None)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
-    from benchmarks.models import MODELS
+    from benchmarks.models import HELD_OUT, MODELS
 
-    models = _choose(parser, "model", args.models, MODELS)
+    models = _choose(parser, "model", args.models, HELD_OUT if args.held_out else MODELS)
     chosen = _choose(parser, "engine", args.engines, ENGINES)
     engines = [name for name in ENGINES if name == "eager" or name in chosen]
     if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
         parser.error(f"--json needs the name of a file in a folder that exists, got {args.json}")
-    if missing := _missing_packages(models, engines):
+    if missing := _missing_packages(engines):
         sys.exit(
             f"error: this race needs {', '.join(missing)}, which cannot be imported.\n"
-            "Install the bench extra (pip install -e '.[bench]'), or narrow the race with --engines and --models."
+            "Install the bench extra (pip install -e '.[bench]'), or narrow the race with --engines."
         )
     if "openvino" in engines and find_spec("openvino_telemetry"):
         sys.exit("error: OpenVINO would send usage data.\nRun `pip uninstall openvino-telemetry`; it works without.")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tcc.codegen.artifact import Kernel
 from tcc.codegen.loops import Buffer
 from tcc.codegen.plan import Allocation, Launch, moved_index
-from tcc.relay_ir.graph import Node, Operand, Scalar, Value
+from tcc.relay_ir.graph import Node, Operand, Value
 from tcc.relay_ir.indexing import Index
 from tcc.relay_ir.ops.linear import Anchor
 from tcc.relay_ir.passes.fuse import is_free
@@ -43,9 +43,10 @@ class Access:
 
     def key(self) -> Hashable:
         """Equal for kernels that differ only in their arguments."""
-        numbers = {x: n for n, x in enumerate([*self.launch.reads, *(y for n in self.group.nodes for y in n.results)])}
-        nodes = tuple((node.op, *(numbers[x] for x in node.operands)) for node in self.group.nodes)
-        return nodes, tuple((numbers[x], x.type, place.offset) for x, place in self.places.items())
+        inner = [node for node in self.group.nodes if node.operands]
+        numbers = {x: n for n, x in enumerate([*self.launch.reads, *(y for node in inner for y in node.results)])}
+        nodes = tuple((node.op, *(numbers.get(x, x.op) for x in node.operands)) for node in inner)
+        return nodes, tuple((numbers.get(x, x.op), x.type, place.offset) for x, place in self.places.items())
 
     def operands(self) -> list[Operand]:
         """Those of the anchor."""
@@ -90,13 +91,15 @@ class Access:
         return terms[value, index]
 
     def title(self) -> str:
-        """The operators that tell most about the kernel, for its name."""
-        nodes = [node for node in self.group.nodes if not is_free(node)] or self.group.nodes
-        names = dict.fromkeys(node.op.name for node in sorted(nodes, key=lambda node: node is not self.group.anchor))
-        return "_".join(list(names)[:_NAME_PARTS])
+        return "_".join(list(dict.fromkeys(node.op.name for node in self._telling_nodes()))[:_NAME_PARTS])
+
+    def _telling_nodes(self) -> list[Node]:
+        """The anchor first, and no views or numbers, which are shared among layers."""
+        nodes = [node for node in self.group.nodes if not is_free(node)] or self.group.nodes[-1:]
+        return sorted(nodes, key=lambda node: node is not self.group.anchor)
 
     def describe(self, name: str) -> Kernel:
-        nodes = [node for node in self.group.nodes if not isinstance(node.op, Scalar)]
+        nodes = self._telling_nodes()
         flops = 0
         for node in nodes:
             if isinstance(node.op, Anchor):

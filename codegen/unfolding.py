@@ -1,4 +1,4 @@
-"""A convolution as a matmul over a view of its input's windows. No window is ever copied: the schedule reads the view."""
+"""A convolution as a matmul over a view of its input's windows. The schedule reads that view in place."""
 
 from __future__ import annotations
 

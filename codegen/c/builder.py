@@ -25,6 +25,8 @@ GRAIN = 8000
 SHORTEST_VECTOR = 4
 """A loop with fewer steps than this is not worth lanes."""
 
+THREADS = Symbol("call->threads", 1, None, 0)
+
 _FIRST, _LAST = Symbol("first", 0, None, 0), Symbol("last", 0, None, 0)
 _SCRATCH = Buffer("scratch", UINT8, True)
 _UNROLLED_REDUCTION = 9

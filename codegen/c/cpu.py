@@ -21,6 +21,8 @@ class Cpu:
     flags: tuple[str, ...]
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
+    winograd: bool = True
+    """Whether the schedules may use Winograd's convolution, which spreads a NaN across its tile."""
 
 
 _V2 = frozenset({"cx16", "popcnt", "sahf", "sse2", "sse3", "sse4.1", "sse4.2", "ssse3"})

@@ -47,8 +47,8 @@ _LINES_PER_PART = 600
 _MOST_PARTS = 8
 
 
-def generate(program: Program, cpu: Cpu, winograd: bool = True) -> Artifact:
-    graph = split_reductions(fold_constants(simplify(prepare(program.graph, cpu, winograd))))
+def generate(program: Program, cpu: Cpu) -> Artifact:
+    graph = split_reductions(fold_constants(simplify(prepare(program.graph, cpu))))
     plan = make_plan(replace(program, graph=graph))
     arena_bytes = pack_arena(plan.steps)
     source = _Source(cpu, program.sizes)

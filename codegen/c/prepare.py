@@ -8,6 +8,7 @@ from dataclasses import astuple, replace
 from tcc.codegen.c.cpu import Cpu
 from tcc.codegen.c.depthwise import WIDEST_KERNEL, Depthwise
 from tcc.codegen.c.matmul import packed_matmul
+from tcc.codegen.c.winograd import choose_sizes, winograd_conv
 from tcc.codegen.unfolding import unfold_conv
 from tcc.relay_ir.graph import Graph, Node, Value
 from tcc.relay_ir.ops.linear import Attention, Conv, Matmul, channels_last
@@ -20,14 +21,14 @@ _FEW_CHANNELS = 16
 
 
 def prepare(graph: Graph, cpu: Cpu) -> Graph:
-    layouts = Layouts(graph)
+    layouts, sizes = Layouts(graph), choose_sizes(graph, cpu) if cpu.winograd else {}
 
     def rule(old: Node, new: Node) -> Value | None:
         op = new.op
         if isinstance(op, Matmul):
             return packed_matmul(cpu, *new.operands)
         if isinstance(op, Conv):
-            return _convolution(cpu, op, *new.operands, layouts.strides(old.operands[0])[1] == 1)
+            return _convolution(cpu, op, *new.operands, layouts.strides(old.operands[0])[1] == 1, sizes.get(old))
         if isinstance(op, Attention) and len(new.operands) == 4:
             *qkv, bias = new.operands
             if bias.rank > 1 and 1 not in bias.shape[-2:]:  # the schedule reads it along the queries
@@ -37,8 +38,10 @@ def prepare(graph: Graph, cpu: Cpu) -> Graph:
     return rewrite(graph, rule, functools.partial(prepare, cpu=cpu))
 
 
-def _convolution(cpu: Cpu, op: Conv, x: Value, w: Value, is_channels_last: bool) -> Value:
+def _convolution(cpu: Cpu, op: Conv, x: Value, w: Value, is_channels_last: bool, winograd: int | None) -> Value:
     relaid = Copy(channels_last(x.rank))
+    if winograd:
+        return winograd_conv(cpu, op, winograd, x if is_channels_last else relaid(x), w)
     narrow = isinstance(w.shape[-1], int) and w.shape[-1] <= WIDEST_KERNEL
     if op.groups == x.shape[1] == w.shape[0] > 1 and narrow:  # type: ignore[operator]
         return Depthwise(*astuple(op))(x if is_channels_last else relaid(x), Copy((*range(1, w.rank), 0))(w))

@@ -6,6 +6,7 @@ shared by all kernels of a module. It leaves its results in scratch memory, from
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -48,12 +49,12 @@ def tile_of(cpu: Cpu, vectors: int, dtype: DType, panel_dtype: DType) -> Tile:
     return Tile(rows, vectors, cpu.vector_bytes // max(4, dtype.size), dtype, panel_dtype)
 
 
-def choose_tile(cpu: Cpu, rows: int, columns: int, dtype: DType, panel_dtype: DType) -> Tile:
+def choose_tile(cpu: Cpu, rows: int, columns: int, dtype: DType, panel_dtype: DType, widest: int = 8) -> Tile:
     def cycles(tile: Tile) -> float:
         strips = -(-rows // tile.rows)
         return strips * -(-columns // tile.columns) * (tile.cycles(rows / strips) + 0.2)
 
-    return min((tile_of(cpu, vectors, dtype, panel_dtype) for vectors in (1, 2, 3, 4, 8)), key=cycles)
+    return min((tile_of(cpu, vectors, dtype, panel_dtype) for vectors in (1, 2, 3, 4, widest)), key=cycles)
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Strips:
 
     rows: Dim
     most: int
+    possible: range | None = None  # what `rows` can be, where it is not a constant
 
     @property
     def count(self) -> Dim:
@@ -69,9 +71,9 @@ class Strips:
 
     @property
     def heights(self) -> range:
-        if isinstance(self.rows, int) and isinstance(self.count, int):
-            return range(self.rows // self.count, -(-self.rows // self.count) + 1)
-        return range(1, self.most + 1)
+        totals = [self.rows] if isinstance(self.rows, int) else self.possible or range(1, self.most + 1)
+        means = [rows / -(-rows // self.most) for rows in totals if rows] or [1]
+        return range(math.floor(min(means)), math.ceil(max(means)) + 1)
 
     def span(self, strip: Dim) -> tuple[Dim, Dim]:
         """The first row and the number of rows."""
@@ -85,7 +87,7 @@ class Strips:
 class Rows:
     """A strip of the left operand: for each tap, a pointer for each row, to `depth` elements that are `step` apart."""
 
-    table: Buffer
+    table: Address
     count: Dim
     heights: Iterable[int]
     taps: Dim
@@ -121,7 +123,7 @@ def point_at_rows(
             for tap in b.nest(extents, "tap"):
                 at = {row: first + r, **dict(zip(taps, tap, strict=True))}
                 b.store(table, flatten_index(tap, extents) * tile.rows + r, substitute(address, at))
-        return Rows(table, count, strips.heights, product(extents), run.extent, step)
+        return Rows(Address(table), count, strips.heights, product(extents), run.extent, step)
 
     table, copy = b.scratch("rows", INT64, tile.rows), b.scratch("copy", tile.dtype, tile.rows * most_depth)
     with b.loop(count, "r") as r:
@@ -130,7 +132,7 @@ def point_at_rows(
             at = {row: first + r, **dict(zip(taps, tap, strict=True))}
             start = r * depth + flatten_index(tap, extents) * run.extent
             b.sweep(run.extent, lambda i: Write(copy, start + i, substitute(term, at | {run: i})))  # noqa: B023
-    return Rows(table, count, strips.heights, 1, depth, 1)
+    return Rows(Address(table), count, strips.heights, 1, depth, 1)
 
 
 def _peel_padding(term: Term, run: Symbol) -> tuple[Term, Term]:
@@ -161,7 +163,7 @@ def multiply(
     """Multiplies the rows by `count` panels. Meanwhile it prefetches from `ahead`, `pace` bytes for each step."""
     for height in rows.heights:
         name = _tile_function(b, tile, height, rows.step == 1, ahead is not None)
-        arguments = [Address(rows.table), rows.taps, rows.depth, panels, count, out, out_stride]
+        arguments = [rows.table, rows.taps, rows.depth, panels, count, out, out_stride]
         arguments += [rows.step] * (rows.step != 1) + ([ahead, pace] if ahead else [])
         with b.when(scalar(True, BOOL) if rows.count == height else scalar(rows.count).eq(height)):
             b.call(name, *arguments)  # type: ignore[arg-type]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tcc.relay_ir.dtypes import FLOAT32, FLOAT64
-from tcc.relay_ir.graph import Constant, Elementwise, Graph, Node, Value
+from tcc.relay_ir.graph import Constant, Elementwise, Graph, Node, Value, located
 from tcc.relay_ir.ops.linear import Conv, Matmul
 from tcc.relay_ir.ops.views import Reshape, along, reshape
 from tcc.relay_ir.passes.rewrite import rewrite
@@ -59,4 +59,6 @@ def _as_layer(y: Value, layers: dict[Value, tuple[Value, Value | None]]) -> tupl
         return None
     data, weight = layer.operands
     scale = along(other, 0, weight.rank) if isinstance(layer.op, Conv) else other
-    return layer.op(data, weight * scale), bias and bias * other
+    with located(layer.node.location):
+        scaled = layer.op(data, weight * scale)
+    return scaled, bias and bias * other

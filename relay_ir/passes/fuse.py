@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tcc.relay_ir.graph import Cast, Constant, Graph, Input, Node, Operand, Pointwise, Scalar, Value
 from tcc.relay_ir.indexing import Index, counters
 from tcc.relay_ir.ops.linear import Anchor
-from tcc.relay_ir.ops.movement import Concat, Copy, Overlay
+from tcc.relay_ir.ops.movement import Concat, Copy, Overlay, Patch
 from tcc.relay_ir.ops.reductions import PartialReduce, Reduce, count
 from tcc.relay_ir.ops.views import Bijection, Iota, View
 from tcc.relay_ir.passes.isolate import written_in_place
@@ -85,7 +85,7 @@ class _Fusion:
             inherits = isinstance(node.op, Pointwise | View) and node not in self.epilogues
             if isinstance(node.op, Reduce) or (inherits and any(self._passes_on(x, node) for x in node.operands)):
                 self.statistics.add(Value(node))
-        self.demanded = dict.fromkeys(graph.outputs, "it is an output")
+        self.demanded = dict.fromkeys(graph.outputs, "it is an output") | dict.fromkeys(graph.measures, "it is a size")
         self.reads: dict[Value, _Reads] = defaultdict(dict)
         self.groups: list[Group] = []
         for node in reversed(graph.nodes):
@@ -118,14 +118,14 @@ class _Fusion:
         return chain[:length]
 
     def _visit(self, node: Node) -> None:
-        scheduled = not hasattr(node.op, "element")
+        scheduled = not (hasattr(node.op, "element") or isinstance(node.op, Anchor))
         value = Value(node)
         reads = self.reads.pop(value, {})
         reason = "it has a schedule of its own" if scheduled else self._reason_to_store(value, reads)
         if reason:
             group = None if scheduled or node in self.anchors else self._sibling(value, reads)
             if group is None:
-                scheduled |= isinstance(node.op, Concat)
+                scheduled |= isinstance(node.op, Concat | Patch)
                 group = Group([], node if scheduled else self.anchors.get(node), reason)
                 self.groups.append(group)
             group.roots += node.results
@@ -144,7 +144,7 @@ class _Fusion:
             return "it ends an anchor's epilogue" if node in self.anchors else None
         if value in self.demanded:
             return self.demanded[value]
-        if isinstance(op, PartialReduce) or (isinstance(op, Copy) and op.order is not None):
+        if isinstance(op, PartialReduce | Patch) or (isinstance(op, Copy) and op.order is not None):
             return "it is meant to be stored"
         if not value.operands:
             return None

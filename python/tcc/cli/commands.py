@@ -71,6 +71,7 @@ def convert(
     target: Target = None,
     cpu: Cpu = None,
     input_shapes: Shapes = None,
+    winograd: Annotated[bool, typer.Option(help="Faster 3×3 convolutions, in which a NaN spreads further.")] = True,
     standalone: Annotated[
         bool, typer.Option("--standalone", help="Add a Makefile, an example in C, and a sample for `make check`.")
     ] = False,
@@ -82,7 +83,7 @@ def convert(
         file = _open_file(model, shapes)
         output = output or model.with_suffix(".tcc")
         check_destination(output)
-        module = file.compile(target=target, cpu=cpu, progress=step)
+        module = file.compile(target=target, cpu=cpu, winograd=winograd, progress=step)
         step("saving")
         if standalone:
             from tcc.standalone import save_standalone
