@@ -4,7 +4,7 @@ BIN := .venv/bin
 PINS := torch==2.14.1 torchvision==0.29.1
 VIEW := build/view/tcc
 
-.PHONY: demo test test-published lint format view
+.PHONY: demo test onnx-sweep test-published lint format view
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,9 @@ test: .venv/installed
 # Downloads two models from the Hugging Face hub, about 140 MB.
 test-published: .venv/installed
 	$(BIN)/python -m pytest -m published $(ARGS)
+
+onnx-sweep: .venv/installed
+	$(BIN)/python -m benchmarks.onnx_nodes --docs docs/onnx.md
 
 lint: .venv/installed view
 	$(BIN)/ruff check .

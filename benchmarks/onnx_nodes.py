@@ -21,6 +21,7 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 from tcc import onnx_backend
+from tcc.onnx_testing import runtime_session
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.interpreter import interpret
 from tcc.relay_ir.program import Program, Slot
@@ -63,9 +64,7 @@ def interpreted(program: Program) -> Callable[..., Any]:
 
 
 def _load_onnxruntime(model: onnx.ModelProto) -> Run:
-    from tcc.onnx_testing import runtime_session
-
-    session = runtime_session(model)
+    session = runtime_session(model, threads=1)
     return lambda inputs: session.run(None, {x.name: value for x, value in zip(model.graph.input, inputs, strict=True)})
 
 

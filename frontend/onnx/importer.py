@@ -15,6 +15,7 @@ from tcc.frontend.onnx.operators import check_operators, functions_of, opsets_of
 from tcc.frontend.onnx.translation import Scope, Subgraph
 from tcc.relay_ir.graph import Graph, Value
 from tcc.relay_ir.indexing import dense_strides
+from tcc.relay_ir.passes.demand import demand_conditions
 from tcc.relay_ir.program import Program, Result, Signature, Slot, Tree
 
 
@@ -46,7 +47,8 @@ def import_onnx(
     signature = Signature(
         trees, tuple(trees), defaults, results, returns[0] if len(returns) == 1 else returns, (*knowledge.conditions,)
     )
-    return Program(Graph(tuple(x for _, x in inputs), tuple(x for _, x in outputs)), signature, tuple(symbols))
+    graph = Graph(tuple(x for _, x in inputs), tuple(x for _, x in outputs))
+    return demand_conditions(Program(graph, signature, tuple(symbols)))
 
 
 def model_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:

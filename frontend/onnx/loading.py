@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import numpy_helper
 
 from tcc.relay_ir.errors import TccError
@@ -104,5 +104,5 @@ def to_array(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> np.ndarray:
         dense[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), tensor.dims)] = values
         return dense.reshape(tensor.dims)
     except (ValueError, TypeError, KeyError, IndexError) as error:
-        name = tensor.values.name if sparse else tensor.name  # type: ignore[union-attr]
+        name = tensor.values.name if sparse else tensor.name
         raise TccError(f"the data of '{name}' does not fit its type and shape ({error}).\nExport it again.") from error

@@ -47,7 +47,7 @@ def find_schema(domain: str, name: str, opset: int) -> defs.OpSchema | None:
     """The operator's definition in that opset, if tcc supports it."""
     if not defs.has(name, opset, domain):
         return None
-    schema = defs.get_schema(name, opset, domain)
+    schema: Any = defs.get_schema(name, opset, domain)
     has_body = (schema.has_function or schema.has_context_dependent_function) and name not in _DRAWS_RANDOM_NUMBERS
     return schema if full_name(domain, name) in RULES or has_body else None
 
@@ -101,16 +101,16 @@ def _problem(domain: str, name: str, opset: int | None) -> str | None:
     return None
 
 
-def function_body(schema: defs.OpSchema, opset: int, node: onnx.NodeProto, inputs: Sequence[Any]) -> onnx.FunctionProto:
+def function_body(schema: Any, opset: int, node: onnx.NodeProto, inputs: Sequence[Any]) -> onnx.FunctionProto:
     """The function by which ONNX defines an operator, for the nearest opset that has one."""
-    fixed = list(schema.function_opset_versions)  # type: ignore[attr-defined]
-    versions = fixed + list(schema.context_dependent_function_opset_versions)  # type: ignore[attr-defined]
+    fixed = list(schema.function_opset_versions)
+    versions = fixed + list(schema.context_dependent_function_opset_versions)
     version = max((version for version in versions if version <= opset), default=min(versions))
     if version in fixed:
-        text = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+        text = schema.get_function_with_opset_version(version)
     else:
         types = [_type_proto(x).SerializeToString() for x in inputs]
-        text = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)  # type: ignore[attr-defined]
+        text = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
     if not (body := onnx.FunctionProto.FromString(text)).output:
         raise ValueError("ONNX does not define it for these inputs and attributes")
     return body

@@ -136,7 +136,7 @@ def _check(schema: defs.OpSchema, inputs: int, attributes: Mapping[str, Attribut
         raise ValueError(f"it does not take {inputs} inputs")
     declared = schema.attributes
     for name, attribute in attributes.items():
-        if name not in declared or int(declared[name].type) != attribute.type:
+        if name not in declared or declared[name].type.value != attribute.type:
             raise ValueError(f"it has no attribute '{name}' of that type in this opset")
     for name, declaration in declared.items():
         if declaration.required and name not in attributes:

@@ -52,16 +52,16 @@ class PreparedModel(base.BackendRep):
             constants = {name: given[name] for name in sorted(self.specialised)}
             sizes = {name: shape_of(x) for name, x in given.items() if name not in constants}
             key = repr((sizes, [(x.shape, x.dtype.name, x.tobytes()) for x in constants.values()]))
-            try:
-                self._modules[key] = self._modules.pop(key, None) or self._build(
-                    import_onnx(self._model, sizes, constants=constants)
-                )
-            except UnknownValueError as error:
-                deciding = {name for name in error.names if name in sizes and isinstance(given[name], np.ndarray)}
-                if not deciding:
-                    raise
-                self.specialised |= deciding
-                continue
+            if key not in self._modules:
+                try:
+                    self._modules[key] = self._build(import_onnx(self._model, sizes, constants=constants))
+                except UnknownValueError as error:
+                    deciding = {name for name in error.names if name in sizes and isinstance(given[name], np.ndarray)}
+                    if not deciding:
+                        raise
+                    self.specialised |= deciding
+                    continue
+            self._modules.move_to_end(key)
             if len(self._modules) > _MODULES_KEPT:
                 self._modules.popitem(last=False)
             return self._modules[key]

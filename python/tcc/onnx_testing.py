@@ -26,7 +26,7 @@ _ERRORS_ONLY = 4
 def runtime_session(model: Source, threads: int | None = None, optimize: bool = True) -> Any:
     """An ONNX Runtime session on the CPU."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
+    import onnxruntime  # type: ignore[import-untyped]
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads or 0, _ERRORS_ONLY

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tcc.relay_ir.dtypes import BOOL, INT64
+from tcc.relay_ir.errors import InvalidGraphError
 from tcc.relay_ir.graph import Graph, Input, Node, Value, as_value, placeholder
 from tcc.relay_ir.ops.control import If, While
+from tcc.relay_ir.ops.measures import Measure, measured, needed_measures
 from tcc.relay_ir.ops.movement import Scatter, take
 from tcc.relay_ir.ops.views import full, unsqueeze
 from tcc.relay_ir.symbolic import Dim
@@ -21,23 +23,32 @@ def stand_in(label: str, like: Value) -> Value:
 def _close(first: Value, inputs: Values, *bodies: Values) -> tuple[list[Graph], list[Value]]:
     """A closed graph for each list of outputs, and the values made before `first` that become their last inputs.
 
-    What depends on no input stays inside, where it can be folded and packed.
+    What depends on no input stays inside, where it can be folded and packed. A `Measure` in a list is no output: it
+    is there to be checked.
     """
-    nodes = Graph((), tuple(x for outputs in bodies for x in outputs)).nodes
-    outer: set[Node] = set()
+    start = first.node.serial
+    graphs = [
+        Graph((), tuple(x for x in body if not isinstance(x.op, Measure)), needed_measures(body, start))
+        for body in bodies
+    ]
+    ends = [x for graph in graphs for x in (*graph.outputs, *graph.measures)]
+    if any(symbol.definition.node.serial > start for x in ends for symbol in measured(*x.shape)):
+        raise InvalidGraphError("a branch or a loop gives a tensor whose size depends on data computed inside it")
+    nodes = Graph((), tuple(ends)).nodes
+    outer = {node for node in nodes if isinstance(node.op, Input)} - {x.node for x in inputs}
     for node in nodes:
-        if node.serial < first.node.serial and (
-            isinstance(node.op, Input) or any(x.node in outer for x in node.operands)
-        ):
+        if node.serial < start and any(x.node in outer for x in node.operands):
             outer.add(node)
-    read = [*(x for node in nodes if node not in outer for x in node.operands), *(x for xs in bodies for x in xs)]
+    read = [*(x for node in nodes if node not in outer for x in node.operands), *ends]
     new = {x: stand_in(f"outer{n}", x) for n, x in enumerate(dict.fromkeys(x for x in read if x.node in outer))}
     captured, arguments = list(new), (*inputs, *new.values())
+    new |= {x: x for x in inputs}
     for node in nodes:
-        if node not in outer and any(x in new for x in node.operands):
-            copy = Node(node.op, tuple(new.get(x, x) for x in node.operands), node.types, node.location)
+        if Value(node) not in new and node not in outer:
+            copy = Node(node.op, tuple(new[x] for x in node.operands), node.types, node.location)
             new.update(zip(node.results, copy.results, strict=True))
-    return [Graph(arguments, tuple(new.get(x, x) for x in outputs)) for outputs in bodies], captured
+    closed = [Graph(arguments, tuple(new[x] for x in g.outputs), tuple(new[x] for x in g.measures)) for g in graphs]
+    return closed, captured
 
 
 def branch(condition: Value, then: Callable[[], Values], otherwise: Callable[[], Values]) -> list[Value]:

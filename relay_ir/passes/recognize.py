@@ -1,6 +1,7 @@
 """Finds operators that a model spells out in smaller ones: attention, and a roll as two slices.
 
-The scores of an `Attention` never reach memory. A mask that replaces scores becomes a bias, so a NaN under it is not hidden.
+The scores of an `Attention` never reach memory. Only a NaN among them is treated differently: it reaches the result
+even if a mask, or the guard for a row that sees no key, would have replaced it.
 """
 
 from __future__ import annotations
@@ -183,4 +184,4 @@ def _is_causal(bias: Value, scores: Value, alone: bool) -> bool:
         return False
     array = bias.op.array
     hidden = array <= _HIDES if alone else array == -math.inf
-    return bool(np.where(np.tri(*array.shape[-2:], dtype=bool), array == 0, hidden).all())
+    return bool(np.where(np.tri(*array.shape[-2:]), array == 0, hidden).all())

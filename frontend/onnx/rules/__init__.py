@@ -2,6 +2,7 @@
 
 from tcc.frontend.onnx.rules import (  # noqa: F401
     activations,
+    attention,
     casts,
     constants,
     control,
@@ -14,6 +15,8 @@ from tcc.frontend.onnx.rules import (  # noqa: F401
     recurrent,
     reductions,
     resampling,
+    sampling,
+    selection,
     sequences,
     shapes,
     signal,

@@ -1,6 +1,5 @@
 """Operators that make a tensor from attributes or sizes."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -9,9 +8,11 @@ from tcc.frontend.onnx.elements import Tensor, dtype_of, from_array, stored, tag
 from tcc.frontend.onnx.folding import dims, number
 from tcc.frontend.onnx.registry import computes, rule
 from tcc.frontend.onnx.rules.shapes import sizes_of
+from tcc.relay_ir.dtypes import INT64
 from tcc.relay_ir.graph import Value
+from tcc.relay_ir.ops.pointwise import ceil
 from tcc.relay_ir.ops.views import expand, iota, reshape
-from tcc.relay_ir.symbolic import Dim, ceil_div, maximum
+from tcc.relay_ir.symbolic import ceil_div, maximum
 
 
 @rule("Constant")
@@ -34,9 +35,8 @@ def eye_like(x: Value, *, k: int, dtype: int | None = None) -> Value:
 
 @computes("Range")
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
-    count: Dim
     if start.dtype.is_float:
-        count = math.ceil(number((limit - start) / delta))
+        (count,) = dims(ceil((limit - start) / delta).cast(INT64))
     else:
         (first,), (last,), step = dims(start), dims(limit), number(delta)
         count = ceil_div(last - first, step) if step > 0 else ceil_div(first - last, -step)

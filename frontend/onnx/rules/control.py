@@ -1,5 +1,6 @@
 """Branches and loops. They run in generated code, unless they change a shape: then they are followed at import."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -42,9 +43,8 @@ def if_(condition: Value, *, then_branch: Body, else_branch: Body) -> tuple:
 
     if number_if_known(condition) is None:
         try:
-            flat = iter(
-                regions.branch(reshape(condition, ()), *(lambda b=b: flattened(b) for b in (then_branch, else_branch)))
-            )  # type: ignore[misc]
+            sides = functools.partial(flattened, then_branch), functools.partial(flattened, else_branch)
+            flat = iter(regions.branch(reshape(condition, ()), *sides))
             return tuple(next(flat) if n is None else list(itertools.islice(flat, n)) for n in lengths.pop())
         except TccError as error:
             # A branch that a dynamic size rules out need not even fit the shapes.
@@ -129,7 +129,7 @@ def scan(
 ) -> tuple:
     if opset < 9:
         raise ValueError("its form in opset 8 is not supported; use onnx.version_converter to reach opset 11")
-    state, sequences = _tensors(inputs[:-num_scan_inputs]), []
+    state, sequences = _tensors(inputs[:-num_scan_inputs]), list[Value]()
     for x, axis, backwards in itertools.zip_longest(inputs[len(state) :], scan_input_axes, scan_input_directions):
         x = move_axis(x, axis_of(axis or 0, x.rank), 0)
         x = conform(x, 0, (sequences or [x])[0].shape[0])

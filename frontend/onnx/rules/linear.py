@@ -1,4 +1,4 @@
-"""Matrix products and convolutions."""
+"""Matrix products, determinants and convolutions."""
 
 import functools
 import re
@@ -13,9 +13,11 @@ from tcc.relay_ir.dtypes import FLOAT64
 from tcc.relay_ir.graph import Value, broadcast_shapes
 from tcc.relay_ir.indexing import dense_strides
 from tcc.relay_ir.ops import linear
-from tcc.relay_ir.ops.movement import pad
-from tcc.relay_ir.ops.reductions import fold
-from tcc.relay_ir.ops.views import Strided, along, expand, permute, reshape, squeeze, transpose
+from tcc.relay_ir.ops.movement import Gather, pad, take
+from tcc.relay_ir.ops.pointwise import absolute
+from tcc.relay_ir.ops.reductions import extreme, fold
+from tcc.relay_ir.ops.regions import scan
+from tcc.relay_ir.ops.views import Strided, along, expand, full, iota, permute, reshape, squeeze, transpose
 from tcc.relay_ir.symbolic import Dim, free, product, total, weight
 
 
@@ -93,6 +95,24 @@ def conv_transpose(
             padding = (0, excess) if isinstance(excess, int) and excess < 0 else halves(excess, auto_pad)
         crop.append((padding[0], padding[1] - extra))
     return with_bias(linear.conv_transpose(x, w, strides, crop, dilations, group), bias)
+
+
+@computes("Det")
+def determinant(x: Value) -> Value:
+    """By Gaussian elimination with partial pivoting, as a loop over the columns."""
+    x, rows = conform(x, -1, x.shape[-2]), x.rank - 2
+    row = iota(x.shape[-1], rows, x.rank)
+
+    def eliminate(step: Value, matrix: Value, result: Value) -> tuple[list[Value], list[Value]]:
+        _, best = extreme("max", (row >= step).where(absolute(take(matrix, rows + 1, along(step, 0, 1))), -1), [rows])
+        matrix = Gather((rows,))(matrix, row.eq(step).where(best, row.eq(best).where(step, row)))
+        column = take(matrix, rows + 1, along(step, 0, 1))
+        pivot, pivot_row = (take(part, rows, along(step, 0, 1)) for part in (column, matrix))
+        matrix = ((row > step) & pivot.ne(0)).where(matrix - column / pivot * pivot_row, matrix)
+        return [matrix, result * best.eq(step).where(pivot, -pivot)], []
+
+    (_, result), _ = scan(x.shape[-1], [x, full((*x.shape[:-2], 1, 1), 1, x.dtype)], eliminate)
+    return reshape(result, x.shape[:-2])
 
 
 Labelled = tuple[Value, list[str]]

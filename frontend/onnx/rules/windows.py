@@ -6,7 +6,7 @@ from dataclasses import replace
 from tcc.frontend.onnx.folding import is_at_most
 from tcc.frontend.onnx.registry import one_of
 from tcc.relay_ir.ops.pooling import Window
-from tcc.relay_ir.symbolic import Dim, ceil_div, maximum, minimum
+from tcc.relay_ir.symbolic import Dim, at_most, ceil_div, maximum, minimum
 
 
 def per_axis(values: Sequence[int] | None, rank: int) -> list[int]:
@@ -48,10 +48,10 @@ def slide(
             windows.append(replace(window, before=before, after=after))
             continue
         room = length + sum(padding) - reach
-        if not is_at_most(1 - stride if ceil_mode else 0, room):
+        if not is_at_most(reach - sum(padding) - (stride - 1 if ceil_mode else 0), length):
             raise ValueError("the window is larger than the padded input")
-        count = room // stride + 1
-        if ceil_mode:  # but a last window that would start in the padding is dropped
-            count = minimum(ceil_div(room, stride) + 1, ceil_div(length + padding[0], stride))
+        count = (ceil_div(room, stride) if ceil_mode else room // stride) + 1
+        if ceil_mode and not at_most(padding[1] + stride, reach):  # a window may not start in the padding at the end
+            count = minimum(count, ceil_div(length + padding[0], stride))
         windows.append(replace(window, count=count, before=padding[0], after=padding[1]))
     return windows

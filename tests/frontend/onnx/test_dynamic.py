@@ -29,6 +29,7 @@ BODIES = {
     "expand": "e = Equal(s, back) t = Where(e, one, s) y = Expand(half, t)",
     "positions": "p = Slice(table, zero, n) y = Add(x, p)",
     "range": "k = Squeeze(n) f = Squeeze(zero) d = Squeeze(two) r = Range(f, k, d) y = Gather<axis=1>(x, r)",
+    "float range": "f = Cast<to=1>(n) k = Squeeze(f) d = Squeeze(half) y = Range(d, k, d)",
     "last": "y = Gather<axis=1>(x, back)",
     "first two": "y = Slice(x, zero, two, one)",
     "reversed": "y = Slice(x, back, start, one, back)",

@@ -7,7 +7,7 @@ REFUSABLE = (
     *("test_string", "test_strnorm", "test_regex", "test_equal_string", "test_tfidf", "test_image_decoder"),
     *("test_bernoulli", "test_training_dropout", "test_nonzero", "test_compress", "test_unique", "test_nonmax"),
     *("test_ai_onnx_ml", "test_adam", "test_adagrad", "test_momentum", "test_nesterov", "test_scan_sum"),
-    *("test_det", "test_basic_deform", "test_deform", "test_dequantizepacked", "test_dequantize_packed"),
+    *("test_dequantizepacked", "test_dequantize_packed"),
 )
 
 

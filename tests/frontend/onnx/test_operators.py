@@ -94,6 +94,11 @@ CASES = [
         'y = RNN<hidden_size=5, activations=["LeakyRelu"], activation_alpha=[0.3]>(a, b, c)',
         *[(4, 3, 2), (1, 5, 2), (1, 5, 5)],
     ),
+    node("y = Det(a)", (3, 5, 5)),
+    node(
+        "y = DeformConv<group=2, offset_group=2, strides=[2, 1], pads=[1, 0, 1, 0]>(a, b, c, d, e)",
+        *[IMAGE, (6, 2, 3, 2), (2, 24, 4, 5), (6,), (2, 12, 4, 5)],
+    ),
     node("y = CumSum<reverse=1, exclusive=1>(a, x)", (3, 4), x=0),
     node("y, i = TopK<axis=0, largest=0>(a, k)", (5, 3), outputs="float[] y, int64[] i", k=[2]),
     node(
