@@ -4,7 +4,7 @@ BIN := .venv/bin
 PINS := torch==2.14.1 torchvision==0.29.1
 VIEW := build/view/tcc
 
-.PHONY: demo test onnx-sweep test-published lint format view
+.PHONY: demo test onnx-sweep test-published operators lint format view
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,10 @@ test-published: .venv/installed
 
 onnx-sweep: .venv/installed
 	$(BIN)/python -m benchmarks.onnx_nodes --docs docs/onnx.md
+
+# Every entry of PyTorch's operator database, compiled to C. Rewrites the table in the docs.
+operators: .venv/installed
+	$(BIN)/python -m tests.sweeps.opinfo --table docs/operators.md $(ARGS)
 
 lint: .venv/installed view
 	$(BIN)/ruff check .

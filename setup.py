@@ -25,6 +25,7 @@ setup(
     extras_require={
         "dev": [
             "build",
+            "expecttest",
             "hypothesis",
             "import-linter>=2.18",
             "mypy",

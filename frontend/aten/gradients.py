@@ -1,4 +1,4 @@
-"""The backward passes of convolution, attention, pooling and windows. The pointwise ones are PyTorch's decompositions."""
+"""The backward passes of convolution, attention, pooling and windows. Pointwise ones come from PyTorch."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""Reading images at coordinates that tensors give: `grid_sample` with its backward pass, and torchvision's `roi_align`."""
+"""Reading images at coordinates that tensors give: `grid_sample`, its backward pass, and `roi_align`."""
 
 import operator
 from collections.abc import Iterator, Sequence
@@ -106,7 +106,7 @@ def grid_sample_backward(
 
 
 def _bins(start: Value, end: Value, size: Dim, count: Dim, ratio: int, aligned: bool) -> tuple[Value, Value, Value]:
-    """The samples along one axis as [boxes, bins, samples]: each one's coordinate, whether it counts, and their number."""
+    """One axis's samples as [boxes, bins, samples]: each one's coordinate, whether it counts, and their number."""
     width = (end - start if aligned else maximum(end - start, 1)) / count
     samples = as_value(ratio, width.dtype) if ratio > 0 else ceil(width)
     edge, gap = start + iota(count, 0, 2).cast(width.dtype) * width, width / samples

@@ -10,20 +10,26 @@ from tcc.relay_ir.dtypes import FLOAT64, INT32, INT64, Number
 from tcc.relay_ir.graph import Bitcast, Value, as_value
 from tcc.relay_ir.ops import bessel, special
 from tcc.relay_ir.ops.bessel import sin
-from tcc.relay_ir.ops.pointwise import absolute, fmod, is_nan, primitive, trunc
+from tcc.relay_ir.ops.pointwise import absolute, exp, fmod, is_nan, primitive, trunc
 from tcc.relay_ir.ops.views import expand
 
 _MOST_DEGREES = 256
 
 
-def _in_float64(name: str, function: Callable[..., Value], *more_names: str) -> None:
-    aten(name, *more_names)(lambda *args: function(*(x.cast(FLOAT64) if isinstance(x, Value) else x for x in args)))
+def _in_float64(name: str, function: Callable[..., Value]) -> None:
+    aten(name)(lambda *args: function(*(x.cast(FLOAT64) if isinstance(x, Value) else x for x in args)))
 
 
 def polygamma(n: int, x: Value) -> Value:
-    return (
-        special.zeta(as_value(n + 1, FLOAT64), x) * ((-1) ** (n + 1) * math.gamma(n + 1)) if n else special.digamma(x)
-    )
+    if n == 0:
+        return special.digamma(x)
+    result = special.zeta(as_value(n + 1, FLOAT64), x) * ((-1) ** (n + 1) * math.gamma(n + 1))
+    return x.eq(math.inf).where(0, x.eq(-math.inf).where(math.nan, result)) if n == 1 else result
+
+
+def bessel_i(order: int, x: Value) -> Value:
+    """The exponential is in the operand's own type, so that it overflows where eager's does."""
+    return bessel.scaled_bessel_i(order, x.cast(FLOAT64)).cast(x.dtype) * exp(absolute(x))
 
 
 aten("digamma")(special.digamma)
@@ -40,15 +46,15 @@ _in_float64("special_spherical_bessel_j0", lambda x: absolute(x).eq(math.inf).wh
 for _order, _name in enumerate(("i0", "special_i1")):
     _in_float64(f"special_bessel_j{_order}", partial(bessel.bessel_j, _order))
     _in_float64(f"special_bessel_y{_order}", partial(bessel.bessel_y, _order))
-    _in_float64(f"special_modified_bessel_i{_order}", partial(bessel.bessel_i, _order), _name)
+    aten(f"special_modified_bessel_i{_order}", _name)(partial(bessel_i, _order))
     _in_float64(f"special_i{_order}e", partial(bessel.scaled_bessel_i, _order))
     _in_float64(f"special_modified_bessel_k{_order}", partial(bessel.bessel_k, _order))
     _in_float64(f"special_scaled_modified_bessel_k{_order}", partial(bessel.bessel_k, _order, scaled=True))
 
 
-def chebyshev(kind: str, shifted: bool, x: Value, degree: Value) -> Value:
+def chebyshev(kind: str, shifted: bool, x: Value | Number, degree: Value | Number) -> Value:
     """In closed form: each kind is a ratio of sines and cosines inside [-1, 1], and of hyperbolic ones outside."""
-    x, n = 2 * x - 1 if shifted else x, trunc(degree)
+    x, n = as_value(2 * x - 1 if shifted else x, FLOAT64), trunc(as_value(degree, FLOAT64))
 
     def at_size(kind: str) -> Value:
         size, values = absolute(x), []

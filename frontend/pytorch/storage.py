@@ -3,18 +3,20 @@
 Reading a tensor replays its chain of views on the cell's value; writing runs the chain backwards.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from tcc.frontend.aten.assumptions import fixed
 from tcc.frontend.aten.table import Refusal
-from tcc.relay_ir.graph import Bitcast, Op, Value
+from tcc.relay_ir.graph import Bitcast, Input, Op, Value, placeholder
 from tcc.relay_ir.indexing import Shape, dense_strides, order_of, position
-from tcc.relay_ir.ops.movement import put, update_slice
-from tcc.relay_ir.ops.views import Bijection, Slice, Strided, iota, permute, reshape
+from tcc.relay_ir.ops.movement import Scatter, put, take, update_slice, wrap_negative
+from tcc.relay_ir.ops.views import Bijection, Slice, Strided, iota, permute, reshape, squeeze
 from tcc.relay_ir.symbolic import Dim, typical
+
+_STALE = "what a write may have changed"
 
 
 @dataclass(eq=False)
@@ -25,6 +27,20 @@ class Cell:
     strides: Any
     """That tensor's strides and offset, as torch gives them."""
     offset: Any
+    rivals: "set[Cell]" = field(default_factory=set)
+    """The cells that are this same storage if a branch or a loop goes one way, and not if it goes another."""
+
+
+@dataclass(frozen=True)
+class Picked(Op):
+    """A step in a chain of views that narrows an axis to one element, at a position that comes from data."""
+
+    axis: int
+    at: Value
+
+    def __call__(self, *operands: Value) -> Value:
+        (x,) = operands
+        return take(x, self.axis, reshape(self.at, (1,)))
 
 
 @dataclass(eq=False)
@@ -47,12 +63,34 @@ class Handle:
 
     def write(self, value: Value) -> None:
         self.cell.value = _written(self.cell.value, self.views, value)
+        for rival in self.cell.rivals:
+            rival.value = stale(rival.value)
         if not self.views:
             self.seen = self.value = value
+
+    @property
+    def is_window(self) -> bool:
+        """Whether the tensor's dtype, strides and offset say which elements of the cell it shows."""
+        return not any(isinstance(op, Picked | Bitcast) for op in self.views)
+
+    def picked(self, tensor: torch.Tensor, axis: int, at: Value) -> "Handle":
+        x = self.read()
+        step = Picked(axis, wrap_negative(at, x.shape[axis]))
+        handle = Handle(tensor, self.cell, (*self.views, step), step(x), self.cell.value)
+        return handle.viewed(tensor, squeeze(handle.value, [axis]))
 
     def viewed(self, tensor: torch.Tensor, value: Value) -> "Handle":
         """The handle of a tensor whose value is a chain of views of this one's."""
         return Handle(tensor, self.cell, self.views + _chain(self.read(), value), value, self.cell.value)
+
+
+def stale(like: Value) -> Value:
+    """What a cell holds once a rival has been written to. A graph that reads it is refused."""
+    return placeholder(_STALE, like.dtype, like.shape)
+
+
+def is_stale(value: Value) -> bool:
+    return isinstance(value.op, Input) and value.op.label is _STALE
 
 
 def whole(tensor: torch.Tensor, value: Value) -> Handle:
@@ -78,6 +116,8 @@ def _written(base: Value, views: tuple[Op, ...], value: Value) -> Value:
         return op.inverse(base.shape)(_written(op(base), rest, value))
     if isinstance(op, Bitcast):
         return Bitcast(base.dtype)(_written(op(base), rest, value))
+    if isinstance(op, Picked):
+        return Scatter(op.axis)(base, op.at, _written(op(base), rest, value))
     if isinstance(op, Slice) and isinstance(op.step, int):
         return update_slice(base, _written(op(base), rest, value), op.axis, op.start, op.step)
     # This view may show an element twice, so only the elements that the whole chain reaches can be written.

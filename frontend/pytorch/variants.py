@@ -1,9 +1,11 @@
-"""Finds the functional overload behind an in-place or `out=` one, so that only the former needs a rule."""
+"""Derives an operator's in-place, `out=` and `_foreach_` forms from the plain one, so that only that needs a rule."""
 
 from functools import cache
 from typing import Any
 
 import torch
+
+from tcc.frontend.aten.table import Refusal
 
 _TENSOR_OPTIONS = frozenset({"dtype", "layout", "device", "pin_memory"})
 
@@ -45,3 +47,21 @@ def functional(op: Any) -> Any:
 
 def _parameters(op: Any, skipped: Any) -> list[tuple[str, bool]]:
     return [(str(each.type), each.kwarg_only) for each in op._schema.arguments if each.name not in skipped]
+
+
+def for_each(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Performs a `_foreach_` operator, which optimisers use, as one call for each tensor of its lists."""
+    name = base_name(op).removeprefix("_foreach_")
+    name = {"maximum_": "clamp_min_", "minimum_": "clamp_max_", "maximum": "clamp_min", "minimum": "clamp_max"}.get(
+        name, name
+    )
+    single = torch.linalg.vector_norm if name == "norm" else getattr(torch.ops.aten, name, None)
+    if single is None or out_names(op) or (name.startswith("addc") and op._overloadname == "Tensor"):
+        raise Refusal
+    count = next(len(arg) for arg in args if isinstance(arg, list))
+    rows = [[arg[n] if isinstance(arg, list) else arg for arg in args] for n in range(count)]
+    if name.startswith("addc") and len(args) > 3:
+        results = [single(*row[:3], value=row[3]) for row in rows]
+    else:
+        results = [single(*row, **kwargs) for row in rows]
+    return None if op._schema.is_mutable else results

@@ -116,10 +116,6 @@ def scaled_bessel_i(order: int, x: Value) -> Value:
     return (size <= 8).where(near * x if order else near, _odd(order, x, far))
 
 
-def bessel_i(order: int, x: Value) -> Value:
-    return scaled_bessel_i(order, x) * exp(absolute(x))
-
-
 def bessel_k(order: int, x: Value, scaled: bool = False) -> Value:
     smooth, i = _fitted(_near_k, order, x * x, 4), _fitted(_series, order, x * x, 4)
     near = smooth / x + log(x) * i * x if order else smooth - log(x) * i

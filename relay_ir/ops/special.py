@@ -63,7 +63,7 @@ def zeta(s: Value, q: Value) -> Value:
     negative = (_zeta_of_positive(s, 1 - fraction) - _zeta_of_positive(s, 1 - q)) * (1 - 2 * fmod(s, 2))
     result = _zeta_of_positive(s, (q > 0).where(q, fraction)) + (q > 0).where(0, negative)
     result = (q <= 0).where(q.eq(floor(q)).where(math.inf, s.eq(floor(s)).where(result, math.nan)), result)
-    return s.eq(1).where(math.inf, (s < 1).where(math.nan, result))
+    return s.eq(1).where(math.inf, ((s < 1) | q.eq(math.inf)).where(math.nan, result))
 
 
 def erfcx(x: Value) -> Value:
@@ -103,18 +103,25 @@ def ndtri(p: Value) -> Value:
     return (p < 0.5).where(-z, z)
 
 
+def _beyond_linear(t: Value) -> Value:
+    """exp(t) - 1 - t."""
+    return (absolute(t) < 1e-3).where(polynomial(t, [0, 0, 1 / 2, 1 / 6, 1 / 24, 1 / 120]), expm1(t) - t)
+
+
 def incomplete_gamma(a: Value, x: Value, upper: bool) -> Value:
-    """The regularised function. The smaller tail is an integral in log(t), where the trapezoidal rule converges fast."""
+    """Regularised. The smaller tail is an integral in log(t), where the trapezoidal rule converges fast."""
     spacing = 0.15
     nodes = constant(np.exp(np.arange(-32, 4.5, spacing)))
     below = (x < a) | (x < 1)
     scale = (below & (a < 1)).where(1 / a, 1 / (absolute(a - x) + sqrt(x)))
     t = unsqueeze(scale, scale.rank) * nodes
     signed = unsqueeze(below, below.rank).where(-t, t)
-    integrand = exp(unsqueeze(a, a.rank) * signed - unsqueeze(x, x.rank) * expm1(signed)) * t
+    integrand = exp(unsqueeze(a - x, scale.rank) * signed - unsqueeze(x, x.rank) * _beyond_linear(signed)) * t
     integral = squeeze(fold("add", integrand, [t.rank - 1]), [t.rank - 1]) * spacing
-    tail = exp(a * log(x) - x - lgamma(a)) * integral
+    # For a large `a` the terms of the logarithm nearly cancel, so Stirling's series cancels them by hand.
+    stirling = log(a / (2 * math.pi)) / 2 - 1 / (12 * a) - a * _beyond_linear(log1p((x - a) / a))
+    tail = exp((a > 1e4).where(stirling, a * log(x) - x - lgamma(a))) * integral
     result = below.eq(upper).where(1 - tail, tail)
     none, everything = x.eq(0) | a.eq(math.inf), a.eq(0) | x.eq(math.inf)
     result = none.where(float(upper), everything.where(float(not upper), result))
-    return ((a >= 0) & (x >= 0) & ~(none & everything)).where(result, math.nan)
+    return ((a < 0) | (x < 0) | (none & everything) | (a.eq(0) & x.ne(x))).where(math.nan, result)

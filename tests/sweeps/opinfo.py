@@ -16,8 +16,9 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from torch.export import Dim
 from torch.testing._internal import common_methods_invocations as database
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import tcc
 from tests.frontend.agreement import Interpreted, sharing
@@ -26,6 +27,7 @@ ENTRIES = {".".join(filter(None, (op.name, op.variant_test_name))): op for op in
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 # Among equal values, these may give the position of any.
 ANY_OF_EQUALS = ("topk", "kthvalue", "median", "nanmedian", "mode")
+_LARGEST_EXTREME = 10_000
 
 
 @dataclass
@@ -49,6 +51,9 @@ class Sample:
         given = iter(tensors)
         leaves = [next(given) if torch.is_tensor(leaf) else leaf for leaf in self.leaves]
         first, args, kwargs = tree_unflatten(leaves, self.structure)
+        if self.op.name in ("sort", "argsort"):
+            # Only a stable sort fixes the order of equal values.
+            args, kwargs = (), dict(zip(("dim", "descending"), args, strict=False)) | kwargs | {"stable": True}
         return self.op(first, *args, **kwargs)
 
     def fresh(self):
@@ -61,18 +66,50 @@ class Sample:
                 tensor.untyped_storage().fill_(0)
         return tensors
 
+    def resized(self, resize):
+        def one(x):
+            for axis, size in enumerate(x.shape):
+                x = x.index_select(axis, torch.arange(resize(size)) % size) if size > 1 else x
+            return x
+
+        other = copy.copy(self)
+        other.tensors = [one(x) for x in self.tensors]
+        return other
+
     def __str__(self):
-        leaves = tree_map_only(torch.Tensor, lambda x: f"{x.dtype}{list(x.shape)}", self.leaves)
+        described = (f"{x.dtype}{list(x.shape)}" for x in self.tensors)
+        leaves = [next(described) if torch.is_tensor(leaf) else leaf for leaf in self.leaves]
         return str(tree_unflatten(leaves, self.structure))
 
 
-def fixed_samples(op, dtype, limit):
+class Gradient(Sample):
+    """The call's backward pass, from a gradient that is different at every element."""
+
+    def __call__(self, tensors):
+        with torch.enable_grad():
+            tensors = [
+                x.detach().requires_grad_() if wanted else x for x, wanted in zip(tensors, self.wanted, strict=True)
+            ]
+            results = [y for y in tree_leaves(super().__call__(tensors)) if torch.is_tensor(y) and y.requires_grad]
+            seeds = [torch.arange(y.numel()).cos().to(y.dtype).view(y.shape) for y in results]
+            sources = [x for x in tensors if x.requires_grad]
+            return [x.clone() for x in torch.autograd.grad(results, sources, seeds, materialize_grads=True)]
+
+    @property
+    def wanted(self):
+        return [leaf.requires_grad for leaf in self.leaves if torch.is_tensor(leaf)]
+
+
+def fixed_samples(op, dtype, limit, kind):
     """Up to `limit` of the samples that eager can run and that draw no random numbers. None if most draw some."""
     torch.manual_seed(0)
-    everything = list(op.sample_inputs("cpu", dtype))
+    generate = op.reference_inputs if kind == "extremes" else op.sample_inputs
+    everything = list(generate("cpu", dtype, requires_grad=kind == "gradients"))
+    everything = [each for each in everything if kind != "extremes" or _size(each) <= _LARGEST_EXTREME]
+    make = Gradient if kind == "gradients" else Sample
     count = min(limit, len(everything))
     kept, random = [], 0
-    for sample in (Sample(op, everything[n * len(everything) // count]) for n in range(count)):
+    for sample in (make(op, everything[n * len(everything) // count]) for n in range(count)):
         state = torch.get_rng_state()
         with contextlib.suppress(RuntimeError, TypeError, AssertionError):
             sample(sample.fresh())
@@ -83,12 +120,17 @@ def fixed_samples(op, dtype, limit):
     return kept if random <= len(kept) else []
 
 
-def compile_samples(samples, target):
+def _size(sample):
+    return sum(leaf.numel() for leaf in tree_leaves((sample.input, sample.args)) if torch.is_tensor(leaf))
+
+
+def compile_samples(samples, target, dynamic_shapes=None):
     def model(*groups):
         return [sample(tensors) for sample, tensors in zip(samples, groups, strict=True)]
 
     examples = tuple(sample.other_values() for sample in samples)
-    return Interpreted(model, examples) if target == "interpreter" else tcc.compile(model, examples, target=target)
+    make = Interpreted if target == "interpreter" else functools.partial(tcc.compile, target=target)
+    return make(model, examples, dynamic_shapes=dynamic_shapes)
 
 
 def distance(got, wanted):
@@ -129,7 +171,7 @@ def assert_matches(sample, result, used):
 
     assert len(actual) == len(expected), f"{len(actual)} results, not {len(expected)}"
     assert sharing(actual) == sharing(expected), "the results share storage differently"
-    if sample.op.name in ANY_OF_EQUALS and not torch.is_tensor(result):
+    if sample.op.name in ANY_OF_EQUALS and type(sample) is Sample and not torch.is_tensor(result):
         positions, x = actual.pop(1), sample.tensors[0]
         assert positions.shape == expected.pop(1).shape
         if x.dim() and x.numel():
@@ -146,19 +188,21 @@ def _picks(x, dim, positions, values):
     return False
 
 
-def check_entry(name, dtype=torch.float32, target="c", limit=20):
+def check_entry(name, dtype=torch.float32, target="c", limit=20, kind="samples"):
     op = ENTRIES[name]
     if dtype not in op.supported_dtypes("cpu") or op.has_nondeterministic_output or "empty" in name:
+        return Outcome(name, "skipped")
+    if kind == "gradients" and not op.supports_autograd:
         return Outcome(name, "skipped")
     # The database seeds random operators, which would pass them off as having a fixed answer.
     unseeded = mock.patch.object(database, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs))
     with unseeded, warnings.catch_warnings(), torch.no_grad(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore")
-        samples = fixed_samples(op, dtype, limit)
+        samples = fixed_samples(op, dtype, limit, kind)
         if not samples:
             return Outcome(name, "skipped")
         try:
-            return _check_samples(name, samples, target)
+            return (_check_other_sizes if kind == "sizes" else _check_samples)(name, samples, target)
         except Exception as error:
             return Outcome(name, "fails", 0, f"{type(error).__name__}: {error}")
 
@@ -178,6 +222,33 @@ def _check_samples(name, samples, target):
         except AssertionError as error:
             return Outcome(name, "wrong", 0, f"{sample}: {' '.join(str(error).split())}")
     return Outcome(name, "refused" if refusal else "passes", len(samples), refusal)
+
+
+def _check_other_sizes(name, samples, target):
+    """Compiles each sample with every size left open, and calls it at others. It may refuse them, but not be wrong."""
+    checked, refusal = 0, ""
+    for sample in (sample for sample in samples if _is_accepted(sample)):
+        shapes = [[[Dim.AUTO if size > 1 else None for size in x.shape] for x in sample.tensors]]
+        try:
+            compiled = compile_samples([sample], target, shapes)
+        except tcc.UnsupportedOpError as error:
+            refusal = ", ".join(error.missing)
+            continue
+        for resize in (lambda size: size + 1, lambda size: 2 * size, lambda size: size - 1, lambda size: 1):
+            other = sample.resized(resize)
+            try:
+                other(other.fresh())
+            except Exception:
+                continue
+            try:
+                (result,) = compiled(used := other.fresh())
+                assert_matches(other, result, used)
+                checked += 1
+            except tcc.TccError as error:
+                refusal = f"{other}: {error}"
+            except AssertionError as error:
+                return Outcome(name, "wrong", 0, f"{sample} as {other}: {' '.join(str(error).split())}")
+    return Outcome(name, "refused" if refusal and not checked else "passes", checked, refusal)
 
 
 def _is_accepted(sample):
@@ -222,20 +293,33 @@ def main():
     parser.add_argument("--target", default="c", help="a target of tcc, or 'interpreter'")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--samples", type=int, default=20)
+    parser.add_argument(
+        "--kind",
+        choices=["samples", "extremes", "gradients", "sizes"],
+        default="samples",
+        help="the ordinary samples, those with infinities, NaNs and odd strides, backward passes, or dynamic sizes",
+    )
     parser.add_argument("--table", type=Path, help="the Markdown page to write the results into")
     parser.add_argument("--journal", type=Path, help="a file of outcomes, from which an interrupted sweep resumes")
     arguments = parser.parse_args()
     lines = arguments.journal.read_text().splitlines() if arguments.journal and arguments.journal.exists() else []
     known = {outcome.name: outcome for outcome in (Outcome(**json.loads(line)) for line in lines)}
-    outcomes = []
-    for name in arguments.names or sorted(ENTRIES):
-        outcome = known.get(name) or check_entry(
-            name, getattr(torch, arguments.dtype), arguments.target, arguments.samples
-        )
-        outcomes.append(outcome)
-        if arguments.journal and name not in known:
+
+    def note(outcome):
+        if arguments.journal:
             with arguments.journal.open("a") as journal:
                 print(json.dumps(asdict(outcome)), file=journal)
+
+    outcomes = []
+    for name in arguments.names or sorted(ENTRIES):
+        if name not in known:
+            note(Outcome(name, "fails", 0, "the process died"))
+        outcome = known.get(name) or check_entry(
+            name, getattr(torch, arguments.dtype), arguments.target, arguments.samples, arguments.kind
+        )
+        outcomes.append(outcome)
+        if name not in known:
+            note(outcome)
         if outcome.status not in ("passes", "skipped"):
             print(f"{outcome.status} {name}: {' '.join(outcome.detail.split())[:400]}", flush=True)
     print(summary(outcomes))

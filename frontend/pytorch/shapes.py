@@ -1,0 +1,19 @@
+"""Result types for the operators whose own rule in PyTorch would unroll a loop or fix a dynamic size."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+
+def _recurrent(x: Tensor, initial: Any, *options: Any) -> tuple[Tensor, ...]:
+    *_, bidirectional, batch_first = options
+    states = [initial] if isinstance(initial, Tensor) else initial
+    steps, batch = (x.shape[1], x.shape[0]) if batch_first else x.shape[:2]
+    rows = x.new_empty(steps, batch, states[0].shape[2] * (1 + bidirectional))
+    return rows.transpose(0, 1) if batch_first else rows, *(state.new_empty(state.shape) for state in states)
+
+
+SHAPES: dict[str, Callable[..., Any]] = dict.fromkeys(
+    ("rnn_tanh.input", "rnn_relu.input", "gru.input", "lstm.input"), _recurrent
+)
