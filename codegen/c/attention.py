@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from tcc.codegen.access import Access, Write
-from tcc.codegen.c.builder import CpuBuilder
+from tcc.codegen.c.builder import CpuBuilder, narrow_exp
 from tcc.codegen.c.tiles import Strips, multiply, point_at_rows, tile_of
 from tcc.codegen.loops import Address
 from tcc.relay_ir.ops.linear import Attention, wide
@@ -43,12 +43,12 @@ def schedule_attention(b: CpuBuilder, access: Access, op: Attention) -> None:
             top, total = b.variable(scalar(-math.inf, dtype), j), b.variable(scalar(0, dtype), j)
             with b.loop(keys, "key") as s:
                 logit = b.let(op.logit(scores[s * width + j], (*head, first + j, s), *bias))
-                b.store(scores, s * width + j, logit)
+                b.store(scores, s * width + j, logit, all_lanes=True)
                 b.assign(top, Term.apply("max", top, logit))
             shift = b.let(top.eq(-math.inf).where(0, top) if op.empty_is_zero else top)
             with b.loop(keys, "key") as s:
-                weight = b.let(Term.apply("exp", scores[s * width + j] - shift))
-                b.store(scores, s * width + j, weight)
+                weight = b.let(narrow_exp(scores[s * width + j] - shift))
+                b.store(scores, s * width + j, weight, all_lanes=True)
                 b.assign(total, total + weight)
             b.store(scales, j, total.eq(0).where(0, 1 / total))
 

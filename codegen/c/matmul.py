@@ -14,10 +14,11 @@ from tcc.relay_ir.indexing import Index, broadcast_index
 from tcc.relay_ir.ops.linear import Anchor, wide
 from tcc.relay_ir.ops.movement import Copy, pad
 from tcc.relay_ir.ops.views import reshape, transpose
-from tcc.relay_ir.symbolic import Dim, ceil_div, minimum, product, typical
+from tcc.relay_ir.symbolic import Dim, ceil_div, maximum, minimum, product, typical
 from tcc.relay_ir.terms import Term, nonnegative, reduce
 
 _ENOUGH_TASKS = 12
+_ENOUGH_ROWS = 160
 _DYNAMIC_ROWS = 96  # what a tile is chosen for, at the least, when the number of rows is not known
 
 
@@ -30,6 +31,7 @@ class PackedMatmul(Anchor):
 
     tile: Tile
     columns: Dim
+    per_block: int  # panels
     interleaved: bool = False
     title: str = "matmul"
 
@@ -52,6 +54,9 @@ class PackedMatmul(Anchor):
     def products(self, a: TensorType, panels: TensorType) -> Dim:
         return product(a.shape) * self.columns
 
+    def fuses_operand(self, number: int) -> bool:
+        return number == 0 and typical(self.columns) <= self.per_block * self.tile.columns
+
     def order(self, rank: int) -> tuple[int, ...]:
         return (1, 0, 2) if self.interleaved else tuple(range(rank))
 
@@ -66,30 +71,38 @@ def pack(b: Value, columns: int) -> Value:
 def packed_matmul(cpu: Cpu, a: Value, b: Value, is_conv: bool = False) -> Value:
     rows = a.shape[-2] if isinstance(a.shape[-2], int) else max(typical(a.shape[-2]), _DYNAMIC_ROWS)
     tile = choose_tile(cpu, rows, typical(b.shape[-1]), a.dtype.widened, b.dtype)
-    op = PackedMatmul(tile, b.shape[-1], is_conv and a.shape[0] != 1, "conv" if is_conv else "matmul")
+    per_block = _panels_per_block(
+        cpu, tile, *(max(1, typical(n)) for n in (product(a.shape[:-2]), *a.shape[-2:], b.shape[-1]))
+    )
+    op = PackedMatmul(tile, b.shape[-1], per_block, is_conv and a.shape[0] != 1, "conv" if is_conv else "matmul")
     return op(a, pack(b, tile.columns))
+
+
+def _panels_per_block(cpu: Cpu, tile: Tile, batch: int, rows: int, depth: int, columns: int) -> int:
+    """A block fits in L2 beside the next one, its sums fit in L1, and it leaves enough tasks that are worth sharing."""
+    panels, column_bytes = -(-columns // tile.columns), tile.columns * tile.panel_dtype.size
+    fitting = min(cpu.l2_bytes // 3 // (depth * column_bytes), cpu.l1_bytes // 4 // (tile.rows * column_bytes))
+    shared = panels * batch * -(-rows // tile.rows) // _ENOUGH_TASKS
+    most = max(1, min(fitting, max(shared, int(GRAIN // (depth * tile.cycles(min(tile.rows, rows)))))))
+    return -(-panels // -(-panels // most))
 
 
 def schedule_matmul(b: CpuBuilder, access: Access, op: PackedMatmul) -> None:
     """A task is one strip of rows times one block of panels. A block stays in L2 while strips pass over it."""
     a, panels = access.operands()
     tile, (*batch, height, depth), panel_count = op.tile, a.shape, panels.shape[-3]
-    strips = Strips(height, tile.rows)
+    strips, per_block = Strips(height, tile.rows), op.per_block
     panel_bytes = max(1, typical(depth)) * tile.columns * tile.panel_dtype.size
     panel_cycles = max(1, typical(depth)) * tile.cycles(min(tile.rows, typical(height)))
 
-    most = min(b.cpu.l2_bytes // 3 // panel_bytes, b.cpu.l1_bytes // 4 // (tile.rows * tile.columns * tile.dtype.size))
-    shared = typical(panel_count * strips.count * product(batch)) // _ENOUGH_TASKS
-    most = max(1, min(most, max(shared, int(GRAIN // panel_cycles))))
-    per_block = -(-typical(panel_count) // -(-typical(panel_count) // most))
     blocks, width = ceil_div(panel_count, per_block), per_block * tile.columns
 
-    # With more activations than weights, threads divide the rows, in bands that stay in L2 while blocks pass over them.
-    band: Dim = strips.count
-    if blocks != 1 and (not isinstance(height, int) or height > typical(op.columns)):
-        most_strips = max(16, b.cpu.l2_bytes // 4 // (tile.rows * max(1, typical(depth)) * tile.dtype.size))
-        band = ceil_div(strips.count, ceil_div(strips.count, most_strips))
-    bands = 1 if band == strips.count else ceil_div(strips.count, band)
+    # Given enough rows, threads divide them and not the weights, so that the next layer finds them in the same core.
+    # They go in an even number of bands, each of which stays in L2 while the blocks pass over it.
+    enough = min(_ENOUGH_ROWS, typical(op.columns)) // tile.rows + 1
+    pair = 2 * max(16, b.cpu.l2_bytes // 4 // (tile.rows * max(1, typical(depth)) * tile.dtype.size))
+    bands = 1 if blocks == 1 else maximum(1, 2 * ((strips.count + pair - enough) // pair))
+    band = ceil_div(strips.count, bands)
 
     sums = b.scratch("sums", tile.dtype, tile.rows * width)
     grouped_last = op.interleaved and blocks == 1 and typical(batch[0]) * panel_bytes * per_block < b.cpu.l2_bytes // 2
