@@ -97,7 +97,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Reserve:
+class Declare:
     """Declares a local array. It stays in registers if every index into it is a constant once loops are unrolled."""
 
     buffer: Buffer
@@ -136,7 +136,7 @@ class Call:
     args: tuple[Atom | Address | Dim, ...]
 
 
-Statement = Let | Assign | Point | Reserve | Store | For | If | Call
+Statement = Let | Assign | Point | Declare | Store | For | If | Call
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from tcc.codegen.loops import (
     Assign,
     Buffer,
     Call,
+    Declare,
     For,
     If,
     Let,
     Literal,
     Point,
     Register,
-    Reserve,
     Statement,
     Store,
 )
@@ -92,7 +92,7 @@ class Printer:
             case Point(buffer, to):
                 source = f"({self.text(to)})" if isinstance(to, Address) else f"(intptr_t){self.text(to)}"
                 return f"{self.parameter(buffer)} = ({self.pointer_type(buffer)}){source}"
-            case Reserve(buffer, count):
+            case Declare(buffer, count):
                 return f"{self.type(buffer.dtype)} {buffer.name}[{count}]"
             case Store(address, value, _):
                 return f"{self.element(address)} = {self.text(value)}"

@@ -30,6 +30,7 @@ def compile(
     precision: str | None = None,
     threads: int | None = None,
     cpu: str | None = None,
+    arch: str | None = None,
     winograd: bool = True,
     progress: Progress | None = None,
 ) -> Module:
@@ -37,16 +38,24 @@ def compile(
 
     `example_inputs` is a tensor, a tuple or a dict of keyword arguments, needed where the model records no shapes.
     `dynamic_shapes` is as in `torch.export`. `cpu` is the kind of machine to build for, by default this one.
+    `arch` is the GPUs to build for, as in "sm_80,sm_90"; by default this machine's, or else those two.
     Without `winograd`, 3×3 convolutions are slower, but a NaN or infinity spreads no further than in PyTorch.
     `progress` is called with the name of each step as it starts.
     """
-    _check_options(target, precision, threads, cpu)
+    _check_options(target or (arch and "cuda"), precision, threads, cpu, arch)
     if progress:
         progress("capturing the model")
     program, device = (_capture_onnx if is_onnx(model) else _capture_pytorch)(model, example_inputs, dynamic_shapes)
-    target = target or ("cuda" if device == "cuda" else "c")
+    target = target or ("cuda" if device == "cuda" or arch else "c")
     return compile_program(
-        program, target=target, precision=precision, threads=threads, cpu=cpu, winograd=winograd, progress=progress
+        program,
+        target=target,
+        precision=precision,
+        threads=threads,
+        cpu=cpu,
+        arch=arch,
+        winograd=winograd,
+        progress=progress,
     )
 
 
@@ -57,13 +66,14 @@ def compile_program(
     precision: str | None = None,
     threads: int | None = None,
     cpu: str | None = None,
+    arch: str | None = None,
     winograd: bool = True,
     progress: Progress | None = None,
 ) -> Module:
     """Compile what a front end has made."""
     from tcc.relay_ir.passes import optimize
 
-    chosen, machine = _check_options(target, precision, threads, cpu)
+    chosen, machine = _check_options(target, precision, threads, cpu, arch)
     step = progress or (lambda name: None)
     step("optimising")
     program = optimize(program)
@@ -79,6 +89,7 @@ def build_module(program: Program, artifact: Artifact, target: Target, cpu: Cpu,
     manifest = {
         "target": target.name,
         "cpu": {"name": cpu.name, "features": sorted(cpu.features), "flags": list(cpu.flags)},
+        "arch": target.arch,
         "library": library_name(code),
         "source": target.source_name,
         **describe(program, artifact),
@@ -99,15 +110,19 @@ def runnable_targets() -> list[str]:
     return [name for name, target in TARGETS.items() if target.can_run()]
 
 
-def _check_options(target: str | None, precision: str | None, threads: Any, cpu: str | None) -> tuple[Target, Cpu]:
+def _check_options(
+    target: str | None, precision: str | None, threads: Any, cpu: str | None, arch: str | None
+) -> tuple[Target, Cpu]:
     if precision is not None:
         raise TccError(
             f"this version of tcc has no precision {precision!r}.\nLeave it out: the model's own types are kept."
         )
     check_threads(threads)
-    chosen = find_target(target or "c")
+    chosen = find_target(target or "c", arch)
     chosen.check_tools()
-    return chosen, find_cpu(cpu)
+    machine = find_cpu(cpu)
+    # Where kernels run on a GPU, the host's code needs no particular CPU.
+    return chosen, replace(machine, features=frozenset(), flags=()) if chosen.name == "cuda" else machine
 
 
 def _capture_onnx(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[Program, str]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tcc.calls.cuda import GpuRunner
 from tcc.calls.dims import evaluate_all, show
 from tcc.calls.library import Context, Library
 from tcc.calls.runner import Runner
@@ -38,7 +39,8 @@ class Module:
         """`library` is None for a module that was built for another machine."""
         self.bundle, self._manifest, self._library, self._threads = bundle, bundle.manifest, library, threads
         self._arguments, self._arrange = Arguments(bundle.manifest), builder(bundle.manifest["returns"])
-        self._runner = Runner(bundle.manifest, Context(library, bundle.weights, threads)) if library else None
+        runner = GpuRunner if self.target == "cuda" else Runner
+        self._runner = runner(bundle.manifest, Context(library, bundle.weights, threads)) if library else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_plain = not kwargs and len(args) == self._arguments.plain_count
@@ -48,6 +50,10 @@ class Module:
     def run(self, *tensors: Any, out: Sequence[Any] | None = None) -> list[Any]:
         """Call with one tensor for each of `inputs`, and get one for each of `outputs`, written into `out` if given."""
         return self._runnable().run(tensors, out)
+
+    def accepts(self, *tensors: Any) -> bool:
+        """Whether `run` would take these tensors: their dtypes, their sizes and the conditions on them."""
+        return self._runnable().accepts(tensors)
 
     def profile(self, *tensors: Any, calls: int = 20) -> list[KernelTime]:
         """The median time of each of `kernels` over calls of `run`. They use a context of their own."""
@@ -67,6 +73,10 @@ class Module:
     def reset(self) -> None:
         """Give the state that the model updates its first value again."""
         self._runnable().context.reset()
+
+    def synchronize(self) -> None:
+        """Wait for the calls on CUDA tensors so far, and raise if one of them met an index that is out of range."""
+        self._runnable().synchronize()
 
     def save(self, path: StrPath) -> None:
         """Write a folder that `tcc.load` reads. It holds the first value of the state, not the present one."""
@@ -113,6 +123,11 @@ class Module:
     @property
     def cpu(self) -> str:
         return self._manifest["cpu"]["name"]
+
+    @property
+    def arch(self) -> str | None:
+        """The GPUs that a CUDA module was built for."""
+        return self._manifest.get("arch")
 
     @property
     def source(self) -> str:

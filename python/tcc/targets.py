@@ -1,13 +1,17 @@
 """The targets that tcc builds for. Each turns an optimised program into source and a library with tcc.h's functions."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+from tcc import cuda_targets
 from tcc.cache import cached
 from tcc.codegen.artifact import Artifact
 from tcc.codegen.c import toolchain
 from tcc.codegen.c.cpu import Cpu
+from tcc.codegen.cuda import toolchain as cuda_toolchain
+from tcc.codegen.cuda.gpu import find_gpu
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.program import Program
 
@@ -18,10 +22,12 @@ class Target:
     source_name: str
     check_tools: Callable[[], object]
     """Raises if a tool is missing, before any time is spent on the model."""
-    generate: Callable[[Program, Cpu], Artifact]
-    build: Callable[[Artifact, Cpu], Path]
+    generate: Callable[..., Artifact]
+    build: Callable[..., Path]
+    """These take a program or an artifact, and the CPU. `find_target` gives those of CUDA their GPU first."""
     runtime_files: Callable[[], dict[str, bytes]]
     can_run: Callable[[], bool] = lambda: True
+    arch: str | None = None
 
 
 def _generate_c(program: Program, cpu: Cpu) -> Artifact:
@@ -34,11 +40,25 @@ def _build_c(artifact: Artifact, cpu: Cpu) -> Path:
     return toolchain.build_library(artifact.source, artifact.parts, cpu, cached)
 
 
-TARGETS = {"c": Target("c", "model.c", toolchain.find_compiler, _generate_c, _build_c, toolchain.runtime_files)}
+TARGETS = {
+    "c": Target("c", "model.c", toolchain.find_compiler, _generate_c, _build_c, toolchain.runtime_files),
+    **{
+        name: Target(name, "model.cu", find, cuda_targets.generate, build, cuda_toolchain.runtime_files, can_run)
+        for name, find, build, can_run in (
+            ("cuda", cuda_toolchain.find_nvcc, cuda_targets.build_for_gpu, cuda_targets.gpu_can_run),
+            ("cuda-sim", cuda_toolchain.find_cxx, cuda_targets.build_for_simulator, lambda: False),
+        )
+    },
+}
 _ALIASES = {"cpu": "c", "llvm": "c"}
 
 
-def find_target(name: str) -> Target:
+def find_target(name: str, arch: str | None = None) -> Target:
     if (target := TARGETS.get(_ALIASES.get(name, name))) is None:
         raise TccError(f"this version of tcc has no target {name!r}.\nChoose one of: {', '.join(TARGETS)}.")
-    return target
+    if target.name == "c":
+        if arch is not None:
+            raise TccError("arch names GPUs, but the target is 'c'.\nChoose the target 'cuda', or leave arch out.")
+        return target
+    gpu = find_gpu(arch)
+    return replace(target, generate=partial(target.generate, gpu), build=partial(target.build, gpu), arch=gpu.name)

@@ -10,11 +10,11 @@ from tcc.relay_ir.errors import TccError
 _ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth")
 
 
-def check_inputs(manifest: dict[str, Any], layouts: Sequence[Layout]) -> dict[str, int]:
+def check_inputs(manifest: dict[str, Any], layouts: Sequence[Layout], device: str = "cpu") -> dict[str, int]:
     """The value of each dynamic size, in the manifest's order."""
     specs = manifest["inputs"]
     for spec, layout in zip(specs, layouts, strict=True):
-        _check_type(spec, layout)
+        _check_type(spec, layout, device)
     sizes: dict[str, int] = {}
     for size in manifest["sizes"]:
         extent = layouts[size["input"]].shape[size["axis"]]
@@ -47,8 +47,8 @@ def check_inputs(manifest: dict[str, Any], layouts: Sequence[Layout]) -> dict[st
     return sizes
 
 
-def _check_type(spec: dict[str, Any], layout: Layout) -> None:
-    if layout.device != "cpu":
+def _check_type(spec: dict[str, Any], layout: Layout, device: str) -> None:
+    if layout.device != device:
         raise TccError(
             f"input '{spec['name']}' is on the device {layout.device}, but this module was compiled for the CPU.\n"
             "Move it with .cpu()."

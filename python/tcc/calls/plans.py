@@ -43,7 +43,7 @@ class Plan:
 def make_plan(manifest: dict[str, Any], kind: Kind, tensors: Sequence[Any], data_sizes: Sequence[int] = ()) -> Plan:
     """Sizes that depend on data count as zero until they are given."""
     layouts = [kind.layout(tensor) for tensor in tensors]
-    sizes = check_inputs(manifest, layouts)
+    sizes = check_inputs(manifest, layouts, kind.device)
     sizes.update(zip(manifest["data_sizes"], data_sizes or [0] * len(manifest["data_sizes"]), strict=True))
     wanted = [_layout(spec, sizes) for spec in manifest["inputs"]]
     copies = {}

@@ -55,13 +55,33 @@ class Runner:
             kind.note_write(destination)
         return list(out)
 
+    def synchronize(self) -> None:
+        """A call on the CPU has finished when it returns."""
+
+    def _kind_of(self, tensors: Sequence[Any], names: Sequence[str]) -> tuple[Kind, list[Any]]:
+        return common_kind(tensors, names)
+
+    def _seed(self) -> tuple[Any, int]:
+        """A fresh one, and its address."""
+        return (seed := draw_seed()), array_address(seed)
+
+    def _fetch(self, kind: Kind, tensor: Any, address: int) -> None:
+        ctypes.memmove(kind.address(tensor), address, tensor.nbytes)
+
+    def accepts(self, tensors: Sequence[Any]) -> bool:
+        try:
+            make_plan(self._manifest, *self._adopt(tensors))
+        except TccError:
+            return False
+        return True
+
     def _adopt(self, tensors: Sequence[Any]) -> tuple[Kind, Sequence[Any]]:
         if len(tensors) != (count := len(self._names)):
             raise TccError(
                 f"this module takes {count} tensor{'s' * (count != 1)} ({', '.join(self._names)}), "
                 f"but was given {len(tensors)}.\nPass one for each of its inputs, in order."
             )
-        kind, adopted = common_kind(tensors, self._names)
+        kind, adopted = self._kind_of(tensors, self._names)
         if tensors and all(a is b for a, b in zip(tensors, adopted, strict=True)):
             self._kinds[tuple(map(type, tensors))] = kind
         return kind, adopted
@@ -83,8 +103,8 @@ class Runner:
                         f"the model writes to input '{self._names[index]}', which shares memory with "
                         f"'{self._names[other]}'.\nPass a copy of one of them."
                     )
-        seeds = [draw_seed()] if self._manifest["seeded"] else []
-        sources = self._pack_inputs(*map(kind.address, inputs), *map(array_address, seeds))
+        seeds = [self._seed()] if self._manifest["seeded"] else []
+        sources = self._pack_inputs(*map(kind.address, inputs), *(address for _, address in seeds))
         context = self.context
         if self._manifest["data_sizes"]:
             plan = self._run_finding_sizes(kind, plan, tensors, sources, buffers)
@@ -108,7 +128,7 @@ class Runner:
             for index, buffer in enumerate(found.buffers):
                 if buffer != plan.buffers[index] or outputs[index] != kind.address(buffers[index]):
                     buffers[index] = filled = kind.empty(*buffer)
-                    ctypes.memmove(kind.address(filled), outputs[index], filled.nbytes)
+                    self._fetch(kind, filled, outputs[index])
         return found
 
     def _borrow(self, kind: Kind, plan: Plan, tensors: Sequence[Any], out: Sequence[Any]) -> list[Any]:
@@ -116,15 +136,15 @@ class Runner:
         specs = self._manifest["results"]
         if self._manifest["data_sizes"]:
             raise TccError("the sizes of this module's results depend on data.\nCall it without `out`.")
-        if len(out) != len(specs) or (out and common_kind(out, [spec["name"] for spec in specs])[0] is not kind):
+        if len(out) != len(specs) or (out and self._kind_of(out, [spec["name"] for spec in specs])[0] is not kind):
             raise TccError(f"`out` does not fit the results.\nPass a list of {len(specs)}, of the inputs' kind.")
         borrowed = {}
         for index, (spec, tensor) in enumerate(zip(specs, out, strict=True)):
             given, shape = kind.layout(tensor), plan.result_shapes[index]
-            if (given.dtype, given.shape, given.device, given.is_writable) != (spec["dtype"], shape, "cpu", True):
+            if (given.dtype, given.shape, given.device, given.is_writable) != (spec["dtype"], shape, kind.device, True):
                 raise TccError(
                     f"result '{spec['name']}' is {spec['dtype']} {shape}, but `out` has {given.dtype} {given.shape}.\n"
-                    "Pass a writable tensor of that type on the CPU."
+                    "Pass a writable tensor of that type, on the inputs' device."
                 )
             if any(_overlap(kind, tensor, other) for other in (*tensors, *out[:index])):
                 raise TccError(f"`out` for result '{spec['name']}' shares memory with another tensor.\nPass its own.")

@@ -25,6 +25,7 @@ class Layout(NamedTuple):
 
 
 class Kind(Protocol):
+    device: str
     address: Callable[[Any], int]
 
     def key(self, tensors: Sequence[Any]) -> Hashable:
@@ -70,6 +71,7 @@ def array_address(array: np.ndarray) -> int:
 
 
 class Numpy:
+    device = "cpu"
     address = staticmethod(array_address)
     dtype = staticmethod(numpy_dtype)
     empty = staticmethod(np.empty)
@@ -98,6 +100,8 @@ class Numpy:
 
 
 class Torch:
+    device = "cpu"
+
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
         self.address = torch.Tensor.data_ptr

@@ -41,8 +41,9 @@ Shapes = Annotated[
     str | None,
     typer.Option("--input-shapes", metavar="SHAPES", help='For example "x:[1,3,224,224] mask:[1,128]:int64".'),
 ]
-Target = Annotated[str | None, typer.Option(help="What to compile a model file for. The default is c.")]
+Target = Annotated[str | None, typer.Option(help="What to compile a model file for: c (default), cuda or cuda-sim.")]
 Cpu = Annotated[str | None, typer.Option(help=f"The machine to build for: native (the default), {', '.join(CPUS)}.")]
+Arch = Annotated[str | None, typer.Option(help="The GPUs to build for, as in sm_80,sm_90. The default is this one.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Threads to run on. The default is one for each core.")]
 
 _TIMING_ROUNDS = 20
@@ -70,6 +71,7 @@ def convert(
     ] = None,
     target: Target = None,
     cpu: Cpu = None,
+    arch: Arch = None,
     input_shapes: Shapes = None,
     winograd: Annotated[bool, typer.Option(help="Faster 3×3 convolutions, in which a NaN spreads further.")] = True,
     standalone: Annotated[
@@ -83,7 +85,7 @@ def convert(
         file = _open_file(model, shapes)
         output = output or model.with_suffix(".tcc")
         check_destination(output)
-        module = file.compile(target=target, cpu=cpu, winograd=winograd, progress=step)
+        module = file.compile(target=target, cpu=cpu, arch=arch, winograd=winograd, progress=step)
         step("saving")
         if standalone:
             from tcc.standalone import save_standalone
@@ -174,6 +176,7 @@ def bench(
     model: ModelOrModule,
     target: Target = None,
     cpu: Cpu = None,
+    arch: Arch = None,
     input_shapes: Shapes = None,
     threads: Threads = None,
     profile: Annotated[bool, typer.Option("--profile", help="Time each kernel, beside this machine's limits.")] = False,
@@ -181,7 +184,7 @@ def bench(
 ) -> None:
     """Time a saved module, or a model file beside eager PyTorch or ONNX Runtime."""
     shapes = _parse(input_shapes)
-    module, file = _open(model, shapes, target=target, cpu=cpu, threads=threads)
+    module, file = _open(model, shapes, target=target, cpu=cpu, arch=arch, threads=threads)
     # Timing runs with no progress display, whose thread would compete with the model.
     if file is None or profile:
         arrays = made_up_inputs(module, shapes)
@@ -216,12 +219,13 @@ def inspect(
     model: ModelOrModule,
     target: Target = None,
     cpu: Cpu = None,
+    arch: Arch = None,
     input_shapes: Shapes = None,
     ir: Annotated[bool, typer.Option("--ir", help="Print only the optimised graph.")] = False,
     source: Annotated[bool, typer.Option("--source", help="Print only the generated source.")] = False,
 ) -> None:
     """Show a module's inputs, outputs, memory and kernels."""
-    module, _ = _open(model, _parse(input_shapes), target=target, cpu=cpu)
+    module, _ = _open(model, _parse(input_shapes), target=target, cpu=cpu, arch=arch)
     if ir or source:
         say("\n".join([module.ir] * ir + [module.source] * source))
     else:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib import metadata
 
 import tcc
-from tcc import cache
+from tcc import cache, cuda_targets
 from tcc.cli.terminal import say
 from tcc.codegen.c.cpu import CPUS, find_cpu, missing_features
 from tcc.codegen.c.toolchain import find_compiler
@@ -64,6 +64,9 @@ _PARTS: dict[str, Callable[[], str]] = {
     "packages": _packages,
     "C compiler": _compiler,
     "CPU": _cpu,
+    "nvcc": cuda_targets.describe_nvcc,
+    "simulator": cuda_targets.describe_cxx,
+    "GPU": cuda_targets.describe_gpus,
     "cache": describe_cache,
     "trial": _trial,
 }

@@ -51,6 +51,11 @@ def save_standalone(
 ) -> None:
     """`expected` is what the original model returns for these arguments."""
     manifest = module.bundle.manifest
+    if module.target != "c":
+        raise TccError(
+            f"a standalone sample is for the target 'c', not '{module.target}'.\n"
+            "Convert the model without --standalone: that folder also holds all the CUDA source."
+        )
     if manifest["seeded"] or manifest["data_sizes"]:
         raise TccError(
             "a standalone sample needs results that are not random, and whose sizes do not depend on data.\n"

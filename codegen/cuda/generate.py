@@ -1,0 +1,137 @@
+"""Generates a module's CUDA source: each distinct kernel, and host code that lists their launches in order."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tcc.codegen.access import Access
+from tcc.codegen.arena import count_slots, pack_arena
+from tcc.codegen.artifact import Artifact
+from tcc.codegen.cuda.attention import FusedAttention, schedule_attention
+from tcc.codegen.cuda.builder import CudaBuilder
+from tcc.codegen.cuda.gpu import Gpu
+from tcc.codegen.cuda.matmul import GpuMatmul, schedule_matmul
+from tcc.codegen.cuda.ordered import LastWriteScatter, MergeSort, schedule_scan, schedule_scatter, schedule_sort
+from tcc.codegen.cuda.pointwise import schedule_pointwise
+from tcc.codegen.cuda.prepare import prepare
+from tcc.codegen.cuda.printer import CudaPrinter
+from tcc.codegen.plan import Allocation, Place, Plan, make_plan
+from tcc.codegen.source import Definition, Source, sizes_in, with_sizes
+from tcc.relay_ir.graph import Input, Value
+from tcc.relay_ir.indexing import dense_strides, position
+from tcc.relay_ir.ops.movement import Scatter
+from tcc.relay_ir.ops.reductions import Scan
+from tcc.relay_ir.passes.fold_constants import fold_constants
+from tcc.relay_ir.passes.simplify import simplify
+from tcc.relay_ir.passes.split_reductions import split_reductions
+from tcc.relay_ir.program import Program
+from tcc.relay_ir.symbolic import Dim, minimum
+
+SCHEDULES: dict[type, Callable[[CudaBuilder, Access, Any], None]] = {
+    GpuMatmul: schedule_matmul,
+    FusedAttention: schedule_attention,
+    Scan: schedule_scan,
+    Scatter: schedule_scatter,
+    LastWriteScatter: schedule_scatter,
+    MergeSort: schedule_sort,
+}
+
+
+def generate(program: Program, gpu: Gpu) -> Artifact:
+    graph = split_reductions(fold_constants(simplify(prepare(program.graph, gpu))))
+    plan = make_plan(replace(program, graph=graph))
+    arena_bytes = pack_arena(plan.steps)
+    source = _Source(program, plan)
+    text = source.text(gpu, arena_bytes)
+    return Artifact(text, 1, tuple(plan.weights), plan.weights_bytes, tuple(source.kernels), arena_bytes, 0)
+
+
+@dataclass
+class _Definition(Definition):
+    parameters: list[str]
+    extras: list[str]  # the arguments that follow the buffers
+    blocks: Dim
+    threads: int
+    shared_bytes: int
+
+    def text(self) -> list[str]:
+        head = f"TCC_KERNEL({self.threads}) {self.name}({', '.join(self.parameters)}) {{"
+        kernel = f"{{(const void *){self.name}, {self.threads}, {self.shared_bytes}}}"
+        return ["", *self.comment(), head, *self.body, "}", f"static const tcc_kernel {self.name}_kernel = {kernel};"]
+
+
+class _Source(Source[_Definition]):
+    def __init__(self, program: Program, plan: Plan) -> None:
+        super().__init__()
+        self.program, self.plan, self.printer = program, plan, CudaPrinter(plan.sizes)
+        graph = program.graph
+        self.inputs = graph.inputs[: len(graph.inputs) - len(program.state)]
+        self.outputs = graph.outputs[: len(graph.outputs) - len(program.updates)]
+
+    def key(self, access: Access) -> Hashable:
+        return access.key(), tuple(_aliased(access))
+
+    def define(self, access: Access, name: str) -> _Definition:
+        b = CudaBuilder()
+        if access.group.anchor and type(access.anchor.op) in SCHEDULES:
+            SCHEDULES[type(access.anchor.op)](b, access, access.anchor.op)
+        else:
+            schedule_pointwise(b, access)
+        body = list(self.printer.block(b.body))
+        words = set(re.findall(r"\w+", "\n".join(body)))
+        body[:0] = [f"    const int {each} = tcc_{each}();" for each in ("block", "thread") if each in words]
+        parameters = [
+            f"{self.printer.pointer_type(buffer)}{'' if is_aliased else '__restrict__ '}{buffer.name}"
+            for buffer, is_aliased in zip(access.buffers.values(), _aliased(access), strict=True)
+        ]
+        extras = {f"int64_t size{n}": f"size{n}" for n in sizes_in(body)}
+        extras |= {"int *flag": "{call->flag, 0}"} if "TCC_FAULT" in words else {}
+        return _Definition(name, body, [*parameters, *extras], [*extras.values()], b.blocks, b.threads, b.shared_bytes)
+
+    def launch(self, number: int, definition: _Definition, access: Access) -> str:
+        buffers = [f"{{{self.memory(x)}, {self.printer.dim(self._bytes(x))}}}" for x in access.arguments]
+        blocks, arguments = self.printer.dim(definition.blocks), ", ".join([*buffers, *definition.extras])
+        return f"tcc_launch(call, {number}, {definition.name}_kernel, {blocks}, {{{arguments}}});"
+
+    def read(self, c_type: str, place: Place) -> str:
+        return f"tcc_read<{c_type}>(call, {self.memory(place.allocation)}, {self.printer.dim(place.offset)})"
+
+    def text(self, gpu: Gpu, arena_bytes: Dim) -> str:
+        plan, run = self.plan, self.run(self.plan, self.program)
+        lines = [f"/* Generated by tcc for {gpu.name}. */", '#include "tcc_kernel.cuh"']
+        lines += [line for definition in self.definitions.values() for line in definition.text()]
+        lines += ["", "static void run(tcc_call *call) {", *run, "}", *self.size_function("arena_bytes", arena_bytes)]
+        spans = [*map(_span, self.inputs), *(y.numel * y.dtype.size for y in self.outputs)]
+        is_written = [n >= len(self.inputs) or n in self.program.updates for n in range(len(spans))]
+        body = [f"    tensors[{n}] = {{{self.printer.dim(x)}, {is_written[n]:d}}};" for n, x in enumerate(spans)]
+        lines += [
+            "",
+            "static void measure(const int64_t *sizes, tcc_tensor *tensors) {",
+            *with_sizes(body, "sizes"),
+            "}",
+        ]
+        numbers = plan.weights_bytes, plan.state_bytes, len(self.inputs), len(self.outputs), count_slots(plan.steps)
+        model = f"run, arena_bytes, measure, {', '.join(map(str, numbers))}"
+        return "\n".join([*lines, "", f"const tcc_model tcc_the_model = {{{model}}};", ""])
+
+    def _bytes(self, allocation: Allocation) -> Dim:
+        if allocation.region == "inputs" and isinstance(allocation.position, int):
+            return _span(self.inputs[allocation.position])
+        return allocation.bytes
+
+
+def _aliased(access: Access) -> Sequence[bool]:
+    """For each buffer, whether the kernel both reads and writes its memory."""
+    reads, writes = ({x.allocation for x in places.values()} for places in (access.launch.reads, access.launch.writes))
+    return [allocation in reads & writes for allocation in access.arguments]
+
+
+def _span(x: Value) -> Dim:
+    """The bytes from an input's first element to its last."""
+    assert isinstance(x.op, Input)
+    if x.op.strides == dense_strides(x.shape):
+        return x.numel * x.dtype.size
+    return (1 + position([size - 1 for size in x.shape], x.op.strides)) * minimum(x.numel, 1) * x.dtype.size

@@ -1,0 +1,25 @@
+/* What a model compiled for CUDA adds to tcc.h. There, `run` takes host memory: it copies in, runs and copies out.
+   A status from TCC_ERROR_CUDA up is that plus a cudaError_t. `error_text` explains these too. */
+#include "tcc.h"
+
+#ifndef TCC_CUDA_H
+#define TCC_CUDA_H
+enum { TCC_ERROR_ALIGNMENT = 999, TCC_ERROR_CUDA = 1000 };
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Like `run`, for memory on a device, aligned to 16 bytes. It queues the work on a cudaStream_t and returns.
+   It waits only to upload the weights, to grow its memory, and to read data that decides what is launched.
+   An index that turns out to be out of range is the status of `synchronize`, or of a later call. */
+TCC_EXPORT int TCC_NAME(run_on_device)(tcc_context *context, int64_t *sizes, void *const *inputs, void **outputs,
+                                       int device, void *stream);
+
+/* Waits for all the work on the context's device. */
+TCC_EXPORT int TCC_NAME(synchronize)(tcc_context *context);
+
+#ifdef __cplusplus
+}
+#endif

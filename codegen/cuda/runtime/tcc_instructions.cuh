@@ -1,0 +1,119 @@
+/* All that kernels use of the GPU itself. The simulator has its own version of this one file. */
+#ifndef TCC_INSTRUCTIONS_CUH
+#define TCC_INSTRUCTIONS_CUH
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#define TCC_KERNEL(threads) static __global__ __launch_bounds__(threads) void
+#define TCC_DEVICE __device__ __forceinline__
+#define TCC_ANYWHERE __host__ __device__ __forceinline__
+#define TCC_UNROLL _Pragma("unroll")
+
+TCC_DEVICE int tcc_block() { return blockIdx.x; }
+TCC_DEVICE int tcc_thread() { return threadIdx.x; }
+TCC_DEVICE void tcc_barrier() { __syncthreads(); }
+TCC_DEVICE void tcc_fail(int *flag, int fault) { *(volatile int *)flag = fault; }
+
+TCC_DEVICE uint8_t *tcc_shared() {
+    extern __shared__ uint4 tcc_shared_memory[];
+    return (uint8_t *)tcc_shared_memory;
+}
+
+TCC_DEVICE uint32_t tcc_exchange(uint32_t x, int mask) { return __shfl_xor_sync(0xffffffffu, x, mask); }
+
+TCC_DEVICE float tcc_from_float16(uint16_t x) {
+    float y;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));
+    return y;
+}
+
+TCC_DEVICE uint16_t tcc_to_float16(float x) {
+    uint16_t y;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
+    return y;
+}
+
+/* One access of a power of two of bytes, up to 16. The memory is aligned to that, and the registers need not be. */
+template <int bytes> struct tcc_word;
+template <> struct tcc_word<2> { typedef uint16_t type; };
+template <> struct tcc_word<4> { typedef uint32_t type; };
+template <> struct tcc_word<8> { typedef uint2 type; };
+template <> struct tcc_word<16> { typedef uint4 type; };
+
+template <int count, class T> TCC_DEVICE void tcc_load_word(T *registers, const T *memory) {
+    const auto word = *(const typename tcc_word<count * sizeof(T)>::type *)memory;
+    memcpy(registers, &word, sizeof word);
+}
+
+template <int count, class T> TCC_DEVICE void tcc_store_word(T *memory, const T *registers) {
+    typename tcc_word<count * sizeof(T)>::type word;
+    memcpy(&word, registers, sizeof word);
+    *(decltype(word) *)memory = word;
+}
+
+TCC_DEVICE void tcc_atomic_add(float *to, float x) { atomicAdd(to, x); }
+TCC_DEVICE void tcc_atomic_add(double *to, double x) { atomicAdd(to, x); }
+TCC_DEVICE void tcc_atomic_add(int32_t *to, int32_t x) { atomicAdd(to, x); }
+TCC_DEVICE void tcc_atomic_add(int64_t *to, int64_t x) { atomicAdd((unsigned long long *)to, (unsigned long long)x); }
+TCC_DEVICE void tcc_atomic_max(int64_t *to, int64_t x) { atomicMax((long long *)to, (long long)x); }
+TCC_DEVICE void tcc_atomic_min(int64_t *to, int64_t x) { atomicMin((long long *)to, (long long)x); }
+
+/* Starts to copy 4, 8 or 16 bytes from `buffer + offset` to shared memory, or zeros if they are not `present`. */
+template <int count, class T> TCC_DEVICE void tcc_copy(T *to, const T *buffer, int64_t offset, bool present) {
+    constexpr int bytes = count * sizeof(T);
+    const T *from = buffer + (present ? offset : 0);
+#if __CUDA_ARCH__ >= 800
+    const uint32_t shared = (uint32_t)__cvta_generic_to_shared(to);
+    const size_t global = __cvta_generic_to_global(from);
+    const int taken = present ? bytes : 0;
+    if constexpr (bytes == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global), "r"(taken) : "memory");
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared), "l"(global), "n"(bytes), "r"(taken)
+                     : "memory");
+#else
+    typedef typename tcc_word<bytes>::type word;
+    *(word *)to = present ? *(const word *)from : word{};
+#endif
+}
+
+/* Closes a group of this thread's copies. */
+TCC_DEVICE void tcc_commit_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+/* Waits for all but the latest groups. */
+template <int latest> TCC_DEVICE void tcc_await_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(latest) : "memory");
+#endif
+}
+
+/* Four 8 x 8 matrices. Lane l points at row l % 8 of matrix l / 8, and gets elements 2 (l % 4) and the next of
+   row l / 4 of each matrix, or of its transpose. */
+template <bool transposed> TCC_DEVICE void tcc_load_matrices(uint32_t *to, const uint16_t *row) {
+    const uint32_t shared = (uint32_t)__cvta_generic_to_shared(row);
+    if constexpr (transposed)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared) : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared) : "memory");
+}
+
+/* Adds 16 x 16 times 16 x 8 to the sums. It needs compute capability 8.0. */
+#define TCC_MMA(name, type)                                                                           \
+    TCC_DEVICE void name(float *sums, const uint32_t *a, const uint32_t *b) {                         \
+        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                   \
+                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \
+                     : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                     \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));             \
+    }
+TCC_MMA(tcc_mma_float16, "f16")
+TCC_MMA(tcc_mma_bfloat16, "bf16")
+
+#endif

@@ -1,0 +1,50 @@
+/* What the simulator's parts know of each other. One launch runs at a time, on the thread that made it. */
+#ifndef SIMULATOR_H
+#define SIMULATOR_H
+
+#include <vector>
+
+#include "tcc_launch.h"
+
+namespace sim {
+
+constexpr int WARP = 32, MOST_THREADS = 1024, MOST_SHARED_BYTES = 48 << 10, MOST_ARGUMENTS = 512;
+constexpr int POISON = 0xff; /* fills memory that nothing has written: NaN as any float, and -1 as an integer */
+
+struct Launch {
+    const void *function;
+    int64_t blocks, threads, shared_bytes;
+    std::vector<tcc_argument> arguments;
+};
+
+/* threads.cpp */
+
+/* Takes the host's addresses. Gives null, or what went wrong. */
+const char *run(Launch launch);
+
+/* Ends the launch, from inside one of its threads. */
+[[noreturn]] void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Waits for the rest of the warp. The last lane to arrive applies the operation to the operands of all. */
+void with_warp(void (*operation)(void *const *operands), void *operand);
+
+bool is_in_kernel();
+bool is_local(const void *address);
+
+/* instructions.cpp */
+
+void forget_copies();
+
+/* checker.cpp. These do nothing unless the kernels were built to be checked. */
+
+enum Use { READ, WRITE, ATOMIC };
+
+void begin_checks(Launch &launch, const uint8_t *shared);
+void note_block();
+void note_barrier();
+void note(const void *address, int64_t bytes, Use use);
+void end_checks();
+
+} // namespace sim
+
+#endif
