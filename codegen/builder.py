@@ -46,6 +46,7 @@ from tcc.relay_ir.symbolic import (
     total,
 )
 from tcc.relay_ir.terms import Datum, Term, all_of, guard, nonnegative, scalar
+from tcc.relay_ir.threefry import threefry
 
 INDEX_FAULT, DIVISION_FAULT = 1, 2
 
@@ -208,14 +209,15 @@ class Builder:
         self._scopes[-1].symbols.add(buffer.symbol)
         return buffer
 
-    def store(self, buffer: Buffer, offset: Dim, term: Term) -> None:
+    def store(self, buffer: Buffer, offset: Dim, term: Term, all_lanes: bool = False) -> None:
+        """With `all_lanes`, a tail may store its idle lanes too, which is quicker where the buffer has room."""
         lane = self.lane_of(offset)
         if lane is None:
             self.emit(Store(self.address(Address(buffer, offset)), self.value(term)))
         elif stride_of(offset, lane) == 1:
             width, count = self.lanes[lane]
             first, atom = self.address(Address(buffer, substitute(offset, {lane: 0}))), self.value(term, width)
-            self.emit(Store(first, atom, None if count == width else self.index(count)))
+            self.emit(Store(first, atom, None if count == width or all_lanes else self.index(count)))
         else:
             term = self.let(term)
             with self._each_lane(lane) as one:
@@ -313,6 +315,10 @@ class Builder:
             return self._let(term.dtype, 1, Apply("extract", (register, self.index(operands[1]))))
         if op == "reduce":
             return self.value(self.reduce(term), width)
+        if op.startswith("threefry"):
+            for word in operands:  # first, so that the rounds of chained draws do not deepen the recursion
+                self.value(word)
+            return self.value(threefry(*operands)[int(op[-1])], width)
         if op == "guard":
             return self._guard(term, lane)
         if op == "by_lane":

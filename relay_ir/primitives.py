@@ -11,6 +11,7 @@ import numpy as np
 
 from tcc.relay_ir.dtypes import BOOL, DType, Number
 from tcc.relay_ir.errors import InvalidGraphError
+from tcc.relay_ir.threefry import threefry
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ PRIMITIVES: dict[str, Primitive] = {
     **_from_libm(sinh=np.sinh, cosh=np.cosh, tanh=np.tanh, asinh=np.arcsinh, acosh=np.arccosh, atanh=np.arctanh),
     **_from_libm(erf=_from_math(math.erf), erfc=_from_math(math.erfc), lgamma=_from_math(math.lgamma)),
     **_from_libm(pow=np.power, atan2=np.arctan2, hypot=np.hypot, nextafter=np.nextafter),
+    "threefry0": Primitive(lambda *words: threefry(*words)[0], "i", cost=110),  # of four uint32s
+    "threefry1": Primitive(lambda *words: threefry(*words)[1], "i", cost=10),  # nearly free beside the first
 }
 
 
