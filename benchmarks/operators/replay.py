@@ -1,0 +1,61 @@
+"""Holds the rows of the workloads to eager PyTorch."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import tcc
+from benchmarks.operators import aten_calls, opperf, quantize, tensor_ops
+from benchmarks.operators.cases import Case, Row, build, directions
+from tcc.comparison import assert_agrees
+
+WORKLOADS = {"aten": aten_calls.rows, "opperf": opperf.rows, "quantize": quantize.rows, "tensor": tensor_ops.rows}
+_MOST_AT_ONCE = 1 << 22
+
+
+def select(pattern: str = "", small: bool = False) -> list[Row]:
+    """The rows in whose "workload operator detail" the pattern occurs."""
+    every = (row for rows in WORKLOADS.values() for row in rows(small))
+    return [row for row in every if re.search(pattern, f"{row.workload} {row.operator} {row.detail}")]
+
+
+def check(case: Case, module: Any) -> None:
+    """Raises AssertionError unless the module gives eager's results. Float16 is held to eager's float32, rounded."""
+    torch.manual_seed(0)
+    if case.row.compare and case.direction == "forward":
+        case.row.compare(module(*case.inputs), case.reference(*case.inputs), case.inputs)
+    elif case.row.workload == "aten":
+        (x,) = case.inputs
+        expected = case.reference(x.float() if x.dtype is torch.float16 else x)
+        for got, wanted in zip(tree_leaves(module(x)), tree_leaves(expected), strict=True):
+            _assert_close_in_parts(got, wanted.to(x.dtype))
+    else:
+        assert_agrees(lambda *inputs: _plain(module(*inputs)), lambda *x: _plain(case.reference(*x)), case.inputs, {})
+
+
+def _plain(results: Any) -> list[Tensor]:
+    return tree_leaves(tree_map_only(Tensor, Tensor.detach, results))
+
+
+def _assert_close_in_parts(actual: Tensor, expected: Tensor) -> None:
+    """The largest results would take gigabytes to compare whole."""
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), "the types differ"
+    for ours, theirs in zip(
+        actual.flatten().split(_MOST_AT_ONCE), expected.flatten().split(_MOST_AT_ONCE), strict=True
+    ):
+        if not ours.equal(theirs):
+            torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
+
+
+def failures(rows: Sequence[Row], target: str) -> Iterator[str]:
+    for row in rows:
+        for make in directions(row):
+            try:
+                case = make(row)
+                check(case, build(case, target=target))
+            except (AssertionError, tcc.TccError) as error:
+                yield f"{row.workload} {row.operator} {row.detail}, {make.__name__}: {error}"
