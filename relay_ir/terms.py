@@ -139,6 +139,15 @@ def checked_index(term: Term, size: Dim) -> Dim:
     return Datum(Term("checked", INT64, term, size), 0, bounds(size)[1] - 1)
 
 
+def with_checks(term: Term, index: Sequence[Dim], *beside: Term) -> Term:
+    """The term, made to report the index's errors even if nothing depends on it, as along a broadcast axis."""
+    checks = [i.term for i in index if isinstance(i, Datum) and i.term.op == "checked"]
+    present = set(walk([term, *beside])) if checks else set()
+    for check in checks:
+        term = term if check in present else (check >= 0).where(term, 0)
+    return term
+
+
 def scalar(number: Number | Expr, dtype: DType = INT64) -> Term:
     if isinstance(number, Expr):
         return Term("index", INT64, number).cast(dtype)

@@ -10,14 +10,14 @@ from tcc.codegen.access import Write
 from tcc.codegen.builder import Builder
 from tcc.codegen.c import halves
 from tcc.codegen.c.cpu import Cpu
-from tcc.codegen.c.printer import ELEMENTARY
-from tcc.codegen.loops import VOLATILE, Address, Buffer, Function
+from tcc.codegen.c.printer import ELEMENTARY, FUNCTIONS
+from tcc.codegen.loops import VOLATILE, Address, Apply, Atom, Buffer, Function
 from tcc.codegen.plan import aligned
 from tcc.relay_ir.dtypes import BOOL, FLOAT16, FLOAT32, UINT8, DType
 from tcc.relay_ir.indexing import Index, unflatten_index
 from tcc.relay_ir.primitives import PRIMITIVES, identity
 from tcc.relay_ir.spaces import arrange, estimate, main_offset, outer_reductions, pace, substitute_all
-from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, counter, minimum, product, substitute
+from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, counter, minimum, product, stride_of, substitute
 from tcc.relay_ir.terms import Term, scalar, walk
 
 GRAIN = 8000
@@ -30,6 +30,7 @@ THREADS = Symbol("call->threads", 1, None, 0)
 _FIRST, _LAST = Symbol("first", 0, None, 0), Symbol("last", 0, None, 0)
 _SCRATCH = Buffer("scratch", UINT8, True)
 _UNROLLED_REDUCTION = 9
+_COSTLY_STEP = 100
 
 
 class CpuBuilder(Builder):
@@ -74,24 +75,50 @@ class CpuBuilder(Builder):
             self.store(buffer, substitute(offset, {loop: position}), substitute(term, {loop: position}))
 
     def expand(self, term: Term) -> Term:
+        if term.op == "add" and term.operands[0] is scalar(1, FLOAT32) and term.operands[1].op == "exp":
+            return 1 + narrow_exp(*term.operands[1].operands)
         if term.op != "cast" or not (term.dtype.is_half or term.operands[0].dtype.is_half):
             return term
         (x,), lane = term.operands, self.lane_of(term)
         whole_vector = lane is not None and self.lanes[lane].width == self.width(FLOAT32)
-        if FLOAT16 in (x.dtype, term.dtype) and FLOAT32 in (x.dtype, term.dtype):
-            if whole_vector and "f16c" in self.cpu.features:
-                return Term("from_half" if x.dtype.is_half else "to_half", term.dtype, x)
+        if {x.dtype, term.dtype} == {FLOAT16, FLOAT32} and whole_vector and "f16c" in self.cpu.features:
+            return Term("from_half" if x.dtype.is_half else "to_half", term.dtype, x)
         return halves.widen(x).cast(term.dtype) if x.dtype.is_half else halves.narrow(x.cast(FLOAT32), term.dtype)
 
     def vectorises(self, term: Term) -> bool:
         from_libm = term.op in PRIMITIVES and PRIMITIVES[term.op].cost > PRIMITIVES["div"].cost
-        return not (from_libm and term.dtype.is_float) or (term.op in ELEMENTARY and term.dtype is FLOAT32)
+        return not (from_libm and term.dtype.is_float) or (
+            term.op in (*ELEMENTARY, *FUNCTIONS) and term.dtype is FLOAT32
+        )
+
+    def _indexed(self, term: Term, lane: Symbol | None) -> Atom:
+        """A load whose lanes lie within two vectors, as at stride 2 or -1 or with repeats, is a shuffle of them."""
+        offset = term.operands[-1]
+        if term.op != "load" or lane is None or term.dtype is BOOL or stride_of(offset, lane) == 1:
+            return super()._indexed(term, lane)
+        (width, count), first = self.lanes[lane], substitute(offset, {lane: 0})
+        steps = list(itertools.takewhile(_is_int, (substitute(offset, {lane: n}) - first for n in range(width))))
+        if count != width or len(steps) < width or not 1 < (span := max(steps) - min(steps) + 1) <= 2 * width:
+            return super()._indexed(term, lane)
+        low, part = min(steps), min(width, 1 << span.bit_length() - 1)
+        halves = [self.address(Address(term.operands[0], first + low + start)) for start in (0, span - part)]
+        parts = [self._let(term.dtype, part, Apply("load", (address,))) for address in halves]
+        picks = [step - low if step - low < part else step - low - span + 2 * part for step in steps]
+        return self._let(term.dtype, width, Apply("shuffle", (*parts, *picks)))
+
+    def shuffle(self, lane: Symbol, a: Term, b: Term, picks: Sequence[int]) -> Term:
+        """Lanes of two vectors, the second one's numbered after the first's."""
+        width = len(picks)
+        register = self._let(a.dtype, width, Apply("shuffle", (self.value(a, width), self.value(b, width), *picks)))
+        return self._variable(register, lane)
 
     def expect(self, roots: Sequence[Term]) -> None:
         """Announces terms that are about to be computed, so that their reductions may share loops."""
         self._reductions = outer_reductions(roots)
 
     def reduce(self, term: Term) -> Term:
+        if (lane := self.lane_of(term)) and _is_costly_search(term):
+            return self._search(term, lane)
         alike = [x for x in self._reductions if x.operands[2:] == term.operands[2:] and x.free == term.free]
         together = [term, *(x for x in alike if x is not term and not self.is_known(x) and VOLATILE not in x.free)]
         combines = [x.operands[0] for x in together]
@@ -105,6 +132,16 @@ class CpuBuilder(Builder):
         for sibling, result in zip(together[1:], others, strict=True):
             self.remember(sibling, result)
         return first
+
+    def _search(self, term: Term, lane: Symbol) -> Term:
+        """Stops as soon as every lane has its answer."""
+        _, body, loop = term.operands
+        missing = body.operands[2]
+        found = self.variable(missing, lane)
+        with self.loop(loop.extent, "r") as step:
+            self.assign(found, Term.apply("min", found, substitute(body, {loop: step})))
+            self.call("TCC_BREAK_UNLESS_ANY", found.eq(missing))
+        return self.let(found)
 
     def _accumulate(
         self, combines: list[str], bodies: list[Term], loops: list[Symbol], lane: Symbol | None
@@ -147,6 +184,25 @@ class CpuBuilder(Builder):
         updated = Term.apply("fma", *value.operands, running[0]) if fused else Term.apply(combine, running[0], value)
         for total, following in zip(running, [*running[1:], self.let(updated)], strict=True):
             self.assign(total, following)
+
+
+def narrow_exp(x: Term) -> Term:
+    """A quicker `exp` that may be zero or infinite a little early, for terms of a sum that holds a 1."""
+    return Term("narrow_exp" if x.dtype is FLOAT32 else "exp", x.dtype, x)
+
+
+def _is_int(dim: Dim) -> bool:
+    return isinstance(dim, int)
+
+
+def _is_costly_search(term: Term) -> bool:
+    """Whether a reduction finds the first step at which a condition holds, as a rejection sampler's does."""
+    combine, body, loop, *others = term.operands
+    if combine != "min" or others or body.op != "where" or not isinstance(loop.extent, int):
+        return False
+    condition, step, missing = body.operands
+    counts = step is Term("index", body.dtype, loop) and missing.op == "const" and missing.number >= loop.extent
+    return counts and sum(PRIMITIVES[x.op].cost for x in walk([condition]) if x.op in PRIMITIVES) > _COSTLY_STEP
 
 
 def _fold(combine: str, parts: Sequence[Term]) -> Term:

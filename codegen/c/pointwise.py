@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 
 from tcc.codegen.access import Access, Write
 from tcc.codegen.c.builder import GRAIN, SHORTEST_VECTOR, CpuBuilder
+from tcc.codegen.c.narrowing import narrowed
+from tcc.codegen.c.transposing import schedule_transposing
 from tcc.relay_ir.indexing import counters
 from tcc.relay_ir.primitives import PRIMITIVES
 from tcc.relay_ir.spaces import arrange, estimate, main_offset, outer_reductions, pace, rows_of, substitute_all
-from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, maximum, minimum, product
+from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, counter, maximum, minimum, product, recombine, stride_of
 from tcc.relay_ir.terms import Term, walk
 
 _COLUMN_VECTORS = 4
@@ -26,8 +28,11 @@ def loop_over(b: CpuBuilder, space: Sequence[Symbol], writes: Sequence[Write]) -
         rows = rows_of(stores)
         return lambda loop: (rows is not None and loop not in rows, -pace(stores[0].operands[1], loop))
 
-    loops, stores = arrange(space, [Term("store", w.term.dtype, *w) for w in writes], by_rows_then_memory)
+    loops, stores = arrange(space, narrowed([Term("store", w.term.dtype, *w) for w in writes]), by_rows_then_memory)
+    loops, stores = _join_short_loop(b, loops, stores)
     rows = rows_of(stores)
+    if rows is None and len(loops) > 1 and schedule_transposing(b, loops, stores):
+        return
     parallel = [loop for loop in loops if rows is None or loop in rows]
     inner = loops[len(parallel) :]
     lane = _lane_loop(parallel, inner, stores)
@@ -75,6 +80,33 @@ def loop_over(b: CpuBuilder, space: Sequence[Symbol], writes: Sequence[Write]) -
         body([(blocked, part * block, extent), *rest], dict(zip(outer, at, strict=True)))
 
 
+def _join_short_loop(b: CpuBuilder, loops: list[Symbol], stores: list[Term]) -> tuple[list[Symbol], list[Term]]:
+    """Lets a vector span several runs of an innermost loop that would not fill one, as when each element is repeated.
+
+    The stores stay contiguous and the loads become shuffles.
+    """
+    if len(loops) < 2 or not isinstance(run := loops[-1].extent, int) or not run:
+        return loops, stores
+    *others, outer, inner = loops
+    width = min(b.width_along(outer, stores), b.width_along(inner, stores))
+    offsets = [store.operands[1] for store in stores]
+    dense = all((stride_of(offset, outer), stride_of(offset, inner)) == (run, 1) for offset in offsets)
+    loads = [x for x in walk(stores) if x.op in ("load", "index", "nonnegative", "reduce") and {outer, inner} & x.free]
+    near = all(
+        x.op == "load"
+        and stride_of(x.operands[1], outer) in range(run + 1)
+        and stride_of(x.operands[1], inner) in (0, 1)
+        for x in loads
+    )
+    if not (run < width and width % run == 0 and dense and near):
+        return loops, stores
+    joined = counter(f"{inner.name}j", outer.extent * run)
+    stores = substitute_all(stores, {outer: joined // run, inner: joined % run})
+    return [*others, joined], [
+        Term("store", x.dtype, x.operands[0], recombine(x.operands[1]), x.operands[2]) for x in stores
+    ]
+
+
 def _lane_loop(parallel: Sequence[Symbol], inner: Sequence[Symbol], stores: Sequence[Term]) -> Symbol | None:
     """The loop along which memory is most nearly contiguous. Reductions that have one of their own keep it."""
 
@@ -85,7 +117,8 @@ def _lane_loop(parallel: Sequence[Symbol], inner: Sequence[Symbol], stores: Sequ
         longest = max(reductions, key=lambda term: estimate(product(loop.extent for loop in term.operands[2:])))
         own, (body,) = arrange(longest.operands[2:], longest.operands[1:2])
         offset = main_offset([body])
-        best = min(long_enough([*own, *parallel]), key=lambda loop: pace(offset, loop) or float("inf"), default=None)
+        candidates = long_enough([*own, *parallel] if any(pace(offset, loop) for loop in own) else parallel[-1:])
+        best = min(candidates, key=lambda loop: pace(offset, loop) or float("inf"), default=None)
         if best in parallel:
             return best
         parallel = []

@@ -8,16 +8,15 @@ from dataclasses import astuple, replace
 from tcc.codegen.c.cpu import Cpu
 from tcc.codegen.c.depthwise import WIDEST_KERNEL, Depthwise
 from tcc.codegen.c.matmul import packed_matmul
-from tcc.codegen.c.winograd import choose_sizes, winograd_conv
 from tcc.codegen.c.serial import Top
+from tcc.codegen.c.winograd import choose_sizes, winograd_conv
 from tcc.codegen.unfolding import unfold_conv, windows
 from tcc.relay_ir.graph import Graph, Node, Value
 from tcc.relay_ir.ops.linear import Attention, Conv, Matmul, channels_last
 from tcc.relay_ir.ops.movement import Copy, pad
-from tcc.relay_ir.ops.reductions import fold
-from tcc.relay_ir.ops.views import reshape, squeeze, unsqueeze
 from tcc.relay_ir.ops.ordering import Sort
-from tcc.relay_ir.ops.views import Slice
+from tcc.relay_ir.ops.reductions import fold
+from tcc.relay_ir.ops.views import Slice, reshape, squeeze, unsqueeze
 from tcc.relay_ir.passes.layout import Layouts
 from tcc.relay_ir.passes.rewrite import rewrite
 from tcc.relay_ir.symbolic import free, typical

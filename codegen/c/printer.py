@@ -11,13 +11,18 @@ from tcc.relay_ir.dtypes import BOOL, FLOAT32, INT32, UINT8, UINT16, DType
 from tcc.relay_ir.primitives import PRIMITIVES
 from tcc.relay_ir.symbolic import Symbol
 
-ELEMENTARY = ("exp", "log", "tanh", "erf")
-"""The float32 functions that tcc_elementary.h defines. Others come from libm, one lane at a time."""
+ELEMENTARY = ("exp", "narrow_exp", "log", "tanh", "erf")
+FUNCTIONS = (
+    *("log2", "log10", "log1p", "expm1", "sinh", "cosh", "asinh", "acosh", "atanh", "lgamma"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "hypot", "fmod", "pow"),
+)
+"""The float32 functions of tcc_elementary.h and tcc_functions.h. Others come from libm, one lane at a time."""
 
 
 class CPrinter(Printer):
-    def __init__(self, sizes: Sequence[Symbol]) -> None:
+    def __init__(self, sizes: Sequence[Symbol], is_avx2: bool = False) -> None:
         super().__init__(sizes)
+        self.is_avx2 = is_avx2
         self.typedefs: dict[str, str] = {}
 
     def type(self, dtype: DType, lanes: int = 1) -> str:
@@ -32,7 +37,7 @@ class CPrinter(Printer):
         return f"#pragma GCC unroll {count}"
 
     def function(self, op: str, dtype: DType) -> str:
-        return f"tcc_{op}" if op in ELEMENTARY and dtype is FLOAT32 else super().function(op, dtype)
+        return f"tcc_{op}" if op in (*ELEMENTARY, *FUNCTIONS) and dtype is FLOAT32 else super().function(op, dtype)
 
     def literal(self, literal: Literal) -> str:
         if literal.lanes == 1:
@@ -57,11 +62,15 @@ class CPrinter(Printer):
     def apply(self, value: Apply, result: Register) -> str:
         op, dtype, lanes = value.op, result.dtype, result.lanes
         args = [self.text(arg) for arg in value.args]
+        if op in FUNCTIONS and dtype is FLOAT32:
+            self.typedefs["functions"] = '#include "tcc_functions.h"'
         if op == "extract":
             return f"{args[0]}[{args[1]}]" + " & 1" * (dtype is BOOL)
         if lanes == 1:
             return super().apply(value, result)
         kind = self.type(dtype, lanes)
+        if op == "shuffle":
+            return f"TCC_SHUFFLE({kind}, {', '.join(args)})"
         if op.startswith("load"):
             stored = UINT8 if dtype is BOOL else dtype
             macro = {"load": "AT", "load_some": "LOAD_SOME", "load_strided": "STRIDED"}[op]
@@ -116,6 +125,11 @@ class CPrinter(Printer):
             return self._convert(f"({text} & 1)", INT32, target, lanes)
         if target is BOOL:
             return self._convert(f"({text} != 0)", _mask_for(source), INT32, lanes)
+        if self.is_avx2 and lanes == 8 and source.is_integer and source.size < 4 <= target.size:
+            suffix = f"{'s' if source.is_signed else 'z'}x{'b' if source.size == 1 else 'w'}d"
+            return self._convert(f"TCC_WIDEN({self.type(INT32, lanes)}, {suffix}, {text})", INT32, target, lanes)
+        if self.is_avx2 and lanes == 8 and source.is_integer and (source.size, target.size) == (4, 1):
+            return f"TCC_LOW_BYTES({self.type(target, lanes)}, {text})"
         step = target
         if source.is_integer and (target.size > 2 * source.size or (target.is_float and source.size < 4)):
             step = DType(f"int{16 * source.size}")

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
 
 from tcc.codegen.access import Access
 from tcc.codegen.c.builder import SHORTEST_VECTOR, CpuBuilder
 from tcc.codegen.loops import Address, Buffer
 from tcc.relay_ir.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
+from tcc.relay_ir.graph import TensorType
 from tcc.relay_ir.indexing import Index, Shape, counters, replaced
 from tcc.relay_ir.ops.movement import Scatter
 from tcc.relay_ir.ops.ordering import Sort
@@ -15,9 +19,22 @@ from tcc.relay_ir.ops.reductions import Scan
 from tcc.relay_ir.primitives import identity
 from tcc.relay_ir.spaces import estimate, pace
 from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, minimum, stride_of, typical
-from tcc.relay_ir.terms import Term, as_index, checked_index, scalar
+from tcc.relay_ir.terms import Term, as_index, checked_index, scalar, with_checks
 
 _COLUMNS = 256  # that one task takes along the axis together
+
+
+@dataclass(frozen=True)
+class Top(Sort):
+    """The first `count` results of a sort."""
+
+    count: Dim = 1
+
+    def infer(self, x: TensorType) -> list[TensorType]:
+        return [TensorType(dtype, replaced(shape, self.axis, self.count)) for dtype, shape in super().infer(x)]
+
+    def evaluate(self, x: np.ndarray) -> list[np.ndarray]:
+        return [each.take(range(typical(self.count)), self.axis) for each in super().evaluate(x)]
 
 
 def schedule_scan(b: CpuBuilder, access: Access, op: Scan) -> None:
@@ -51,6 +68,7 @@ def schedule_scatter(b: CpuBuilder, access: Access, op: Scatter) -> None:
     def write(index: Index) -> tuple[Buffer, Dim, Term]:
         target = replaced(index, op.axis, checked_index(indices.broadcast(index), base.shape[op.axis]))
         buffer, offset, term = access.write(root, target, updates[index])
+        term = with_checks(term, [target[op.axis]], buffer[offset])
         return buffer, offset, Term.apply(op.combine, buffer[offset], term) if op.combine else term
 
     index = counters("i", updates.shape)
@@ -67,13 +85,12 @@ def schedule_scatter(b: CpuBuilder, access: Access, op: Scatter) -> None:
 def schedule_sort(b: CpuBuilder, access: Access, op: Sort) -> None:
     (x,), (values, positions) = access.operands(), access.group.roots
     length = x.shape[op.axis]
-    entries = b.scratch("entries", UINT64, 4 * length)
+    keys, entries = b.scratch("keys", UINT64, length), b.scratch("entries", UINT64, 4 * length)
     for at, _ in _lines(b, x.shape, op.axis, None, cycles=30):
-        with b.loop(length) as i:
-            b.store(entries, 2 * i, _sort_key(x[replaced(at, op.axis, i)], op.descending))
-            b.store(entries, 2 * i + 1, scalar(i, UINT64))
-        b.call("tcc_sort", Address(entries), length, x.dtype.size)
-        with b.loop(length) as i:
+        for i in b.vectors(length, b.width(UINT64)):
+            b.store(keys, i, _sort_key(x[replaced(at, op.axis, i)], op.descending))
+        b.call("tcc_sort", Address(entries), Address(keys), length, values.shape[op.axis])
+        with b.loop(values.shape[op.axis]) as i:
             source = b.let(entries[2 * i + 1].cast(INT64))
             b.store(*access.write(values, replaced(at, op.axis, i), x[replaced(at, op.axis, as_index(source, 0))]))
             b.store(*access.write(positions, replaced(at, op.axis, i), source))

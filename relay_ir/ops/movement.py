@@ -14,7 +14,7 @@ from tcc.relay_ir.indexing import Index, Shape, dense_strides, replaced
 from tcc.relay_ir.ops.views import along, expand, narrow, reshape, unsqueeze
 from tcc.relay_ir.primitives import PRIMITIVES
 from tcc.relay_ir.symbolic import Dim, at_most, total
-from tcc.relay_ir.terms import Term, all_of, as_index, checked_index, guard, nonnegative, within
+from tcc.relay_ir.terms import Term, all_of, as_index, checked_index, guard, nonnegative, with_checks, within
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,10 @@ class Overlay(Op):
         inner = [offset // step for offset, step in offsets]
         aligned = all_of(nonnegative(-(offset % step)) for offset, step in offsets)
         return guard(within(inner, patch.shape) & aligned, patch[inner], base[index])
+
+
+class Patch(Overlay):
+    """An overlay that cuts nothing off and has no kernel: its operands are made in its memory, one over the other."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,7 @@ class Gather(Op):
         for axis, positions in zip(self.axes, indices, strict=True):
             at = positions[index]
             source[axis] = as_index(at, 0) if self.trusted else checked_index(at, x.shape[axis])
-        return x.read(tuple(i if axis in self.axes or x.shape[axis] != 1 else 0 for axis, i in enumerate(source)))
+        return with_checks(x[source], [source[axis] for axis in self.axes])
 
 
 @dataclass(frozen=True)

@@ -101,12 +101,14 @@ def var_mean(x: Value, axes: Sequence[int], correction: Number = 0) -> tuple[Val
 def extreme(combine: str, x: Value, axes: Sequence[int], positions: Value | None = None) -> tuple[Value, Value]:
     """The max or min and its first position, row-major over `axes` unless given. NaN wins."""
     best = fold(combine, x, axes)
+    # A bound that fits in 32 bits lets a target search with twice the lanes.
+    beyond = count(x, axes) if positions is None else positions.dtype.highest
     if positions is None:
         positions = as_value(0)
         for axis, stride in zip(axes, dense_strides([x.shape[axis] for axis in axes]), strict=True):
             positions = positions + iota(x.shape[axis], axis, x.rank) * stride
     hit = x.eq(best) | is_nan(x) if x.dtype is not BOOL else x.eq(best)
-    return best, fold("min", hit.where(positions, positions.dtype.highest), axes)
+    return best, fold("min", hit.where(positions, beyond), axes)
 
 
 def softmax(x: Value, axis: int) -> Value:

@@ -27,17 +27,28 @@
         const Bits biased = (Bits)rounded - ((Bits)rounder - 254), first = biased >> 1;                          \
         return p * (T)(first << 23) * (T)(((biased - first) << 23) & kept);                                      \
     }                                                                                                            \
-    /* n log 2 + 2 atanh(f / (2 + f)), for x = 2^n (1 + f). */                                                   \
-    TCC_INLINE T tcc_log_##T(T x) {                                                                              \
+    /* Zero below 2^-126.5 and infinite above 2^127.5, which is as good wherever the result is added to 1. */    \
+    TCC_INLINE T tcc_narrow_exp_##T(T x) {                                                                       \
+        const T rounder = TCC_SPLAT(T, 0x1.8p23f + 127);                                                         \
+        x = tcc_below_##T(TCC_SPLAT(T, 89.0f), tcc_above_##T(TCC_SPLAT(T, -88.0f), x));                          \
+        const T rounded = tcc_fma_##T(x, TCC_SPLAT(T, 1.44269504f), rounder), n = rounded - rounder;             \
+        const T r = tcc_fma_##T(n, TCC_SPLAT(T, -0x1.7f7d1cp-20f), tcc_fma_##T(n, TCC_SPLAT(T, -0x1.62e4p-1f), x)); \
+        const T p = TCC_POLYNOMIAL(T, r, 0.008290288f, 0.041898128f, 0.16667637f, 0.49999148f, 0.9999997f, 1);   \
+        return p * (T)((Bits)rounded << 23);                                                                     \
+    }                                                                                                            \
+    /* n (high + low) + scale 2 atanh(f / (2 + f)), for x = 2^n (1 + f). */                                      \
+    TCC_INLINE T tcc_scaled_log_##T(T x, float scale, float high, float low) {                                   \
         const Bits tiny = x < 0x1p-126f, bits = (Bits)TCC_SELECT(tiny, x * 0x1p24f, x);                          \
         const Bits exponent = (bits - 0x3f3504f3) >> 23;                                                         \
         const T n = TCC_CONVERT(T, exponent - (tiny & 24)), f = (T)(bits - (exponent << 23)) - 1.0f;             \
         const T s = f / (f + 2.0f), z = s * s;                                                                   \
         const T rest = s * tcc_fma_##T(z, TCC_POLYNOMIAL(T, z, 0.29580835f, 0.39988756f, 0.66666687f), -f);      \
-        const T y = tcc_fma_##T(n, TCC_SPLAT(T, 0x1.62e4p-1f), f + tcc_fma_##T(n, TCC_SPLAT(T, 0x1.7f7d1cp-20f), rest)); \
+        const T small = tcc_fma_##T(f, TCC_SPLAT(T, scale), tcc_fma_##T(n, TCC_SPLAT(T, low), rest * scale));    \
+        const T y = tcc_fma_##T(n, TCC_SPLAT(T, high), small);                                                   \
         const T special = TCC_SELECT(x == 0, TCC_SPLAT(T, -INFINITY), (T)((Bits)x | (Bits)(x < 0)));             \
         return TCC_SELECT((x > 0) & (x < INFINITY), y, special);                                                 \
     }                                                                                                            \
+    TCC_INLINE T tcc_log_##T(T x) { return tcc_scaled_log_##T(x, 1, 0x1.62e4p-1f, 0x1.7f7d1cp-20f); }            \
     /* Both are exactly 1 in float32 from a little short of where their fits end. */                             \
     TCC_INLINE T tcc_tanh_##T(T x) {                                                                             \
         const Bits flat = tcc_abs_##T(x) > 9.01f;                                                                \
@@ -57,6 +68,6 @@
 #define TCC_AS_SCALAR(function, T) \
     TCC_INLINE float tcc_##function(float x) { return tcc_##function##_##T(TCC_SPLAT(T, x))[0]; }
 #define TCC_ELEMENTARY_SCALARS(T) \
-    TCC_AS_SCALAR(exp, T) TCC_AS_SCALAR(log, T) TCC_AS_SCALAR(tanh, T) TCC_AS_SCALAR(erf, T)
+    TCC_AS_SCALAR(narrow_exp, T) TCC_AS_SCALAR(exp, T) TCC_AS_SCALAR(log, T) TCC_AS_SCALAR(tanh, T) TCC_AS_SCALAR(erf, T)
 
 #endif

@@ -53,6 +53,40 @@ TCC_INLINE int64_t tcc_floor_mod(int64_t a, int64_t b) { return b > 0 ? a % b + 
     ({ const __auto_type m_ = (mask); (__typeof__(a))((m_ & (__typeof__(m_))(a)) | (~m_ & (__typeof__(m_))(b))); })
 #define TCC_EACH_LANE(T, value) ({ T each_; for (int l = 0; l < TCC_LANES(each_); l++) each_[l] = (value); each_; })
 
+/* Lanes of two vectors, the second one's numbered after the first's. */
+#if __has_builtin(__builtin_shufflevector)
+#define TCC_SHUFFLE(T, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define TCC_SHUFFLE(T, a, b, ...) \
+    ({ const int at_[] = {__VA_ARGS__}, n_ = TCC_LANES(a); TCC_EACH_LANE(T, (at_[l] < n_ ? a : b)[at_[l] % n_]); })
+#endif
+
+#if TCC_AVX && !TCC_AVX512
+#define TCC_ANY(mask) ({ int signs_; __asm__("vmovmskps %1, %0" : "=r"(signs_) : "x"(mask)); signs_; })
+#else
+#define TCC_ANY(mask) ({ int any_ = 0; for (int l = 0; l < TCC_LANES(mask); l++) any_ |= (mask)[l]; any_; })
+#endif
+#define TCC_BREAK_UNLESS_ANY(mask) if (!TCC_ANY(mask)) break
+
+/* Between eight 32-bit lanes and narrower ones, where compilers take five instructions for what needs one or three. */
+#if TCC_AVX && !TCC_AVX512
+TCC_VECTOR(tcc_two_words, uint64_t, 2);
+TCC_VECTOR(tcc_eight_ints, int32_t, 8);
+#define TCC_WIDEN(T, suffix, x) ({                                                      \
+    tcc_two_words from_ = {0};                                                          \
+    if (sizeof(x) == 8) from_[0] = TCC_BITS(uint64_t, __typeof__(x), x);                \
+    else from_ = TCC_BITS(tcc_two_words, __typeof__(x), x);                             \
+    TCC_ASM_1(T, "vpmov" #suffix, from_);                                               \
+})
+#define TCC_LOW_BYTES(T, x) ({                                                          \
+    const tcc_eight_ints order_ = TCC_SPLAT(tcc_eight_ints, 0x0c080400);                \
+    const tcc_eight_ints packed_ = TCC_ASM_2(tcc_eight_ints, "vpshufb", x, order_);     \
+    const tcc_eight_ints places_ = {0, 4};                                              \
+    const tcc_eight_ints joined_ = TCC_ASM_2(tcc_eight_ints, "vpermd", places_, packed_); \
+    (T)((uint64_t __attribute__((vector_size(32))))joined_)[0];                         \
+})
+#endif
+
 /* The first lanes alone. Memory beyond them is not touched. */
 #if TCC_AVX512
 #define TCC_MASKED(T) (sizeof(T) >= 16)
@@ -104,6 +138,7 @@ static const int32_t tcc_ones_then_zeros[16] __attribute__((unused)) = {-1, -1, 
 #define TCC_FMA_f32x16(a, b, c) __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4)
 #define TCC_FMA_f64x8(a, b, c) __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4)
 #define TCC_FMA(T, a, b, c) TCC_FMA_##T(a, b, c)
+#define TCC_FUSES 1
 #define TCC_FROM_HALF(T, x) TCC_ASM_1(T, "vcvtph2ps", x)
 #define TCC_TO_HALF(T, x) TCC_ASM_1(T, "vcvtps2ph $8,", x)
 #else
@@ -112,6 +147,11 @@ static const int32_t tcc_ones_then_zeros[16] __attribute__((unused)) = {-1, -1, 
 #define TCC_SQRT(T, kind, x) TCC_EACH_LANE(T, sqrt(x[l]))
 #define TCC_ROUND(T, kind, function, mode, x) TCC_EACH_LANE(T, function(x[l]))
 #define TCC_FMA(T, a, b, c) (a * b + c)
+#define TCC_FUSES 0
+#define TCC_FROM_HALF(T, x) TCC_EACH_LANE(T, __builtin_ia32_vcvtph2ps((tcc_eight_halves){x[l]})[0])
+#define TCC_TO_HALF(T, x) TCC_EACH_LANE(T, __builtin_ia32_vcvtps2ph((tcc_four_floats){x[l]}, 8)[0])
+TCC_VECTOR(tcc_eight_halves, short, 8);
+TCC_VECTOR(tcc_four_floats, float, 4);
 #endif
 
 #define TCC_FLOAT_BASICS(T, Bits, kind)                                                                   \
