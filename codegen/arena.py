@@ -5,33 +5,45 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from tcc.codegen.plan import Allocation, Branch, Launch, Step
-from tcc.relay_ir.symbolic import Dim, maximum, typical
+from tcc.codegen.plan import Allocation, Branch, Define, Launch, Place, Repeat, Reserve, Step
+from tcc.relay_ir.ops.measures import measured
+from tcc.relay_ir.symbolic import Dim, Symbol, maximum, typical
 
 _Lives = dict[Allocation, tuple[int, int]]  # the first and last step that touch each
 
 
-def pack_arena(steps: Sequence[Step]) -> Dim:
-    """Gives each allocation in the arena its position, and returns the arena's size in bytes."""
+def pack_arena(steps: list[Step]) -> Dim:
+    """Gives each allocation its position and adds the steps that reserve memory. Returns the arena's size in bytes."""
+    reserves: dict[Allocation, Reserve] = {}
+    _insert_reserves(steps, set(), reserves)
     lives: _Lives = {}
-    _trace(steps, lives, 0)
+    last = _trace(steps, lives, 0)
+    lives |= {x: (lives[x][0], last) for x in reserves if x.region == "outputs"}
+    for slot, members in enumerate(_share(list(reserves), lives)):
+        for allocation in members:
+            reserves[allocation].slot = slot
+            allocation.position = slot if allocation.region == "reserved" else allocation.position
+
     largest_first = sorted((x for x in lives if x.region == "arena"), key=lambda x: -typical(x.bytes))
     end: Dim = _pack_fixed([x for x in largest_first if isinstance(x.bytes, int)], lives)
+    for members in _share([x for x in largest_first if not isinstance(x.bytes, int)], lives):
+        for allocation in members:
+            allocation.position = end
+        end += functools.reduce(maximum, dict.fromkeys(x.bytes for x in members))
+    return end
 
-    # Sizes that are not known yet cannot be fitted into gaps, so such allocations share whole slots.
+
+def _share(allocations: Sequence[Allocation], lives: _Lives) -> list[list[Allocation]]:
+    """Sizes that are not known yet cannot be fitted into gaps, so such allocations take turns in whole slots."""
     slots: list[tuple[set[int], list[Allocation]]] = []
-    for allocation in (x for x in largest_first if not isinstance(x.bytes, int)):
+    for allocation in allocations:
         times = _times(lives[allocation])
         slot = next((slot for slot in slots if slot[0].isdisjoint(times)), None)
         if slot is None:
             slots.append(slot := (set(), []))
         slot[0].update(times)
         slot[1].append(allocation)
-    for _, members in slots:
-        for allocation in members:
-            allocation.position = end
-        end += functools.reduce(maximum, dict.fromkeys(x.bytes for x in members))
-    return end
+    return [members for _, members in slots]
 
 
 def _times(life: tuple[int, int]) -> range:
@@ -54,15 +66,50 @@ def _pack_fixed(allocations: Sequence[Allocation], lives: _Lives) -> int:
     return end
 
 
+def _places(step: Step) -> list[Place]:
+    """Those that the step itself touches, apart from the steps inside it."""
+    if isinstance(step, Launch):
+        return [*step.reads.values(), *step.writes.values()]
+    return [step.value] if isinstance(step, Define) else [] if isinstance(step, Reserve) else [step.condition]
+
+
+def _blocks(step: Step) -> list[list[Step]]:
+    return [step.then, step.otherwise] if isinstance(step, Branch) else [step.body] if isinstance(step, Repeat) else []
+
+
 def _trace(steps: Sequence[Step], lives: _Lives, time: int) -> int:
     for step in steps:
         time += 1
-        for place in [*step.reads.values(), *step.writes.values()] if isinstance(step, Launch) else [step.condition]:
-            lives[place.allocation] = lives.get(place.allocation, (time,))[0], time
-        if isinstance(step, Branch):
-            time = _trace(step.otherwise, lives, _trace(step.then, lives, time))
-        elif not isinstance(step, Launch):
-            start, time = time, _trace(step.body, lives, time)
+        for allocation in [step.allocation] if isinstance(step, Reserve) else (x.allocation for x in _places(step)):
+            lives[allocation] = lives.get(allocation, (time,))[0], time
+        start = time
+        for block in _blocks(step):
+            time = _trace(block, lives, time)
+        if isinstance(step, Repeat):
             # What a loop takes from outside is needed again in the next round.
             lives |= {x: (first, time) for x, (first, last) in lives.items() if first <= start <= last}
     return time
+
+
+def _touched(steps: Sequence[Step]) -> list[Allocation]:
+    inner = [x for step in steps for block in _blocks(step) for x in _touched(block)]
+    return list(dict.fromkeys([*(place.allocation for step in steps for place in _places(step)), *inner]))
+
+
+def _insert_reserves(steps: list[Step], known: set[Symbol], reserves: dict[Allocation, Reserve]) -> None:
+    """Each goes before the first step that needs the memory, in the outermost block that knows its size by then."""
+    result: list[Step] = []
+    for step in steps:
+        for allocation in _touched([step]):
+            if allocation not in reserves and (sizes := measured(allocation.bytes)) and known.issuperset(sizes):
+                result.append(reserves.setdefault(allocation, Reserve(allocation)))
+        for block in _blocks(step):
+            _insert_reserves(block, known, reserves)
+        known = known | {step.symbol} if isinstance(step, Define) else known
+        result.append(step)
+    steps[:] = result
+
+
+def count_slots(steps: Sequence[Step]) -> int:
+    own = [step.slot + 1 for step in steps if isinstance(step, Reserve)]
+    return max([0, *own, *(count_slots(block) for step in steps for block in _blocks(step))])

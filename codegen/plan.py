@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tcc.codegen.artifact import ALIGNMENT
+from tcc.codegen.hazards import has_work, overwritten
 from tcc.relay_ir.graph import Constant, Graph, Input, Node, Value, located
 from tcc.relay_ir.indexing import Index, Shape, counters, dense_strides, position, replaced
 from tcc.relay_ir.ops.control import If, While
-from tcc.relay_ir.ops.movement import Concat, Copy
+from tcc.relay_ir.ops.measures import Measure, defined_by, defined_in, measured
+from tcc.relay_ir.ops.movement import Concat, Copy, Patch
 from tcc.relay_ir.ops.views import Bijection
 from tcc.relay_ir.passes.fuse import Group, fuse
 from tcc.relay_ir.passes.isolate import isolate, written_in_place
@@ -22,8 +24,8 @@ from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, recombine, substitute
 
 @dataclass(eq=False)
 class Allocation:
-    region: str  # inputs, outputs, weights, state or arena
-    position: Dim  # which input or output it is, or else its offset in bytes
+    region: str  # inputs, outputs, weights, state, arena or reserved
+    position: Dim  # which input, output or reserved slot it is, or else its offset in bytes
     bytes: Dim
 
 
@@ -64,13 +66,31 @@ class Repeat:
     body: list[Step]
 
 
-Step = Launch | Branch | Repeat
+@dataclass(frozen=True)
+class Define:
+    """Host code reads a 0-d int64, and later steps may use it as a size."""
+
+    symbol: Symbol
+    value: Place
+
+
+@dataclass
+class Reserve:
+    """Gets memory from `tcc_reserve` for an allocation, or an output, whose size depends on data."""
+
+    allocation: Allocation
+    slot: int = 0
+
+
+Step = Launch | Branch | Repeat | Define | Reserve
 
 
 @dataclass
 class Plan:
-    """The arena's allocations have no position yet: `tcc.codegen.arena` gives them one."""
+    """The arena's allocations have no position yet, and no step reserves memory: `tcc.codegen.arena` sees to both."""
 
+    sizes: tuple[Symbol, ...] = ()
+    """Those that the caller gives, those that it is told, and then those that stay inside."""
     steps: list[Step] = field(default_factory=list)
     weights: list[tuple[int, np.ndarray]] = field(default_factory=list)
     weights_bytes: int = 0
@@ -88,7 +108,8 @@ def aligned(size: Dim) -> Dim:
 
 
 def make_plan(program: Program) -> Plan:
-    plan, graph = Plan(), isolate(program.graph)
+    graph = isolate(program.graph)
+    plan = Plan(tuple(dict.fromkeys([*program.sizes, *program.reported_sizes, *defined_in(graph)])))
     given = graph.inputs[: len(graph.inputs) - len(program.state)]
     homes = [Allocation("inputs", number, _bytes(x)) for number, x in enumerate(given)]
     homes += [plan.add_weights(array, "state") for array in program.state]
@@ -113,54 +134,74 @@ class _Region:
     def __init__(self, plan: Plan, graph: Graph, inputs: Sequence[Place]) -> None:
         self.plan, self.graph, self.layouts = plan, graph, Layouts(graph)
         self.places = dict(zip(graph.inputs, inputs, strict=True))
+        self.shared: set[Allocation] = set()  # those in which an update replaces an input
+        self.earliest: dict[Value, int] = {}  # the serial number of the node before which a place must not be written
 
     def steps(self, outputs: Sequence[Place], updates: Sequence[Place] = ()) -> list[Step]:
-        """The first outputs go straight to their places. The rest are copied to `updates` when all else is done."""
-        self.places.update(zip(self.graph.outputs, outputs, strict=False))
-        groups = [group for group in reversed(fuse(self.graph)) if self._settle(group)][::-1]
-        for value, place in zip(self.graph.outputs[len(outputs) :], updates, strict=True):
-            with located(value.node.location):
-                copy = Copy()(value)
-            self.places[copy] = place
-            groups.append(Group([copy], None, "it updates an input", [copy.node]))
-        return [self._step(group) for group in groups if any(0 not in root.shape for root in group.roots)]
+        """The first outputs go straight to their places. So do the rest, to `updates`, unless that would overwrite
+        what is still to be read: then they are copied there when all else is done."""
+        given, fused = self.places | dict(zip(self.graph.outputs, outputs, strict=False)), fuse(self.graph)
+        self.shared = {place.allocation for place in updates}
+        while True:
+            self.places, self.earliest, groups = dict(given), {}, list(fused)
+            for value, place in zip(self.graph.outputs[len(outputs) :], updates, strict=True):
+                if place.allocation not in self.shared:
+                    with located(value.node.location):
+                        value = Copy()(value)
+                    groups.append(Group([value], None, "it updates an input", [value.node]))
+                self.places[value] = place
+            for group in reversed(fused):
+                self._settle(group)
+            if not (spoilt := self.shared & overwritten(groups, self.places)):
+                return [step for group in groups for step in self._steps(group)]
+            self.shared -= spoilt
 
-    def _settle(self, group: Group) -> bool:
-        """Places the group's results, and those operands that must lie inside them. Says whether it has work left."""
+    def _settle(self, group: Group) -> None:
+        """Places the group's results, and those operands that must lie inside them."""
         root = group.roots[0]
-        if root in self.places and self._forward(group):
-            return False
+        if root in self.places:
+            self._forward(group)
         for value in group.roots:
             if value not in self.places:
-                home = Allocation("arena", 0, aligned(_bytes(value)))
+                home = Allocation("reserved" if measured(*value.shape) else "arena", 0, aligned(_bytes(value)))
                 self.places[value] = Place.strided(home, value.shape, self._strides(value))
-        if group.anchor and isinstance(op := group.anchor.op, Concat):
+        op = group.anchor and group.anchor.op
+        if isinstance(op, Concat):
             start: Dim = 0
             for part in root.operands:
                 index = counters("p", part.shape)
                 self._place_inside(part, root, replaced(index, op.axis, start + index[op.axis]))
                 start += part.shape[op.axis]
-            return False
-        if group.anchor:
+        elif isinstance(op, Patch):
+            base, patch = root.operands
+            axes = zip(op.starts, op.steps, counters("p", patch.shape), strict=True)
+            self._place_inside(base, root, counters("p", base.shape))
+            self._place_inside(patch, root, tuple(first + i * step for first, step, i in axes))
+            self.earliest[patch] = max(self.earliest[patch], base.node.serial)
+        elif group.anchor:
             for first, result in zip(written_in_place(group.anchor), group.roots, strict=False):
-                self.places[first] = self.places[result]
-        return True
+                self._place_inside(first, result, counters("p", first.shape))
 
-    def _forward(self, group: Group) -> bool:
-        """A kernel that only rearranges a value that nothing else reads is spared: the value is made in its place."""
-        moves = all(isinstance(node.op, Bijection) or node.op == Copy() for node in group.nodes)
-        if not moves or len(group.roots) > 1:
-            return False
-        (source,) = group.nodes[0].operands
+    def _forward(self, group: Group) -> None:
+        """A kernel that only rearranges a value that nothing else reads is spared: the value is made in its place.
+
+        In shared memory the value may have other readers, since `overwritten` looks after them.
+        """
+        root = group.roots[0]
+        if len(group.roots) > 1 or not all(isinstance(n.op, Bijection) or n.op == Copy() for n in group.nodes):
+            return
+        (source,), place = group.nodes[0].operands, self.places[root]
         alone = all(len(self.graph.users[node.operands[0]]) == 1 for node in group.nodes)
-        if not (alone and source.operands):
-            return False
-        self._place_inside(source, group.roots[0], moved_index(group.nodes, counters("p", source.shape)))
-        return True
+        needed = set(measured(place.offset, place.allocation.bytes))
+        waits = [x.node.serial for x in self.graph.measures if not needed.isdisjoint(defined_by([x]))]
+        in_time = source.node.serial > max([self.earliest.get(root, -1), *waits])
+        if (alone or place.allocation in self.shared) and source.operands and source not in self.places and in_time:
+            self._place_inside(source, root, moved_index(group.nodes, counters("p", source.shape)))
 
     def _place_inside(self, value: Value, whole: Value, index: Index) -> None:
         place = self.places[whole]
         self.places[value] = Place(place.allocation, value.shape, place.at(index))
+        self.earliest[value] = self.earliest.get(whole, -1)
 
     def _strides(self, value: Value) -> Shape:
         return dense_strides(value.shape, self.layouts.order(value))
@@ -171,6 +212,12 @@ class _Region:
             home = self.plan.add_weights(value.op.array.transpose(self.layouts.order(value)))
             self.places[value] = Place.strided(home, value.shape, self._strides(value))
         return self.places[value]
+
+    def _steps(self, group: Group) -> list[Step]:
+        root = group.roots[0]
+        if isinstance(root.op, Measure):
+            return [self._step(group), Define(root.op.symbol, self.places[root])]
+        return [self._step(group)] if has_work(group, self.places) else []
 
     def _step(self, group: Group) -> Step:
         if group.anchor and isinstance(op := group.anchor.op, If | While):

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from tcc.codegen.access import Access
+from tcc.codegen.arena import count_slots
 from tcc.codegen.artifact import Kernel
-from tcc.codegen.plan import Allocation, Branch, Launch, Place, Step
+from tcc.codegen.plan import Allocation, Branch, Define, Launch, Place, Plan, Reserve, Step
 from tcc.codegen.printer import Printer, as_comment
+from tcc.relay_ir.program import Program
 from tcc.relay_ir.symbolic import Dim
 
 _LAYERS_SHOWN = 8
@@ -55,6 +57,23 @@ class Source(Generic[D]):
 
     # Host code.
 
+    def run(self, plan: Plan, program: Program) -> list[str]:
+        """The body of the function that runs a call. The printer must know all of `plan.sizes`."""
+        body, given = list(self.steps(plan.steps)), len(program.sizes)
+        if len(plan.sizes) == given:
+            return with_sizes(body, "call->sizes")
+        # The caller's array has room only for the sizes that it is told.
+        first = ", ".join(f"told[{n}]" for n in range(given)) or "0"
+        head = [f"    int64_t *told = call->sizes, sizes[{len(plan.sizes)}] = {{{first}}};", "    call->sizes = sizes;"]
+        head += [f"    int64_t size{n} = sizes[{n}];" for n in sizes_in(body)]
+        if any("reserved[" in line for line in body):
+            head.append(f"    char *reserved[{count_slots(plan.steps)}];")
+        return [
+            *head,
+            *body,
+            *(f"    told[{n}] = sizes[{n}];" for n in range(given, given + len(program.reported_sizes))),
+        ]
+
     def steps(self, steps: Sequence[Step], indent: str = "    ") -> Iterator[str]:
         for step in steps:
             if isinstance(step, Launch):
@@ -65,6 +84,13 @@ class Source(Generic[D]):
                 yield indent + "} else {"
                 yield from self.steps(step.otherwise, indent + "    ")
                 yield indent + "}"
+            elif isinstance(step, Define):
+                name = self.printer.dim(step.symbol)
+                yield f"{indent}{name} = sizes[{name.removeprefix('size')}] = {self.read('int64_t', step.value)};"
+                yield f"{indent}if (call->fault) return;"
+            elif isinstance(step, Reserve):
+                memory, size = self.memory(step.allocation), self.printer.dim(step.allocation.bytes)
+                yield f"{indent}if (!({memory} = (char *)tcc_reserve(call, {step.slot}, {size}))) return;"
             else:
                 yield f"{indent}while ({self.read('uint8_t', step.condition)} && !call->fault) {{"
                 yield from self.steps(step.body, indent + "    ")
@@ -74,7 +100,7 @@ class Source(Generic[D]):
         position = self.printer.dim(allocation.position)
         if allocation.region in ("inputs", "outputs"):
             return f"call->{allocation.region}[{position}]"
-        return f"call->{allocation.region} + {position}"
+        return f"reserved[{position}]" if allocation.region == "reserved" else f"call->{allocation.region} + {position}"
 
     def size_function(self, name: str, size: Dim) -> list[str]:
         body = with_sizes([f"    return {self.printer.dim(size)};"], "sizes")

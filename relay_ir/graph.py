@@ -163,11 +163,13 @@ class Graph:
 
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
+    measures: tuple[Value, ...] = ()
+    """The definitions of sizes that depend on data. Like outputs, they are computed even though no node reads them."""
 
     @cached_property
     def nodes(self) -> list[Node]:
         """The nodes that the outputs need, in the order in which they were made."""
-        found = {value.node for value in self.outputs}
+        found = {value.node for value in (*self.outputs, *self.measures)}
         stack = list(found)
         while stack:
             for operand in stack.pop().operands:
@@ -183,7 +185,7 @@ class Graph:
         for node in self.nodes:
             for operand in node.operands:
                 users[operand].append(node)
-        for value in self.outputs:
+        for value in (*self.outputs, *self.measures):
             users[value].append(None)
         return users
 

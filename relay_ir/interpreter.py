@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from tcc.relay_ir.errors import DivisionByZeroError, IndexOutOfRangeError
-from tcc.relay_ir.graph import Graph, Input, Node, Operand
+from tcc.relay_ir.graph import Graph, Input, Node, Operand, Value
 from tcc.relay_ir.indexing import counters, dense_strides, position
 from tcc.relay_ir.ops.control import If, While
+from tcc.relay_ir.ops.measures import Measure
 from tcc.relay_ir.primitives import PRIMITIVES, identity
 from tcc.relay_ir.symbolic import Binary, Dim, Symbol, counter, stride_of, subexpressions, substitute, terms
 from tcc.relay_ir.terms import Datum, Term, load, walk
@@ -30,6 +31,8 @@ def interpret(graph: Graph, inputs: Sequence[np.ndarray], sizes: Sizes | None = 
     for node in graph.nodes:
         if not isinstance(node.op, Input):
             values.update(zip(node.results, evaluate(node, [values[x] for x in node.operands], known), strict=True))
+        if isinstance(node.op, Measure):
+            known[node.op.symbol] = int(values[Value(node)])
         for operand in node.operands:
             remaining[operand] -= 1
             if not remaining[operand]:

@@ -10,6 +10,7 @@ import numpy as np
 from tcc.relay_ir.dtypes import DType
 from tcc.relay_ir.graph import Graph
 from tcc.relay_ir.indexing import Shape
+from tcc.relay_ir.ops.measures import Measured, measured
 from tcc.relay_ir.symbolic import Dim, Symbol
 
 Tree = Any
@@ -88,4 +89,11 @@ class Program:
     state: tuple[np.ndarray, ...] = ()
     """The first values of the inputs that persist in a context. They are dense and row-major."""
     updates: tuple[int, ...] = ()
-    """The inputs that the last outputs are written back to, when all else has been computed."""
+    """The inputs that the last outputs replace. Every other reader of such an input sees its old value."""
+
+    @property
+    def reported_sizes(self) -> list[Measured]:
+        """The sizes that depend on data and that a caller needs in order to read the results."""
+        buffers = self.graph.outputs[: len(self.graph.outputs) - len(self.updates)]
+        windows = [(*each.shape, *each.strides, each.offset) for each in self.signature.results]
+        return measured(*(size for sizes in (*(x.shape for x in buffers), *windows) for size in sizes))

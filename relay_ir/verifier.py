@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tcc.relay_ir.errors import InvalidGraphError
 from tcc.relay_ir.graph import Graph, Input, TensorType, Value
+from tcc.relay_ir.ops.measures import Measure, measured, symbols_of
 from tcc.relay_ir.symbolic import Symbol, free, typical
 
 
@@ -27,5 +28,9 @@ def verify(graph: Graph, sizes: frozenset[Symbol] = frozenset()) -> None:
         for size in (size for result in node.types for size in result.shape):
             if not free(size) <= sizes or typical(size) < 0:
                 raise InvalidGraphError(f"{node.op.name} has the size {size}, which is negative or undefined")
+        if isinstance(node.op, Measure):
+            sizes |= {node.op.symbol}
+        if undefined := measured(*symbols_of(node) - sizes):
+            raise InvalidGraphError(f"{node.op.name} uses the size {undefined[0]} before it is measured")
         for region in node.op.regions:
             verify(region, sizes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from tcc.codegen.access import Access
@@ -28,6 +28,7 @@ from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.ops.movement import Scatter
 from tcc.relay_ir.ops.ordering import Sort
 from tcc.relay_ir.ops.reductions import Scan
+from tcc.relay_ir.passes import Pass, optimize
 from tcc.relay_ir.passes.fold_constants import fold_constants
 from tcc.relay_ir.passes.simplify import simplify
 from tcc.relay_ir.passes.split_reductions import split_reductions
@@ -49,9 +50,12 @@ _LINES_PER_PART = 600
 _MOST_PARTS = 8
 
 
+def passes(cpu: Cpu) -> list[Pass]:
+    return [functools.partial(prepare, cpu=cpu), simplify, fold_constants, split_reductions]
+
+
 def generate(program: Program, cpu: Cpu) -> Artifact:
-    graph = split_reductions(fold_constants(simplify(prepare(program.graph, cpu))))
-    plan = make_plan(replace(program, graph=graph))
+    plan = make_plan(optimize(program, passes(cpu)))
     arena_bytes = pack_arena(plan.steps)
     source = _Source(cpu, plan.sizes)
     run = source.run(plan, program)

@@ -20,6 +20,15 @@ def collecting(assumptions: Assumptions) -> Iterator[None]:
         _made.reset(token)
 
 
+@contextmanager
+def tentative() -> Iterator[None]:
+    """What is assumed inside is forgotten if it ends in an exception."""
+    made = _made.get()
+    with collecting(inner := {}):
+        yield
+    made.update(inner)
+
+
 def is_equal(a: Dim, b: Dim) -> bool:
     holds = typical(a) == typical(b)
     if not isinstance(a - b, int) and not at_most(a + 1, b) and not at_most(b + 1, a):

@@ -10,6 +10,7 @@ from tcc.frontend.aten.table import aten, axis_of, compared, kept, widened
 from tcc.relay_ir.dtypes import BOOL, INT64, UINT8, Number
 from tcc.relay_ir.graph import Value, as_value
 from tcc.relay_ir.indexing import dense_strides, replaced
+from tcc.relay_ir.ops.measures import measure
 from tcc.relay_ir.ops.movement import Copy, Gather, Scatter, pad, stack, take
 from tcc.relay_ir.ops.ordering import Sort
 from tcc.relay_ir.ops.pointwise import absolute, clamp, exp, fmod, is_nan, log1p, maximum, minimum
@@ -153,7 +154,9 @@ def histc(x: Value, bins: int = 100, low: Any = 0, high: Any = 0) -> Value:
 
 
 @kept("repeat_interleave.Tensor")
-def repeat_interleave(repeats: Value, output_size: Dim) -> Value:
+def repeat_interleave(repeats: Value, output_size: Dim | None = None) -> Value:
+    if output_size is None:
+        output_size = measure(reshape(fold("add", repeats.cast(INT64), [0]), ()), 2 * repeats.typical_numel + 2)
     ends = Scan("add", 0)(repeats.cast(INT64))
     valid = fold("min", repeats >= 0, [0]) & fold("add", repeats.cast(INT64), [0]).eq(output_size)
     return checked(search(ends, iota(output_size), right=True), valid)

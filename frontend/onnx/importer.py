@@ -1,7 +1,8 @@
 """Turns an ONNX model into a program."""
 
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,11 @@ from tcc.frontend.onnx.inputs import make_inputs
 from tcc.frontend.onnx.loading import Source, read_model
 from tcc.frontend.onnx.operators import check_operators, functions_of, opsets_of
 from tcc.frontend.onnx.translation import Scope, Subgraph
-from tcc.relay_ir.graph import Graph, Value
+from tcc.relay_ir.graph import Graph, Input, Value
 from tcc.relay_ir.indexing import dense_strides
+from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.passes.demand import demand_conditions
-from tcc.relay_ir.program import Program, Result, Signature, Slot, Tree
+from tcc.relay_ir.program import Condition, Program, Result, Signature, Slot, Tree
 
 
 def import_onnx(
@@ -48,7 +50,19 @@ def import_onnx(
         trees, tuple(trees), defaults, results, returns[0] if len(returns) == 1 else returns, (*knowledge.conditions,)
     )
     graph = Graph(tuple(x for _, x in inputs), tuple(x for _, x in outputs))
+    graph = replace(graph, measures=_assumed_measures(graph, signature.conditions))
     return demand_conditions(Program(graph, signature, tuple(symbols)))
+
+
+def _assumed_measures(graph: Graph, conditions: Sequence[Condition]) -> tuple[Value, ...]:
+    """What is assumed of a size that depends on data must be checked even if nothing else needs that size."""
+
+    def is_outside_regions(size: Value) -> bool:
+        nodes = Graph((), (size,)).nodes
+        return all(Value(node) in graph.inputs for node in nodes if isinstance(node.op, Input))
+
+    sizes = (symbol.definition for symbol in measured(*(condition.dim for condition in conditions)))
+    return tuple(filter(is_outside_regions, sizes))
 
 
 def model_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:

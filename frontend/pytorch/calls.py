@@ -8,6 +8,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
+from tcc.frontend.pytorch.higher_order import HIGHER_ORDER
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
 
 _ESCAPES = {
@@ -35,6 +36,12 @@ class PythonCalls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func in _ESCAPES:
             raise Escape(_ESCAPES[func])
+        if isinstance(func, torch._ops.HigherOrderOperator) and func.name() in HIGHER_ORDER:
+            # PyTorch calls these under torch.compile, which must not go on to compile the tracer.
+            with self:
+                return torch.compiler.disable(HIGHER_ORDER[func.name()])(*args, **kwargs or {})
+        if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
+            args = (args[0], _kept_symbolic(args[1]), *args[2:])
         func = _NUMBERS.get(func, func)
         try:
             # Autograd is what splits composites such as attention, before any dispatch mode sees them.
@@ -44,6 +51,15 @@ class PythonCalls(TorchFunctionMode):
             if getattr(func, "__module__", None) != "torch.nn.functional":
                 raise
             raise UnsupportedOpError({f"{func.__name__} (choices that depend on data)": [self.locate()]}) from None
+
+
+def _kept_symbolic(index: Any) -> Any:
+    """A subscript in the form in which torch keeps it symbolic: numbers in slices, and 0-d tensors as indices."""
+    if type(index) is tuple:
+        return tuple(map(_kept_symbolic, index))
+    if isinstance(index, slice):
+        return slice(*(x.item() if isinstance(x, torch.Tensor) else x for x in (index.start, index.stop, index.step)))
+    return torch.scalar_tensor(index, dtype=torch.int64) if isinstance(index, torch.SymInt) else index
 
 
 def _to_list(tensor: torch.Tensor) -> Any:

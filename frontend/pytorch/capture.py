@@ -14,8 +14,8 @@ from tcc.frontend.pytorch.sources import Source
 from tcc.frontend.pytorch.tensors import to_array
 from tcc.frontend.pytorch.trace import Trace, named_arguments
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
-from tcc.relay_ir.graph import Graph
 from tcc.relay_ir.interpreter import interpret
+from tcc.relay_ir.passes.demand import demand_conditions
 from tcc.relay_ir.program import Condition, Program
 from tcc.relay_ir.symbolic import Symbol, free, substitute
 
@@ -38,7 +38,8 @@ def capture(source: Source) -> Program:
             except TccError as error:
                 static |= _blame_stand_ins(declaration, error)
                 continue
-            assume_valid(Graph((), (*program.graph.outputs, *trace.tracer.views)).nodes if program.sizes else ())
+            if trace.sizes.symbols or program.graph.measures:
+                assume_valid(program.graph.with_outputs([*program.graph.outputs, *trace.tracer.views]).nodes)
         with collecting(asked):
             trace.sizes.assume_guards()
         conditions = list((asked | needed).values())
@@ -53,7 +54,7 @@ def capture(source: Source) -> Program:
     doubtful = [condition for key, condition in asked.items() if key not in needed]
     harmless = _harmless_at_one(trace, program, conditions, doubtful)
     kept = tuple(condition for condition in conditions if condition not in harmless)
-    return replace(program, signature=replace(program.signature, conditions=kept))
+    return demand_conditions(replace(program, signature=replace(program.signature, conditions=kept)))
 
 
 def _blame_stand_ins(declaration: Declaration, error: TccError) -> set[str]:
@@ -134,7 +135,7 @@ def _resized(example: torch.Tensor, shape: list[int]) -> torch.Tensor:
 
 def _outcome(program: Program, inputs: list[np.ndarray], sizes: dict[Symbol, int]) -> list[np.ndarray]:
     """Each result that is not a view of an input, then each update."""
-    outputs = interpret(program.graph, [*inputs, *program.state], sizes)
+    outputs = interpret(program.graph, [*inputs, *[np.zeros(1, np.int64)] * program.seeded, *program.state], sizes)
     found = []
     for result in program.signature.results:
         shape, strides = ([substitute(size, sizes) for size in each] for each in (result.shape, result.strides))

@@ -5,17 +5,20 @@ from collections.abc import Iterable, Mapping
 from tcc.frontend.aten.assumptions import is_at_least, is_equal
 from tcc.relay_ir.graph import Node
 from tcc.relay_ir.indexing import position
+from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.ops.movement import Gather
 from tcc.relay_ir.ops.views import Reshape, Slice, Strided, Windows
 from tcc.relay_ir.program import Condition
-from tcc.relay_ir.symbolic import Dim, Symbol, free, product, substitute, typical
+from tcc.relay_ir.symbolic import Dim, Symbol, free, maximum, minimum, product, substitute, typical
 
 _NEIGHBOURS = 256
 
 
-def assume_valid(nodes: Iterable[Node]) -> None:
+def assume_valid(nodes: Iterable[Node], in_region: bool = False) -> None:
     """Assumes what the type rules could check only at the example's sizes, so that no view leaves its operand."""
     for node in nodes:
+        for region in node.op.regions:
+            assume_valid(region.nodes, in_region=True)
         op, shape = node.op, node.types[0].shape
         source = node.operands[0].shape if node.operands else ()
         if not free(*shape, *source, *vars(op).values()):
@@ -32,13 +35,15 @@ def assume_valid(nodes: Iterable[Node]) -> None:
         elif isinstance(op, Strided):
             last = op.offset + position([size - 1 for size in shape], op.strides)
             _assume_inside(product(shape), op.offset, last, product(source))
-        elif isinstance(op, Gather):
+        elif isinstance(op, Gather) and not (op.trusted and (in_region or measured(*source))):
             for axis in op.axes:
-                is_at_least(source[axis], 1)
+                is_at_least(source[axis], minimum(product(shape), 1) if measured(*shape) else 1)
 
 
 def _assume_inside(count: Dim, first: Dim, last: Dim, size: Dim) -> None:
-    if typical(count) == 0:
+    if measured(count):
+        is_at_least(minimum(count, 1) * minimum(minimum(first, last), size - 1 - maximum(first, last)), 0)
+    elif typical(count) == 0:
         is_equal(count, 0)
     else:
         low, high = (first, last) if typical(first) <= typical(last) else (last, first)

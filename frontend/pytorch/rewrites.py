@@ -80,6 +80,12 @@ def tensor_split(x: Tensor, places: Tensor, dim: int = 0) -> list[Tensor]:
     return aten.tensor_split(x, known if places.dim() else known[0], dim)
 
 
+@rewrite("grid_sampler")
+def grid_sampler(x: Tensor, *args: Any) -> Tensor:
+    """Without the choice of cuDNN."""
+    return (aten.grid_sampler_2d if x.dim() == 4 else aten.grid_sampler_3d)(x, *args)
+
+
 @rewrite("embedding_renorm_")
 def embedding_renorm(table: Tensor, indices: Tensor, limit: float, order: float) -> Tensor:
     used = table.new_zeros(table.shape[0], 1, dtype=torch.bool).index_fill(0, indices.flatten().long(), True)
@@ -140,6 +146,45 @@ def nearest(x: Tensor, size: Any, *factors: Any) -> Tensor:
             x, size, *(None if cut else factor for cut, factor in zip(short_cut, factors, strict=True))
         )
     return NotImplemented
+
+
+@rewrite("bernoulli_.float")
+def bernoulli_(x: Tensor, p: float = 0.5, **kwargs: Any) -> Tensor:
+    """Its functional form has no default."""
+    return x.copy_(aten.bernoulli.p(x, p, **kwargs))
+
+
+@rewrite("normal_")
+def normal_(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Its functional form has another name."""
+    return x.copy_(aten.normal_functional(x, *args, **kwargs))
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _without_masks(indices: list[Any]) -> list[Any]:
+    return [part for index in indices for part in (index.nonzero().unbind(1) if _is_mask(index) else [index])]
+
+
+@rewrite("index.Tensor")
+def index(x: Tensor, indices: list[Any]) -> Tensor:
+    if not any(map(_is_mask, indices)):
+        return NotImplemented
+    axes = iter(x.shape)
+    for each in indices:
+        for size in each.shape if _is_mask(each) else [None]:
+            wanted = next(axes)
+            torch._check_index(size is None or size == wanted, lambda: "a mask does not have its tensor's shape")
+    return aten.index(x, _without_masks(indices))
+
+
+@rewrite("index_put.default")
+def index_put(x: Tensor, indices: list[Any], *args: Any) -> Tensor:
+    """A mask on its own needs no count."""
+    mixed = any(map(_is_mask, indices)) and sum(index is not None for index in indices) > 1
+    return aten.index_put(x, _without_masks(indices), *args) if mixed else NotImplemented
 
 
 @rewrite("as_strided_scatter")
@@ -221,3 +266,9 @@ def encoder_layer(x: Tensor, *args: Any) -> Tensor:
         normalize = partial(F.layer_norm, normalized_shape=x.shape[-1:], weight=scale, bias=shift, eps=eps)
         x = x + block(normalize(x)) if norm_first else normalize(x + block(x))
     return x
+
+
+@rewrite("equal")
+def equal(a: Tensor, b: Tensor) -> bool:
+    """As composite operators call it, where the answer must be known at once."""
+    return a.shape == b.shape and bool((a == b).all())

@@ -50,9 +50,15 @@ class Call:
     rule: Rule
     sizes: Sizes
     read: Callable[[torch.Tensor], Value]
+    next_key: Callable[[], Value]
 
     def results(self, args: Sequence[Any], kwargs: dict[str, Any], types: list[Any]) -> list[Value]:
         """`types` has None for each result that PyTorch leaves out, as a backward pass does."""
+        values = self.values(args, kwargs, types)
+        return [conform(x.cast(wanted.dtype), wanted.shape) for x, wanted in zip(values, types, strict=True) if wanted]
+
+    def values(self, args: Sequence[Any], kwargs: dict[str, Any], types: list[Any]) -> Sequence[Value]:
+        """The results as the rule gives them."""
         roles, dtype = _roles(self.op), None
         if self.rule.operands is Operands.PROMOTED:
             dtype = next(filter(None, types)).dtype
@@ -62,9 +68,10 @@ class Call:
         keywords = {name: self._convert(x, roles[name], dtype) for name, x in kwargs.items() if name not in _IMPLIED}
         extra = {"out": types[0] if types else None, "outs": types}
         keywords |= {name: value for name, value in extra.items() if name in self.rule.parameters}
+        if "random_key" in self.rule.parameters:
+            keywords["random_key"] = self.next_key()
         values = _unifying(self.rule.function, positional, keywords)
-        values = [values] if isinstance(values, Value) else values
-        return [conform(x.cast(wanted.dtype), wanted.shape) for x, wanted in zip(values, types, strict=True) if wanted]
+        return [values] if isinstance(values, Value) else values
 
     def _convert(self, arg: Any, role: str, dtype: DType | None) -> Any:
         if isinstance(arg, list | tuple):

@@ -16,6 +16,7 @@ import torch
 
 from tcc.frontend.pytorch.locations import LAYER, inside
 from tcc.frontend.pytorch.script_calls import as_tensors, resolve
+from tcc.frontend.pytorch.script_control import run_if, run_loop
 from tcc.frontend.pytorch.script_numbers import Number, current
 from tcc.frontend.pytorch.script_state import Attributes
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
@@ -57,7 +58,7 @@ class ScriptWalker:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self.bind(args, kwargs)
-        run = _Run(Attributes(self._assigned))
+        run = Run(Attributes(self._assigned))
         for hook in self._before:
             if (changed := run.function(hook, [*self._owner, inputs])) is not None:
                 inputs = changed if isinstance(changed, tuple) else (changed,)
@@ -94,11 +95,11 @@ class _Step:
     kind: str
     inputs: list[int]
     outputs: list[int]
-    blocks: list["_Block"]
+    blocks: list["Block"]
 
 
 @dataclass(frozen=True)
-class _Block:
+class Block:
     owner: Any
     """The graph or block itself. Its nodes are raw pointers, valid only while the graph is alive."""
     inputs: list[int]
@@ -107,7 +108,7 @@ class _Block:
     outputs: list[int]
 
 
-def _prepare(block: Any) -> _Block:
+def _prepare(block: Any) -> Block:
     constants, steps = {}, []
     for node in block.nodes():
         if node.kind() == "prim::Constant":
@@ -116,7 +117,7 @@ def _prepare(block: Any) -> _Block:
             inner = [_inlined(node.g("Subgraph"))] if node.kind() == "prim::fork" else node.blocks()
             blocks = [_prepare(each) for each in inner]
             steps.append(_Step(node, node.kind(), _numbers(node.inputs()), _numbers(node.outputs()), blocks))
-    return _Block(block, _numbers(block.inputs()), constants, steps, _numbers(block.outputs()))
+    return Block(block, _numbers(block.inputs()), constants, steps, _numbers(block.outputs()))
 
 
 def _inlined(graph: Any) -> Any:
@@ -140,19 +141,19 @@ def _is_written(value: Any) -> bool:
     return any(use.offset == 0 and re.search(r"[^_]_$", use.user.kind()) for use in value.uses())
 
 
-class _Run:
+class Run:
     """One call of the model."""
 
     def __init__(self, attributes: Attributes) -> None:
         self.attributes = attributes
         self.values: dict[int, Any] = {}
 
-    def function(self, body: _Block, args: Sequence[Any]) -> Any:
+    def function(self, body: Block, args: Sequence[Any]) -> Any:
         # Each graph numbers its values from zero.
-        results = _Run(self.attributes).block(body, args)
+        results = Run(self.attributes).block(body, args)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def block(self, block: _Block, args: Sequence[Any]) -> list[Any]:
+    def block(self, block: Block, args: Sequence[Any]) -> list[Any]:
         self.values |= block.constants
         self.values.update(zip(block.inputs, args, strict=True))
         for step in block.steps:
@@ -165,14 +166,9 @@ class _Run:
         node = step.node
         match step.kind:
             case "prim::If":
-                return self.block(step.blocks[0 if args[0] else 1], [])
+                return run_if(self, step.blocks, args[0])
             case "prim::Loop":
-                limit, keep_going, *carried = args
-                count = 0
-                while keep_going and count < limit:
-                    keep_going, *carried = self.block(step.blocks[0], [count, *carried])
-                    count += 1
-                return carried
+                return run_loop(self, step.blocks[0], args[0], args[1], args[2:])
             case "prim::fork":
                 return [self.function(step.blocks[0], args)]
             case "prim::CallMethod":

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from tcc.frontend.pytorch.control import UNSET
 from tcc.frontend.pytorch.script_numbers import Number, scalar
 
 # TorchScript holds these as integers: their places in c10's enumerations.
@@ -45,6 +46,11 @@ def _tensor(data: Any, dtype: int | None = None, device: Any = None, requires_gr
     return torch.as_tensor(data, dtype=None if dtype is None else DTYPES[dtype], device=device)
 
 
+def _truth(x: Any) -> Any:
+    number = scalar(x)
+    return number if isinstance(number, bool | torch.SymBool) else number != 0
+
+
 def _sort(items: list[Any], reverse: bool = False) -> None:
     items.sort(reverse=reverse)
 
@@ -60,8 +66,8 @@ def _list_with_default(sizes: list[Any], defaults: list[Any]) -> list[Any]:
 # These read a number out of a tensor or put one in, so they see a `Number` as it is.
 CONVERSIONS: dict[str, Callable[..., Any]] = {
     "prim::NumToTensor": Number.of,
-    "aten::Bool": lambda x: bool(x.value if isinstance(x, Number) else x),
-    "aten::is_nonzero": lambda x: bool(x.value if isinstance(x, Number) else x),
+    "aten::Bool": _truth,
+    "aten::is_nonzero": _truth,
     "aten::Int": lambda x: torch.sym_int(scalar(x)),
     "aten::IntImplicit": lambda x: torch.sym_int(scalar(x)),
     "aten::Float": lambda x: torch.sym_float(scalar(x)),
@@ -137,7 +143,7 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "aten::set_grad_enabled": _nothing,
     "prim::AddStatValue": _nothing,
     "prim::Print": _nothing,
-    "prim::Uninitialized": _nothing,
+    "prim::Uninitialized": lambda: UNSET,
     "prim::unchecked_cast": lambda x: x,
     "prim::unchecked_unwrap_optional": lambda x: x,
     "prim::ListConstruct": lambda *items: list(items),

@@ -35,6 +35,9 @@ class Attributes:
         else:
             self._current[owner, name] = value
 
+    def values(self) -> list[Any]:
+        return list(self._current.values())
+
     def write_back(self) -> None:
         """Store what the next call will read. An attribute that is assigned before it is read carries no state."""
         for key, old in self._initial.items():

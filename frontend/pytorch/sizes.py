@@ -7,25 +7,29 @@ from typing import Any
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unbacked_symbols
 
 from tcc.frontend.aten.assumptions import fixed, is_at_least, is_equal
 from tcc.frontend.aten.table import Refusal
 from tcc.relay_ir.dtypes import BOOL, FLOAT64, INT64
-from tcc.relay_ir.graph import Value, as_value
+from tcc.relay_ir.graph import Elementwise, Value, as_value
 from tcc.relay_ir.indexing import Shape
 from tcc.relay_ir.ops import pointwise
+from tcc.relay_ir.ops.measures import measure
+from tcc.relay_ir.ops.movement import wrap_negative
+from tcc.relay_ir.passes.simplify import number as constant_of
 from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, maximum, minimum, product, total, typical
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _LARGEST_EXACT_DENOMINATOR = 1024
+_TYPICAL_DATUM = 2
 
 
 class _Environment(ShapeEnv):
     """Notes each expression that is forced to a plain number, even while guards are suppressed."""
 
     def __init__(self) -> None:
-        super().__init__(specialize_zero_one=False, duck_shape=False, allow_dynamic_output_shape_ops=False)
+        super().__init__(specialize_zero_one=False, duck_shape=False, allow_dynamic_output_shape_ops=True)
         self.forced: list[Any] = []
 
     def evaluate_expr(self, expr: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
@@ -40,9 +44,12 @@ class Sizes:
 
     def __init__(self) -> None:
         self.env = _Environment()
-        self.symbols: dict[Any, Symbol] = {}
+        self.symbols: dict[Any, Dim] = {}
+        self.positions: dict[tuple[Any, Dim], Any] = {}
+        self.checks: list[Value] = []  # measures that are made only so that they may fail
         self._declared: dict[Symbol, Any] = {}
         self._data: dict[Any, Value] = {}
+        self._numbers: dict[Value, Any] = {}
         self._dims: dict[Any, Dim] = {}
 
     def declare(self, symbol: Symbol) -> Any:
@@ -60,21 +67,53 @@ class Sizes:
         return self.env.suppress_guards() if self.symbols else nullcontext()
 
     def datum(self, value: Value) -> Any:
-        """A symbolic Python number that stands for a 0-d tensor's value."""
-        with self.env.ignore_fresh_unbacked_symbols():
-            number = self.env.create_unbacked_symfloat() if value.dtype.is_float else self.env.create_unbacked_symint()
-        self._data[number.node.expr] = value.cast(FLOAT64 if value.dtype.is_float else INT64)
-        return number != 0 if value.dtype is BOOL else number
+        """A symbolic Python number that stands for a 0-d tensor's value. `n` and `n + 1` share their symbol."""
+        if value.dtype is INT64 and value.op == Elementwise("add") and (step := constant_of(value.operands[1])):
+            return self.datum(value.operands[0]) + step
+        if value not in self._numbers:
+            with self.env.ignore_fresh_unbacked_symbols():
+                make = self.env.create_unbacked_symfloat if value.dtype.is_float else self.env.create_unbacked_symint
+                self._numbers[value] = number = make()
+            self._data[number.node.expr] = value.cast(FLOAT64 if value.dtype.is_float else INT64)
+        return self._numbers[value] != 0 if value.dtype is BOOL else self._numbers[value]
 
-    def _depends_on_data(self, number: Any) -> bool:
-        return not number.node._expr.free_symbols <= self.symbols.keys()
+    def depends_on_data(self, number: Any) -> bool:
+        return isinstance(number, SYMBOLIC) and bool(free_unbacked_symbols(number.node._expr))
+
+    def is_new(self, size: Any) -> bool:
+        """Whether it holds a symbol that torch has just made up for a size that it cannot tell."""
+        return not isinstance(size, int) and bool(size.node.expr.free_symbols - self.symbols.keys() - self._data.keys())
+
+    def adopt(self, shape: Any, value: Value) -> Value:
+        """Learns from a rule's result what the new symbols in torch's shape for it stand for."""
+        for size, dim in zip(shape, value.shape, strict=True):
+            if self.is_new(size) and size.node.expr.is_Symbol:
+                self.symbols[size.node.expr] = dim
+        return value
+
+    def position(self, index: Any, size: Any) -> Any:
+        """An index that depends on data and may count from the end, as one that counts from the start."""
+        key = index.node.expr, self.dim(size)
+        if key not in self.positions:
+            with self.env.ignore_fresh_unbacked_symbols():
+                self.positions[key] = number = self.env.create_unbacked_symint()
+            torch._check(number >= 0)
+            # Its typical value is then 0, which lies inside any axis.
+            self.symbols[number.node.expr] = measure(wrap_negative(self.value(index), key[1]) + 1, 1) - 1
+        return self.positions[key]
 
     def dim(self, size: Any) -> Dim:
         if isinstance(size, int):
             return size
-        if self._depends_on_data(size):
-            raise Refusal("a size or position that depends on data")
-        return self._dim(size.node.expr)
+        expr = size.node.expr
+        if self.is_new(size):
+            raise Refusal("a size that depends on data")
+        for each in sorted(expr.free_symbols - self.symbols.keys(), key=str):
+            if self._data[each].dtype is INT64:
+                self.symbols[each] = measure(self._data[each], _TYPICAL_DATUM)
+        if not expr.free_symbols <= self.symbols.keys() and expr not in self._dims:
+            self._dims[expr] = measure(self.value(size), _TYPICAL_DATUM)
+        return self._dim(expr)
 
     def shape(self, sizes: Any) -> Shape:
         return tuple(map(self.dim, sizes))

@@ -4,6 +4,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,14 @@ from tcc.frontend.pytorch.outside import Outside
 from tcc.frontend.pytorch.results import Returned, lay_out
 from tcc.frontend.pytorch.sizes import SYMBOLIC, Sizes
 from tcc.frontend.pytorch.sources import Source
-from tcc.frontend.pytorch.storage import Handle
+from tcc.frontend.pytorch.storage import Handle, is_stale
 from tcc.frontend.pytorch.tensors import check_plain, identity, ir_dtype, overlap, overlaps_itself, to_array
 from tcc.frontend.pytorch.tracer import Tracer
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
 from tcc.relay_ir.graph import Constant, Graph, Node, Value, placeholder
 from tcc.relay_ir.indexing import dense_strides, order_of
+from tcc.relay_ir.ops.measures import measured, needed_measures
+from tcc.relay_ir.ops.views import reshape
 from tcc.relay_ir.program import Program, Signature, Slot, Tree
 from tcc.relay_ir.symbolic import Dim, Symbol, free, terms
 
@@ -97,6 +100,8 @@ class Trace:
         inputs = [*self._inputs.values(), *((lifted.initial, lifted.handle) for lifted in self.outside.state)]
         for value, handle in inputs:
             handle.cell.value = value
+        self.tracer.key = reshape(self.tracer.seed, ())
+        self.sizes.checks.clear()
         returned: list[Returned] = []
         returns = trees.describe(self.run_model(), "output", lambda label, leaf: self._result(returned, label, leaf))
         cells = [handle.cell for _, handle in self._inputs.values()]
@@ -107,11 +112,23 @@ class Trace:
         inputs = [*self._inputs.values(), *((lifted.initial, lifted.handle) for lifted in state)]
         updates = [number for number, (value, handle) in enumerate(inputs) if handle.cell.value != value]
         graph = Graph(tuple(value for value, _ in inputs), (*outputs, *(inputs[n][1].cell.value for n in updates)))
+        windows = measured(*(size for each in results for size in (*each.shape, *each.strides, each.offset)))
+        roots = [*graph.outputs, *self.sizes.checks, *(symbol.definition for symbol in windows)]
+        graph = replace(graph, measures=needed_measures(roots))
+        if any(map(is_stale, graph.users)):
+            raise TccError(
+                "the model writes in place to a result of a branch or a loop, or to a tensor that may be that result, "
+                "and then uses the other.\nMake one of the two a clone()."
+            )
+        if seeded := self.tracer.seed in graph.users:
+            given = len(self._inputs)
+            graph = replace(graph, inputs=(*graph.inputs[:given], self.tracer.seed, *graph.inputs[given:]))
+            updates = [number + (number >= given) for number in updates]
         names = list(self._arguments)[: len(self.source.args)]
         positional = (*names, *self.source.parameters[len(names) :])
         signature = Signature(self._arguments, positional, _defaults(self.source), tuple(results), returns)
         first_values = tuple(to_array(lifted.real) for lifted in state)
-        return Program(graph, signature, tuple(self.declaration.examples), state=first_values, updates=tuple(updates))
+        return Program(graph, signature, tuple(self.declaration.examples), seeded, first_values, tuple(updates))
 
     def run_model(self) -> Any:
         def argument(label: str, leaf: Any) -> Any:
@@ -213,7 +230,8 @@ def _explained(error: Exception) -> TccError:
     if isinstance(error, GuardOnDataDependentSymNode):
         return TccError(
             f"the model's Python code{where} depends on the values in a tensor, which are not known until it runs.\n"
-            "Express the choice with tensor operators such as torch.where, or pass it as a Python argument."
+            "Express the choice with torch.where, torch.cond or torch.while_loop, compile the model's "
+            "torch.jit.script form, or pass the choice as a Python argument."
         )
     if isinstance(error, Escape):
         return TccError(f"the model {error}{where}, which cannot be compiled.\nUse PyTorch's operators there.")

@@ -14,18 +14,23 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from tcc.frontend.aten.table import Operands, Refusal, Rule
-from tcc.frontend.pytorch import variants
+from tcc.frontend.aten.table import RULES, Operands, Refusal, Rule
+from tcc.frontend.pytorch import rewrites_of_losses, variants  # noqa: F401 (registers its rewrites)
 from tcc.frontend.pytorch.calls import PythonCalls
+from tcc.frontend.pytorch.control import ACTIVE, Control
 from tcc.frontend.pytorch.outside import Outside
 from tcc.frontend.pytorch.rewrites import REWRITES
 from tcc.frontend.pytorch.rules import Call, conform, find_rule
+from tcc.frontend.pytorch.shapes import SHAPES
 from tcc.frontend.pytorch.sizes import Sizes
 from tcc.frontend.pytorch.storage import Handle, whole, window
 from tcc.frontend.pytorch.tensors import check_plain, ir_dtype
+from tcc.relay_ir.bounds import check_size
+from tcc.relay_ir.dtypes import INT64
 from tcc.relay_ir.errors import UnsupportedOpError
 from tcc.relay_ir.graph import Graph, Input, TensorType, Value, located, placeholder
 from tcc.relay_ir.interpreter import interpret
+from tcc.relay_ir.ops.random import next_key
 from tcc.relay_ir.ops.views import reshape
 from tcc.relay_ir.symbolic import free
 
@@ -56,8 +61,12 @@ class Tracer(TorchDispatchMode):
         self.sizes, self.outside, self.locate = sizes, outside, locate
         self.fake_mode = FakeTensorMode(shape_env=sizes.env, static_shapes=True, allow_fallback_kernels=False)
         self.missing: dict[str, list[str]] = {}
-        self._handles: dict[int, Handle] = {}
+        self.is_strict = False  # whether the first missing operator ends the run
+        self.seed = placeholder("seed", INT64, (1,))
+        self.key = reshape(self.seed, ())  # of the last random operator
+        self.handles: dict[int, Handle] = {}
         self._lifted: dict[int, tuple[torch.Tensor, Handle]] = {}
+        self._calls = 0
         self._active: list[Any] = []  # the operators being decomposed, outermost first
 
     @contextmanager
@@ -71,6 +80,7 @@ class Tracer(TorchDispatchMode):
                 PythonCalls(self.locate),
             ):
                 stack.enter_context(context)
+            stack.callback(ACTIVE.reset, ACTIVE.set(Control(self)))
             if self.sizes.symbols:
                 stack.enter_context(enable_python_dispatcher())
             yield
@@ -78,7 +88,7 @@ class Tracer(TorchDispatchMode):
     @property
     def views(self) -> list[Value]:
         """Every view that the model took, even those that it only returned or wrote through."""
-        return [handle.value for handle in self._handles.values() if handle.views]
+        return [handle.value for handle in self.handles.values() if handle.views]
 
     def fake(self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device, offset: Any = 0) -> FakeTensor:
         with _disable_current_modes(), self.sizes.unguarded():
@@ -90,12 +100,18 @@ class Tracer(TorchDispatchMode):
 
     def bind(self, tensor: torch.Tensor, value: Value) -> Handle:
         """Gives a fake tensor a storage of its own that holds the value."""
-        self._handles[id(tensor)] = whole(tensor, value)
-        return self._handles[id(tensor)]
+        self.handles[id(tensor)] = whole(tensor, value)
+        return self.handles[id(tensor)]
+
+    def fresh_like(self, example: torch.Tensor, value: Value) -> torch.Tensor:
+        """A new tensor that holds the value, with its axes in the example's order."""
+        like = self.handle(example).tensor
+        with _disable_current_modes(), self.fake_mode, self.sizes.unguarded():
+            return self.bind(aten.empty_like.default(like), value).tensor
 
     def handle(self, tensor: torch.Tensor) -> Handle:
-        if id(tensor) in self._handles:
-            return self._handles[id(tensor)]
+        if id(tensor) in self.handles:
+            return self.handles[id(tensor)]
         if id(tensor) not in self._lifted:
             if isinstance(tensor, FakeTensor):
                 raise Refusal("a tensor that was made outside PyTorch's operators")
@@ -115,12 +131,14 @@ class Tracer(TorchDispatchMode):
             return args[0].fake_device
         if self._active or op.namespace in ("prim", "profiler"):
             return self._call(op, args, kwargs or {})
+        self._calls += 1
+        check_size(self._calls)
         # A call from TorchScript's interpreter arrives with `PythonCalls` still active.
         with located(location := self.locate()), torch._C.DisableTorchFunction():
             try:
                 return self._call(op, args, kwargs or {})
             except (Refusal, fake_tensor.UnsupportedOperatorException, *_DEPENDS_ON_DATA) as error:
-                if op is aten.is_nonzero.default and not isinstance(error, Refusal):
+                if self.is_strict or (op is aten.is_nonzero.default and not isinstance(error, Refusal)):
                     raise
                 return self._refuse(op, args, kwargs or {}, error, location)
 
@@ -133,7 +151,7 @@ class Tracer(TorchDispatchMode):
         try:
             result = self._run_fake(op, args, kwargs)
             for tensor in _tensors(result):
-                if id(tensor) not in self._handles:
+                if id(tensor) not in self.handles:
                     self.bind(tensor, placeholder(name, *self.type_of(tensor)))
         except Exception:
             raise UnsupportedOpError(self.missing) from None
@@ -142,6 +160,8 @@ class Tracer(TorchDispatchMode):
     def _call(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
         if op.namespace in ("prim", "profiler") or op in _QUERIES:
             return self._run_fake(op, args, kwargs)
+        if op is aten.narrow.default and self.sizes.depends_on_data(args[2]):
+            args = (*args[:2], self.sizes.position(args[2], args[0].shape[args[1]]), *args[3:])
         if op in _SPECIAL:
             return _SPECIAL[op](self, *args, **kwargs)
         if self._active.count(op) > 3:  # a reference that calls a primitive, whose implementation calls it back
@@ -159,6 +179,9 @@ class Tracer(TorchDispatchMode):
             self._active.pop()
 
     def _expand(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if variants.base_name(op).startswith("_foreach_"):
+            with self:
+                return variants.for_each(op, args, kwargs)
         if op._schema.is_mutable and variants.functional(op):
             return self._mutate(op, args, kwargs)
         if _is_composite(op):
@@ -185,14 +208,22 @@ class Tracer(TorchDispatchMode):
     def _apply(self, op: Any, rule: Rule, args: Arguments, kwargs: Keywords) -> Any:
         result = self._run_fake(op, args, kwargs)
         parts = result if isinstance(result, list | tuple) else [result]
-        types = [None if tensor is None else self.type_of(tensor) for tensor in parts]
-        values = Call(op, rule, self.sizes, lambda tensor: self.handle(tensor).read()).results(args, kwargs, types)
+        call = Call(op, rule, self.sizes, lambda tensor: self.handle(tensor).read(), self._next_key)
+        if any(self.sizes.is_new(size) for tensor in _tensors(parts) for size in tensor.shape):
+            values = call.values(args, kwargs, [TensorType(ir_dtype(tensor.dtype), ()) for tensor in parts])
+            values = [self.sizes.adopt(tensor.shape, value) for tensor, value in zip(parts, values, strict=True)]
+        else:
+            values = call.results(args, kwargs, [None if tensor is None else self.type_of(tensor) for tensor in parts])
         if rule.operands is not Operands.VIEWED:
             return self._fresh(result, values)
         source = self.handle(args[0])
         for tensor, value in zip(_tensors(result), values, strict=True):
-            self._handles[id(tensor)] = source.viewed(tensor, value)
+            self.handles[id(tensor)] = source.viewed(tensor, value)
         return result
+
+    def _next_key(self) -> Value:
+        self.key = next_key(self.key)
+        return self.key
 
     def _run_fake(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
         def stand_in(tensor: torch.Tensor) -> torch.Tensor:
@@ -200,14 +231,14 @@ class Tracer(TorchDispatchMode):
 
         args, keywords = _mapped(args, stand_in), {name: _mapped(arg, stand_in) for name, arg in kwargs.items()}
         with self.sizes.unguarded():
-            return op(*args, **keywords)
+            return (variants.look_up(SHAPES, op) or op)(*args, **keywords)
 
     def _fresh(self, result: Any, values: list[Value]) -> Any:
         remaining = iter(values)
 
         def bound(tensor: torch.Tensor) -> torch.Tensor:
             dtype, shape = self.type_of(tensor)
-            if id(tensor) in self._handles or getattr(tensor, "constant", None) is not None:
+            if id(tensor) in self.handles or getattr(tensor, "constant", None) is not None:
                 tensor = self.fake(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
             return self.bind(tensor, conform(next(remaining).cast(dtype), shape)).tensor
 
@@ -239,14 +270,14 @@ class Tracer(TorchDispatchMode):
 
     def _rebind(self, target: torch.Tensor, like: Handle) -> None:
         """Makes a tensor another view of its storage."""
-        if id(target) not in self._handles:
+        if id(target) not in self.handles:
             raise Refusal("a change to the shape of a parameter or buffer")
         with self.sizes.unguarded():
             aten.as_strided_(target, like.tensor.shape, like.tensor.stride(), like.tensor.storage_offset())
-        self._handles[id(target)] = Handle(target, like.cell, like.views, like.value, like.seen)
+        self.handles[id(target)] = Handle(target, like.cell, like.views, like.value, like.seen)
 
     def _resize(self, target: torch.Tensor, result: torch.Tensor) -> None:
-        if target.numel() or id(target) not in self._handles or isinstance(self.handle(target).cell.value.op, Input):
+        if target.numel() or id(target) not in self.handles or isinstance(self.handle(target).cell.value.op, Input):
             raise Refusal("an `out` tensor of another shape")
         aten.resize_(target, result.shape)
         self.bind(target, self.handle(result).read().cast(ir_dtype(target.dtype)))
@@ -254,11 +285,20 @@ class Tracer(TorchDispatchMode):
     def _as_strided(self, x: torch.Tensor, size: Any, stride: Any, offset: Any = None) -> torch.Tensor:
         result = self._run_fake(aten.as_strided.default, (x, size, stride, offset), {})
         cell, shape = self.handle(x).cell, self.sizes.shape
-        if cell.value.dtype is not ir_dtype(x.dtype):
-            raise Refusal("a tensor viewed as another dtype")
+        if not self.handle(x).is_window:
+            raise Refusal("a view as another dtype, or at a position that depends on data")
         start = self.sizes.dim(result.storage_offset() - cell.offset)
         value = window(cell.value, shape(cell.strides), shape(size), shape(stride), start)
-        self._handles[id(result)] = Handle(x, cell, (), cell.value, cell.value).viewed(result, value)
+        self.handles[id(result)] = Handle(x, cell, (), cell.value, cell.value).viewed(result, value)
+        return result
+
+    def _select(self, x: torch.Tensor, dim: int, index: Any) -> torch.Tensor:
+        """Indexing with a 0-d tensor arrives here, with the tensor read into a number."""
+        op = aten.select.int
+        if not self.sizes.depends_on_data(index):
+            return self._apply(op, RULES["select"], (x, dim, index), {})
+        result = self._run_fake(op, (x, dim, 0), {})
+        self.handles[id(result)] = self.handle(x).picked(result, dim % x.dim(), self.sizes.value(index))
         return result
 
     def _literal(self, real: torch.Tensor) -> torch.Tensor:
@@ -280,6 +320,7 @@ class Tracer(TorchDispatchMode):
 
 _SPECIAL: dict[Any, Callable[..., Any]] = {
     aten.as_strided.default: Tracer._as_strided,
+    aten.select.int: Tracer._select,
     aten.lift_fresh.default: Tracer._literal,
     aten._local_scalar_dense.default: Tracer._item,
 }
@@ -291,9 +332,9 @@ _QUERIES = frozenset(
 )
 
 
-@cache
 def _find_rewrite(op: Any) -> Callable[..., Any] | None:
-    return None if variants.out_names(op) else variants.look_up(REWRITES, op)
+    rewrite = variants.look_up(REWRITES, op)
+    return None if rewrite is None or variants.out_names(op) else rewrite
 
 
 @cache

@@ -8,20 +8,33 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tcc.compiler import compile
+    from tcc.frontend.pytorch.custom import define_operator
     from tcc.module import Module, load
     from tcc.relay_ir.errors import TccError, UnsupportedOpError
-    from tcc.testing import verify_model, verify_trace_model
+    from tcc.testing import verify_model, verify_script_model, verify_trace_model
 
 __version__ = "0.1.0"
-__all__ = ["Module", "TccError", "UnsupportedOpError", "compile", "load", "verify_model", "verify_trace_model"]
+__all__ = [
+    "Module",
+    "TccError",
+    "UnsupportedOpError",
+    "compile",
+    "define_operator",
+    "load",
+    "verify_model",
+    "verify_script_model",
+    "verify_trace_model",
+]
 
 _HOMES = {
     "Module": "tcc.module",
     "TccError": "tcc.relay_ir.errors",
     "UnsupportedOpError": "tcc.relay_ir.errors",
     "compile": "tcc.compiler",
+    "define_operator": "tcc.frontend.pytorch.custom",
     "load": "tcc.module",
     "verify_model": "tcc.testing",
+    "verify_script_model": "tcc.testing",
     "verify_trace_model": "tcc.testing",
 }
 

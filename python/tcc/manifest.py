@@ -9,17 +9,16 @@ from tcc.codegen.artifact import Artifact
 from tcc.relay_ir.errors import InvalidGraphError, TccError
 from tcc.relay_ir.graph import Input, Value
 from tcc.relay_ir.program import Program, Record, Result, Slot, Tree
-from tcc.relay_ir.symbolic import Binary, Dim, Symbol, free, stride_of, terms
+from tcc.relay_ir.symbolic import Binary, Dim, Symbol, stride_of, terms
 
 
 def describe(program: Program, artifact: Artifact) -> dict[str, Any]:
     graph, signature = program.graph, program.signature
     inputs = graph.inputs[: len(graph.inputs) - program.seeded - len(program.state)]
     buffers = graph.outputs[: len(graph.outputs) - len(program.updates)]
-    data_sizes = free(*(dim for value in buffers for dim in value.shape)) - set(program.sizes)
     return {
         "sizes": [_size(symbol, inputs) for symbol in program.sizes],
-        "data_sizes": sorted(symbol.name for symbol in data_sizes),
+        "data_sizes": [symbol.name for symbol in program.reported_sizes],
         "conditions": [
             {"dim": _dim(each.dim), "relation": each.relation, "text": each.text} for each in signature.conditions
         ],

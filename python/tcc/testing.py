@@ -4,13 +4,16 @@ import contextlib
 import os
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tcc import compiler
 from tcc.comparison import assert_agrees, copy_inputs, copy_model
+from tcc.diagnosis import diagnose
 from tcc.frontend.onnx import is_onnx
 from tcc.frontend.pytorch.archives import Archive, read_archive
 from tcc.frontend.pytorch.sources import Inputs, inspect_model, split_inputs
@@ -74,12 +77,44 @@ def verify_trace_model(
     _verify(traced, eager, sample, targets, rtol, atol)
 
 
-def _verify(
-    model: Any, eager: Any, sample: Inputs, targets: str | Sequence[str] | None, rtol: float | None, atol: float | None
+def verify_script_model(
+    model: Any,
+    input_shapes: Sequence[Any],
+    targets: str | Sequence[str] | None = None,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
 ) -> None:
-    chosen = compiler.runnable_targets() if targets is None else [targets] if isinstance(targets, str) else targets
-    if not chosen:
-        raise ValueError("targets is empty, so nothing would be verified")
+    """Script a copy of `model`, compile that once for each target, and compare it with the model itself.
+
+    `input_shapes` has a shape for each float32 input, or else a tensor. Shapes are filled several times over, with
+    numbers of other signs and sizes, so that a branch on data is likely to go both ways.
+    """
+    eager = _in_eval_mode(model)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=r".*torch\.jit\..*")
+        scripted = torch.jit.script(copy_model(eager))
+    generator = torch.Generator().manual_seed(0)
+
+    def sample(centre: float, spread: float) -> Inputs:
+        made = [
+            x if torch.is_tensor(x) else torch.randn(x, generator=generator) * spread + centre for x in input_shapes
+        ]
+        return tuple(made), {}
+
+    _verify(scripted, eager, sample(0, 1), targets, rtol, atol, [sample(2, 0.5), sample(-2, 0.5), sample(0, 10)])
+
+
+def _verify(
+    model: Any,
+    eager: Any,
+    sample: Inputs,
+    targets: str | Sequence[str] | None,
+    rtol: float | None,
+    atol: float | None,
+    further: Sequence[Inputs] = (),
+) -> None:
+    chosen = compiler.targets_to_verify(targets)
     args, kwargs = sample
     if args and kwargs:
         # Only an export's own examples are mixed, and example_inputs is either all positional or all keywords.
@@ -87,9 +122,24 @@ def _verify(
     for target in chosen:
         module = compiler.compile(model, copy_inputs(kwargs or args), target=target)
         try:
-            assert_agrees(module, eager, *sample, rtol=rtol, atol=atol)
+            for inputs in (sample, *further):
+                call = module.context() if target == "cuda" else partial(_call_on_cpu, module.context())
+                assert_agrees(call, eager, *inputs, rtol=rtol, atol=atol)
         except AssertionError as error:
-            raise AssertionError(f"on target '{target}', {error}") from None
+            cause = diagnose(model, eager, sample, target, rtol, atol)
+            raise AssertionError(f"on target '{target}', {error}.\n{cause}") from None
+
+
+def _call_on_cpu(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Lets a target that runs on the CPU take a GPU's tensors, and write to them."""
+    moved = {x: x.cpu() for x in tree_leaves((args, kwargs)) if getattr(x, "is_cuda", False)}
+    if moved:
+        args, kwargs = tree_map_only(torch.Tensor, lambda x: moved.get(x, x), (args, kwargs))
+    result = module(*args, **kwargs)
+    for original, copy in moved.items():
+        if copy._version:
+            original.copy_(copy)
+    return result
 
 
 def _in_eval_mode(model: Any) -> Any:

@@ -26,7 +26,7 @@ def fold_constants(graph: Graph) -> Graph:
             source_bytes[node] = max([own, *(source_bytes[x.node] for x in node.operands)])
 
     folded: dict[Value, None] = {}
-    read = set(graph.outputs)
+    read = {*graph.outputs, *graph.measures}
     for node in reversed(graph.nodes):
         results = [value for value in node.results if value in read]
         if node in source_bytes and all(_is_worth_folding(value, source_bytes[node]) for value in results):

@@ -23,4 +23,4 @@ def rewrite(graph: Graph, rule: Rule, inner: Callable[[Graph], Graph]) -> Graph:
             result = rule(node, copy)
         results = copy.results if result is None else [result] if isinstance(result, Value) else result
         new.update(zip(node.results, results, strict=True))
-    return graph.with_outputs([new[value] for value in graph.outputs])
+    return Graph(graph.inputs, tuple(new[x] for x in graph.outputs), tuple(new[x] for x in graph.measures))

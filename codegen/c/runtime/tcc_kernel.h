@@ -8,6 +8,7 @@
 #include "tcc.h"
 #define tcc_launch TCC_NAME(launch)
 #define tcc_reserve TCC_NAME(reserve)
+#define tcc_reserve_scratch TCC_NAME(reserve_scratch)
 #define tcc_the_model TCC_NAME(the_model)
 #endif
 
@@ -33,6 +34,9 @@ void tcc_launch(tcc_call *call, int launch, tcc_kernel *kernel, void *const *buf
 /* Memory for a tensor whose size depends on data. It lasts until the slot is asked for again.
    Gives NULL, and sets the fault, when there is none. */
 void *tcc_reserve(tcc_call *call, int slot, int64_t bytes);
+
+/* Makes each thread's scratch at least this large for the rest of the call, or sets the fault. */
+void tcc_reserve_scratch(tcc_call *call, int64_t bytes);
 
 static inline void tcc_fail(tcc_call *call, int fault) { __atomic_store_n(&call->fault, fault, __ATOMIC_RELAXED); }
 

@@ -152,6 +152,13 @@ void *tcc_reserve(tcc_call *call, int slot, int64_t bytes) {
     return memory;
 }
 
+void tcc_reserve_scratch(tcc_call *call, int64_t bytes) {
+    tcc_context *context = (tcc_context *)call;
+    if (bytes <= context->scratch_stride) return;
+    context->scratch_stride = (bytes + APART - 1) / APART * APART;
+    if (!fit(&context->scratch, context->scratch_stride * call->threads)) tcc_fail(call, TCC_FAULT_MEMORY);
+}
+
 static int copy_state(tcc_context *context, void *to, const void *from) {
     pthread_mutex_lock(&context->lock);
     memcpy(to, from, (size_t)tcc_the_model.state_bytes);

@@ -1,0 +1,307 @@
+"""Traces branches and loops whose conditions are not known until the model runs, into the IR's `If` and `While`.
+
+Besides their results, regions pass on every storage that they write to, and the key of the random numbers.
+"""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from tcc.frontend.pytorch.sizes import SYMBOLIC
+from tcc.frontend.pytorch.storage import Cell, is_stale, stale
+from tcc.relay_ir.dtypes import BOOL, FLOAT64, INT64
+from tcc.relay_ir.errors import InvalidGraphError, TccError
+from tcc.relay_ir.graph import Value, as_value, located
+from tcc.relay_ir.ops import regions
+from tcc.relay_ir.ops.measures import measure
+from tcc.relay_ir.ops.views import full, reshape
+
+if TYPE_CHECKING:
+    from tcc.frontend.pytorch.tracer import Tracer
+
+ACTIVE: contextvars.ContextVar[Control] = contextvars.ContextVar("control")
+UNSET = object()
+"""What a branch gives for a result that is never read if that branch is taken."""
+
+_NUMBERS = (bool, int, float, *SYMBOLIC)
+_Contents = dict[Cell, Value]
+
+
+class ControlFlowError(TccError):
+    """A branch or a loop does something that cannot be left until the model runs."""
+
+
+class _Retrace(Exception):
+    """A loop's body changes something that its trace took to be constant."""
+
+
+class Control:
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer, self.sizes = tracer, tracer.sizes
+
+    def truth(self, condition: Any) -> Any:
+        """A tensor or a number as a bool, which is symbolic unless it is known."""
+        condition = condition.item() if isinstance(condition, torch.Tensor) else condition
+        condition = condition if isinstance(condition, bool | torch.SymBool) else condition != 0
+        return bool(condition) if isinstance(condition, bool) or not condition.node.expr.free_symbols else condition
+
+    def require(self, condition: Any) -> None:
+        """An index error at run time unless the condition holds."""
+        self.sizes.checks.append(measure(self._value(condition).where(1, as_value(-1)), 1).definition)
+
+    def branch(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        """The results of one of the two functions, which may be nested in tuples, lists and dicts."""
+        flag, before, key = self._value(condition), self._contents(), self.tracer.key
+        sides: list[tuple[Any, _Contents, Value, list[Value]]] = []
+        values: list[list[Value]] = [[], []]
+        pairs: list[tuple[Any, Any]] = []
+        changed: _Contents = {}
+
+        def run(side: Callable[[], Any]) -> None:
+            with self._region(before, key) as checks:
+                result = side()
+                held = [self._value(x) if self._varies(x) else x for x in tree_leaves(result)]
+                sides.append((result, self._changes(before), self.tracer.key, checks))
+                read.update({(len(sides), id(x)): y for x, y in zip(tree_leaves(result), held, strict=True)})
+
+        def both() -> list[Value]:
+            run(then)
+            run(otherwise)
+            (first, written, first_key, _), (second, rewritten, second_key, _) = sides
+            pairs.extend(zip(*self._aligned(first, second)[:2], strict=True))
+            for pair in pairs:
+                if not self._same(*pair):
+                    given = [None if x is UNSET else read.get((n + 1, id(x)), x) for n, x in enumerate(pair)]
+                    for outputs, value in zip(values, self._agreeing(*given), strict=True):
+                        outputs.append(value)
+            changed.update(written | rewritten)
+            for cell in changed:
+                versions = [each.get(cell, cell.value) for each in (written, rewritten)]
+                changed[cell] = next(filter(is_stale, versions), cell.value)
+                for outputs, value in zip(values, versions, strict=True):
+                    outputs += [value] * (not is_stale(changed[cell]))
+            for outputs, (_, _, last_key, checks) in zip(values, sides, strict=True):
+                outputs += [*[last_key] * (first_key != key or second_key != key), *checks]
+            return values[0]
+
+        read: dict[tuple[int, int], Any] = {}
+        with self._reporting():
+            results = iter(regions.branch(flag, both, lambda: values[1]))
+        leaves = [a if self._same(a, b) else self._like(b if a is UNSET else a, next(results)) for a, b in pairs]
+        for cell, value in changed.items():
+            cell.value = value if is_stale(value) else next(results)
+        self.tracer.key = next(results, key)
+        self._entangle(leaves, pairs)
+        return tree_unflatten(leaves, self._aligned(sides[0][0], sides[1][0])[2])
+
+    def loop(self, condition: Any, state: Any, body: Callable[[Any], tuple[Any, Any]]) -> Any:
+        """The state after repeating `condition, state = body(state)` for as long as the condition holds."""
+        trial = _Loop(self, state)
+        while True:
+            try:
+                with self._reporting():
+                    return trial.run(self._value(condition), body)
+            except _Retrace:
+                pass
+
+    def error(self, problem: str) -> ControlFlowError:
+        return ControlFlowError(
+            f"a branch or a loop at {self.tracer.locate() or 'the top of the model'} is decided when the model runs, "
+            f"but {problem}.\nGive each result one shape and dtype, and write into a tensor made beforehand, not a list."
+        )
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            with located(self.tracer.locate()):
+                yield
+        except InvalidGraphError as error:
+            raise self.error(str(error)) from error
+
+    @contextmanager
+    def _region(self, before: _Contents, key: Value) -> Iterator[list[Value]]:
+        """Gives the checks that are made inside. Afterwards all storage is as it was."""
+        handles, outer = dict(self.tracer.handles), self.sizes.checks
+        self.sizes.checks = []
+        self.sizes.positions.clear()
+        try:
+            yield self.sizes.checks
+            if any(self.tracer.handles[number] is not handle for number, handle in handles.items()):
+                raise self.error("it changes the shape of a tensor in place")
+        finally:
+            self.sizes.checks, self.tracer.key = outer, key
+            self.sizes.positions.clear()
+            for cell in self._changes(before):
+                cell.value = before[cell]
+
+    def _contents(self) -> _Contents:
+        return {handle.cell: handle.cell.value for handle in self.tracer.handles.values()}
+
+    def _changes(self, before: _Contents) -> _Contents:
+        """The model's own tensors count as having been there, even if this is their first use."""
+        for lifted in self.tracer.outside.lifted.values():
+            before.setdefault(lifted.handle.cell, lifted.initial)
+        return {cell: cell.value for cell, value in before.items() if cell.value != value}
+
+    def _varies(self, leaf: Any) -> bool:
+        return isinstance(leaf, (torch.Tensor, *_NUMBERS))
+
+    def _value(self, leaf: Any) -> Value:
+        if isinstance(leaf, torch.Tensor):
+            return self.tracer.handle(leaf).read()
+        if isinstance(leaf, SYMBOLIC):
+            return self.sizes.value(leaf)
+        return as_value(leaf, BOOL if isinstance(leaf, bool) else INT64 if isinstance(leaf, int) else FLOAT64)
+
+    def _like(self, example: Any, value: Value) -> Any:
+        """A new tensor or a number that holds the value."""
+        if not isinstance(example, torch.Tensor):
+            return self.sizes.datum(reshape(value, ()))
+        return self.tracer.fresh_like(example, value)
+
+    def _same(self, a: Any, b: Any) -> bool:
+        if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+            return self.tracer.handle(a) is self.tracer.handle(b)
+        if isinstance(a, SYMBOLIC) or isinstance(b, SYMBOLIC):
+            return type(a) is type(b) and a.node.expr == b.node.expr
+        return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and repr(a) == repr(b))
+
+    def _aligned(self, a: Any, b: Any) -> tuple[list[Any], list[Any], Any]:
+        """The leaves of two trees and their common structure. What is unset on one side takes the other's form."""
+        (first, structure), (second, other) = tree_flatten(_filled(a, b)), tree_flatten(_filled(b, a))
+        if structure != other:
+            raise self.error("its results are lists or tuples of different lengths")
+        return first, second, structure
+
+    def _agreeing(self, a: Any, b: Any) -> list[Value]:
+        """Two values of one type, of which one may be None for any."""
+        known = [x for x in (a, b) if x is not None]
+        if not known or not all(isinstance(x, Value) for x in known):
+            raise self.error("it chooses between things that are not both tensors or both numbers")
+        if known[0].type != known[-1].type:
+            raise self.error(f"one of its results is {known[0].type} in one case and {known[1].type} in the other")
+        return [full(known[0].shape, 0, known[0].dtype) if x is None else x for x in (a, b)]
+
+    def _cells(self, leaves: Sequence[Any]) -> set[Cell]:
+        return {self.tracer.handle(x).cell for x in leaves if isinstance(x, torch.Tensor)}
+
+    def _entangle(self, results: Sequence[Any], origins: Sequence[Sequence[Any]]) -> None:
+        """A result may be the very tensor that it came from, or may be another result."""
+        for result, sources in zip(results, origins, strict=True):
+            for cell in self._cells([result]):
+                for source in self._cells(sources) - {cell}:
+                    for other in {source, *source.rivals} - {cell}:
+                        cell.rivals.add(other)
+                        other.rivals.add(cell)
+
+
+class _Loop:
+    """What is known of a loop so far. Each trace of the body either confirms it or adds to it."""
+
+    def __init__(self, control: Control, state: Any) -> None:
+        self.control, self.state, self.before, self.key = control, state, control._contents(), control.tracer.key
+        self.varying: set[int] = set()  # the leaves that are tensors and that the body replaces
+        self.examples: dict[int, Any] = {}  # for the leaves that are unset at first
+        self.written: dict[Cell, None] = {}
+        self.spoilt: set[Cell] = set()  # storage that holds something unknown from the first round on
+        self.is_random = self.hands_round = False
+
+    def run(self, flag: Value, body: Callable[[Any], tuple[Any, Any]]) -> Any:
+        control, tracer = self.control, self.control.tracer
+        leaves, structure = tree_flatten(self.state)
+        moving = [n for n, x in enumerate(leaves) if n in self.varying or isinstance(x, _NUMBERS)]
+        examples = [self.examples.get(n, x) for n, x in enumerate(leaves)]
+        start = [control._value(examples[n]) for n in moving]
+        start = [full(x.shape, 0, x.dtype) if leaves[n] is UNSET else x for n, x in zip(moving, start, strict=True)]
+        start += [*(self.before[cell] for cell in self.written), *[self.key] * self.is_random]
+        last: list[Any] = []
+
+        def placed(values: Sequence[Value]) -> list[Any]:
+            remaining, current = iter(values), list(leaves)
+            for n in moving:
+                current[n] = control._like(examples[n], next(remaining))
+            for cell in self.written:
+                cell.value = next(remaining)
+            for cell in self.spoilt:
+                cell.value = stale(cell.value)
+            tracer.key = next(remaining, self.key)
+            return current
+
+        def once(*values: Value) -> tuple[Value, list[Value]]:
+            with control._region(self.before, self.key) as checks:
+                given = placed(values)
+                expected = control._contents()
+                again, state = body(tree_unflatten(given, structure))
+                last[:] = self._compare(given, structure, state, moving, expected)
+                new = [
+                    control._agreeing(old, None if last[n] is UNSET else self._held(last[n]))[1]
+                    for n, old in zip(moving, values, strict=False)
+                ]
+                new += [*(cell.value for cell in self.written), *[tracer.key] * self.is_random]
+                return control._value(control.truth(again)), [*new, *checks]
+
+        results = placed(regions.loop(flag, start, once))
+        control._entangle([results[n] for n in moving], [(leaves[n], *self._sources(n, leaves, last)) for n in moving])
+        return tree_unflatten(results, structure)
+
+    def _held(self, leaf: Any) -> Any:
+        return self.control._value(leaf) if self.control._varies(leaf) else leaf
+
+    def _sources(self, number: int, first: Sequence[Any], last: Sequence[Any]) -> Sequence[Any]:
+        """If the body hands tensors round unchanged, a result may be any of the first ones."""
+        return [last[number], *first] if self.hands_round else [last[number]]
+
+    def _compare(
+        self, given: list[Any], structure: Any, state: Any, moving: list[int], expected: _Contents
+    ) -> list[Any]:
+        """The new leaves, if the body changed only what it was known to."""
+        control = self.control
+        _, new, filled = control._aligned(tree_unflatten(given, structure), state)
+        if filled != structure:
+            self.state, self.varying, self.examples = _filled(self.state, state), set(), {}
+            raise _Retrace
+        replaced = [n for n, pair in enumerate(zip(given, new, strict=True)) if n not in moving]
+        if replaced := [n for n in replaced if new[n] is not UNSET and not control._same(given[n], new[n])]:
+            if not all(control._varies(new[n]) and (given[n] is UNSET or control._varies(given[n])) for n in replaced):
+                raise control.error("it replaces something that is neither a tensor nor a number")
+            self.varying.update(replaced)
+            self.examples |= {n: new[n] for n in replaced if given[n] is UNSET}
+            self.written.clear()
+            raise _Retrace
+        control._changes(self.before)
+        changes = control._changes(expected)
+        own = {cell: n for n in moving for cell in control._cells([given[n]])}
+        first = tree_leaves(self.state)
+        spoilt = {cell for cell, value in changes.items() if is_stale(value) and cell in self.before}
+        for cell in control._cells([first[n] for each, n in own.items() if each in changes]):
+            spoilt |= {cell, *cell.rivals}
+        written = [cell for cell in changes if cell in self.before and cell not in spoilt | self.spoilt]
+        is_random = control.tracer.key != self.key
+        if not (spoilt <= self.spoilt and self.written.keys() >= set(written) and is_random == self.is_random):
+            self.spoilt |= spoilt
+            self.written = {cell: None for cell in (*self.written, *written) if cell not in self.spoilt}
+            self.is_random = is_random
+            raise _Retrace
+        sources = [cell for n in moving for cell in control._cells([new[n]])]
+        self.hands_round = any(own.get(cell, n) != n for n in moving for cell in control._cells([new[n]]))
+        shared = self.hands_round or len(set(sources)) < len(sources) or not self.before.keys().isdisjoint(sources)
+        seen_twice = not self.written.keys().isdisjoint([*sources, *control._cells([first[n] for n in moving])])
+        if seen_twice or (shared and not changes.keys().isdisjoint(own)):
+            raise control.error("it writes in place to a tensor that has two names in some rounds only")
+        return new
+
+
+def _filled(tree: Any, other: Any) -> Any:
+    """The tree, with each unset part in the form of the other tree's."""
+    if tree is UNSET:
+        leaves, structure = tree_flatten(other)
+        return tree_unflatten([x if x is None or isinstance(x, str) else UNSET for x in leaves], structure)
+    if type(tree) in (list, tuple) and type(other) is type(tree) and len(tree) == len(other):
+        return type(tree)(map(_filled, tree, other))
+    return tree

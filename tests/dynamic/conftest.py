@@ -1,0 +1,8 @@
+import pytest
+
+from tcc.compiler import runnable_targets
+
+
+@pytest.fixture(params=[name for name in runnable_targets() if name != "cuda"])
+def target(request):
+    return request.param
