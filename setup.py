@@ -43,5 +43,8 @@ setup(
         "onnx": ["onnx"],
         "bench": ["onnx", "onnxruntime", "onnxscript", "openvino", "timm", "torchvision", "transformers"],
     },
-    entry_points={"console_scripts": ["tcc = tcc.cli:main"]},
+    entry_points={
+        "console_scripts": ["tcc = tcc.cli:main"],
+        "torch_dynamo_backends": ["tcc = tcc.torch_backend:backend"],
+    },
 )

@@ -1,0 +1,94 @@
+"""The back end for `torch.compile(model, backend="tcc")`, for inference and for training.
+
+AOTAutograd hands over functional graphs that take the parameters as inputs, so every call sees their present values.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.export import Dim
+from torch.fx import GraphModule
+
+from tcc import compiler
+from tcc.frontend.pytorch.fx import with_locations
+from tcc.module import Module
+from tcc.relay_ir.errors import TccError
+
+_OPTIONS = ("target", "threads", "cpu")
+
+
+def backend(graph: GraphModule, example_inputs: Sequence[Any], options: Any = None, mode: Any = None) -> Any:
+    """`options` may give the target, threads and cpu of `tcc.compile`."""
+    options = dict(options or {})
+    if unknown := [*(f"option {name!r}" for name in options if name not in _OPTIONS), *[f"mode {mode!r}"] * bool(mode)]:
+        raise TccError(f"the tcc back end has no {unknown[0]}.\nIts options are {', '.join(_OPTIONS)}.")
+    return aot_autograd(
+        fw_compiler=lambda graph, _: CompiledGraph(graph, options),
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )(graph, example_inputs)
+
+
+class CompiledGraph:
+    """Compiles at the first call, when the strides are known.
+
+    One module serves all sizes if the graph's symbols are whole dimensions of its inputs. For any other graph, and
+    for sizes that such a module turns down, there is a module for each set of sizes.
+    """
+
+    def __init__(self, graph: GraphModule, options: dict[str, Any]) -> None:
+        self._boxed_call = True  # tells AOTAutograd to pass a list, and not to hold on to the tensors in it
+        self._function, self._options = with_locations(graph), options
+        self._declared = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
+        self._is_static = not any(map(_symbolic, self._declared))
+        self._general: Module | None = None
+        self._modules: dict[Hashable, Module] = {}
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        args = list(inputs)
+        inputs.clear()
+        tensors = [x for x in args if isinstance(x, torch.Tensor)]
+        key = () if self._is_static else tuple(x.shape if isinstance(x, torch.Tensor) else x for x in args)
+        if key not in self._modules:
+            self._modules[key] = self._general_for(args, tensors) or self._compile(args, {}, None)
+        return self._modules[key](*tensors)
+
+    def _general_for(self, args: list[Any], tensors: list[torch.Tensor]) -> Module | None:
+        if not self._modules and not self._is_static:
+            self._general = self._compile_general(args)
+        return self._general if self._general and self._general.accepts(*tensors) else None
+
+    def _compile_general(self, args: list[Any]) -> Module | None:
+        tensors = [x for x in self._declared if isinstance(x, torch.Tensor)]
+        axes = [{axis: size.node.expr for axis, size in enumerate(x.shape) if _symbolic(size)} for x in tensors]
+        homes = {size: (number, axis) for number, each in enumerate(axes) for axis, size in each.items()}
+        numbers = {n: x.node.expr for n, x in enumerate(self._declared) if not torch.is_tensor(x) and _symbolic(x)}
+        if all(size.is_Symbol for size in homes) and homes.keys() >= set(numbers.values()):
+            shapes = [{axis: Dim(str(size)) for axis, size in each.items()} for each in axes]
+            try:
+                return self._compile(args, {n: homes[size] for n, size in numbers.items()}, shapes)
+            except TccError:
+                pass  # A graph that cannot be dynamic may yet compile for fixed sizes, and else fails there too.
+        return None
+
+    def _compile(self, args: list[Any], sizes: dict[int, tuple[int, int]], dynamic_shapes: Any) -> Module:
+        """`sizes` says, for the numbers that are not fixed, which tensor and axis has each."""
+
+        def run(*tensors: torch.Tensor) -> Any:
+            remaining = iter(tensors)
+            given = [next(remaining) if isinstance(x, torch.Tensor) else x for x in args]
+            for number, (tensor, axis) in sizes.items():
+                given[number] = tensors[tensor].shape[axis]
+            return list(self._function(*given))
+
+        examples = tuple(x.detach() for x in args if isinstance(x, torch.Tensor))
+        return compiler.compile(run, examples, dynamic_shapes=dynamic_shapes, **self._options)
+
+
+def _symbolic(x: Any) -> bool:
+    if isinstance(x, torch.Tensor):
+        return any(map(_symbolic, x.shape))
+    return isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) and bool(x.node.expr.free_symbols)
