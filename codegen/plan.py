@@ -14,7 +14,7 @@ from tcc.relay_ir.indexing import Index, Shape, counters, dense_strides, positio
 from tcc.relay_ir.ops.control import If, While
 from tcc.relay_ir.ops.measures import Measure, defined_by, defined_in, measured
 from tcc.relay_ir.ops.movement import Concat, Copy, Patch
-from tcc.relay_ir.ops.views import Bijection
+from tcc.relay_ir.ops.views import Bijection, Reshape
 from tcc.relay_ir.passes.fuse import Group, fuse
 from tcc.relay_ir.passes.isolate import isolate, written_in_place
 from tcc.relay_ir.passes.layout import Layouts
@@ -108,7 +108,10 @@ def aligned(size: Dim) -> Dim:
 
 
 def make_plan(program: Program) -> Plan:
-    graph = isolate(program.graph)
+    # The caller's buffers are dense, so a last reshape changes nothing in them.
+    returned = len(program.graph.outputs) - len(program.updates)
+    unshaped = [y.operands[0] if isinstance(y.op, Reshape) else y for y in program.graph.outputs[:returned]]
+    graph = isolate(program.graph.with_outputs([*unshaped, *program.graph.outputs[returned:]]))
     plan = Plan(tuple(dict.fromkeys([*program.sizes, *program.reported_sizes, *defined_in(graph)])))
     given = graph.inputs[: len(graph.inputs) - len(program.state)]
     homes = [Allocation("inputs", number, _bytes(x)) for number, x in enumerate(given)]
@@ -120,7 +123,7 @@ def make_plan(program: Program) -> Plan:
         inputs.append(Place.strided(home, x.shape, x.op.strides))
     outputs = [
         Place.strided(Allocation("outputs", number, _bytes(y)), y.shape, dense_strides(y.shape))
-        for number, y in enumerate(graph.outputs[: len(graph.outputs) - len(program.updates)])
+        for number, y in enumerate(graph.outputs[:returned])
     ]
     plan.steps = _Region(plan, graph, inputs).steps(outputs, [inputs[number] for number in program.updates])
     return plan

@@ -77,7 +77,7 @@ def schedule_depthwise(b: CpuBuilder, access: Access, op: Depthwise) -> None:
                 at = which * band + row, tile * pixels + p
                 b.sweep(
                     count, lambda c: access.finish((image, part * block + c, *at), sums[p * block + c]), multiple_of
-                )  # noqa: B023
+                )
 
 
 _Plane = Callable[[Dim, Dim, Dim], Term]  # (row, column, channel), each counted from the task's first
