@@ -22,7 +22,8 @@ class UnsupportedOpError(TccError):
             [
                 f"the model uses {subject} that tcc does not support:",
                 *(f"  {operator}{_describe(places)}" for operator, places in sorted(self.missing.items())),
-                f"Express {pronoun} with the operators that `tcc ops` lists, or compile the rest of the model alone.",
+                f"Express {pronoun} with the operators that `tcc ops` lists, in the model or with tcc.define_operator, "
+                "or compile the rest of the model alone.",
             ]
         )
 

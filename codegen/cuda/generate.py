@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from tcc.codegen.access import Access
@@ -24,6 +25,7 @@ from tcc.relay_ir.graph import Input, Value
 from tcc.relay_ir.indexing import dense_strides, position
 from tcc.relay_ir.ops.movement import Scatter
 from tcc.relay_ir.ops.reductions import Scan
+from tcc.relay_ir.passes import Pass, optimize
 from tcc.relay_ir.passes.fold_constants import fold_constants
 from tcc.relay_ir.passes.simplify import simplify
 from tcc.relay_ir.passes.split_reductions import split_reductions
@@ -40,9 +42,12 @@ SCHEDULES: dict[type, Callable[[CudaBuilder, Access, Any], None]] = {
 }
 
 
+def passes(gpu: Gpu) -> list[Pass]:
+    return [functools.partial(prepare, gpu=gpu), simplify, fold_constants, split_reductions]
+
+
 def generate(program: Program, gpu: Gpu) -> Artifact:
-    graph = split_reductions(fold_constants(simplify(prepare(program.graph, gpu))))
-    plan = make_plan(replace(program, graph=graph))
+    plan = make_plan(optimize(program, passes(gpu)))
     arena_bytes = pack_arena(plan.steps)
     source = _Source(program, plan)
     text = source.text(gpu, arena_bytes)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from tcc.frontend.pytorch import fx, training
+from tcc.frontend.pytorch import fx, training, trees
 from tcc.frontend.pytorch.archives import Archive, read_archive
 from tcc.frontend.pytorch.script import ScriptWalker
 from tcc.frontend.pytorch.script_inputs import inputs_from_file, inputs_from_graph
@@ -74,6 +74,8 @@ def split_inputs(example_inputs: Any) -> Inputs:
         inputs: Inputs = (), dict(example_inputs)
     else:
         inputs = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,), {}
+    for argument in (*inputs[0], *inputs[1].values()):
+        trees.describe(argument, "", lambda label, leaf: None)  # refuses deep nesting, which torch would recurse into
     return tree_map_only(np.ndarray, _from_numpy, inputs)
 
 

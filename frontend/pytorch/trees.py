@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tcc.relay_ir.bounds import check_nesting
 from tcc.relay_ir.program import Record, Tree
 
 Leaf = Callable[[str, Any], Any]
@@ -27,12 +28,13 @@ def _field_names(node: Any) -> tuple[str, ...]:
     return getattr(node, "_fields", None) or getattr(node, "__match_args__", ())
 
 
-def describe(node: Any, label: str, leaf: Leaf) -> Tree:
+def describe(node: Any, label: str, leaf: Leaf, depth: int = 0) -> Tree:
     """The structure as a signature holds it."""
     parts = children(node)
     if parts is None:
         return leaf(label, node)
-    parts = {key: describe(part, f"{label}.{key}", leaf) for key, part in parts.items()}
+    check_nesting(depth + 1, "the model's arguments or results")
+    parts = {key: describe(part, f"{label}.{key}", leaf, depth + 1) for key, part in parts.items()}
     if isinstance(node, tuple | list) and not _field_names(node):
         return list(parts.values()) if isinstance(node, list) else tuple(parts.values())
     if type(node) is dict or type(node).__module__.startswith("torch.fx"):

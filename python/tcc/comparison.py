@@ -66,6 +66,20 @@ def assert_agrees(
     return max(_compare(name, actual[name], expected[name], exact, rtol, atol) for name in expected)
 
 
+def departs(
+    actual: torch.Tensor, expected: torch.Tensor, rtol: float | None, atol: float | None, is_coarse: bool
+) -> bool:
+    """Whether a tensor is beyond the tolerance. The coarse one is relative to the largest element, not to each."""
+    if is_coarse and expected.is_floating_point() and expected.numel():
+        usual_rtol, usual_atol = _TOLERANCES[expected.dtype]
+        atol = (usual_atol if atol is None else atol) + (rtol or usual_rtol) * _magnitude(expected).max().item()
+    try:
+        _compare("", actual, expected, dict, rtol, atol)
+    except AssertionError:
+        return True
+    return False
+
+
 def _observe(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """All that a caller can see after one call, by name."""
     args, kwargs = copy_inputs((args, kwargs))

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,8 @@ from tcc.codegen.c.cpu import Cpu, find_cpu
 from tcc.frontend.onnx import is_onnx
 from tcc.manifest import describe
 from tcc.module import Module, check_threads, open_module
-from tcc.relay_ir.errors import TccError
+from tcc.precision import check_lowering
+from tcc.relay_ir.bounds import check_graph
 from tcc.relay_ir.program import Program
 from tcc.relay_ir.text import format_graph
 from tcc.store import IR, Bundle, library_name
@@ -28,6 +29,8 @@ def compile(
     target: str | None = None,
     dynamic_shapes: Any = None,
     precision: str | None = None,
+    calibration: Iterable[Any] | None = None,
+    keep_float32: str | Sequence[str] | None = None,
     threads: int | None = None,
     cpu: str | None = None,
     arch: str | None = None,
@@ -39,18 +42,23 @@ def compile(
     `example_inputs` is a tensor, a tuple or a dict of keyword arguments, needed where the model records no shapes.
     `dynamic_shapes` is as in `torch.export`. `cpu` is the kind of machine to build for, by default this one.
     `arch` is the GPUs to build for, as in "sm_80,sm_90"; by default this machine's, or else those two.
+    `precision` is "bf16", "fp16" or "int8". `calibration`, an iterable of inputs, gives int8 static scales, and
+    `keep_float32` names layers to leave as they are.
     Without `winograd`, 3×3 convolutions are slower, but a NaN or infinity spreads no further than in PyTorch.
     `progress` is called with the name of each step as it starts.
     """
-    _check_options(target or (arch and "cuda"), precision, threads, cpu, arch)
+    _check_options(target or (arch and "cuda"), threads, cpu, arch)
+    check_lowering(precision, calibration, keep_float32)
     if progress:
         progress("capturing the model")
-    program, device = (_capture_onnx if is_onnx(model) else _capture_pytorch)(model, example_inputs, dynamic_shapes)
+    program, device = capture_model(model, example_inputs, dynamic_shapes)
     target = target or ("cuda" if device == "cuda" or arch else "c")
     return compile_program(
         program,
         target=target,
         precision=precision,
+        calibration=calibration,
+        keep_float32=keep_float32,
         threads=threads,
         cpu=cpu,
         arch=arch,
@@ -64,6 +72,8 @@ def compile_program(
     *,
     target: str | None = None,
     precision: str | None = None,
+    calibration: Iterable[Any] | None = None,
+    keep_float32: str | Sequence[str] | None = None,
     threads: int | None = None,
     cpu: str | None = None,
     arch: str | None = None,
@@ -73,23 +83,37 @@ def compile_program(
     """Compile what a front end has made."""
     from tcc.relay_ir.passes import optimize
 
-    chosen, machine = _check_options(target, precision, threads, cpu, arch)
+    chosen, machine = _check_options(target, threads, cpu, arch)
+    lowering = check_lowering(precision, calibration, keep_float32)
     step = progress or (lambda name: None)
+    check_graph(program.graph)
     step("optimising")
     program = optimize(program)
+    if lowering:
+        step(f"lowering the precision to {precision}" if calibration is None else "calibrating")
+        program = lowering.apply(program, chosen.name, machine, lambda probe: build_here(probe, threads))
     step("generating code")
     artifact = chosen.generate(program, replace(machine, winograd=winograd))
     step(f"building {len(artifact.kernels)} kernels")
-    return build_module(program, artifact, chosen, machine, check_threads(threads))
+    return build_module(program, artifact, chosen, machine, check_threads(threads), precision)
 
 
-def build_module(program: Program, artifact: Artifact, target: Target, cpu: Cpu, threads: int | None) -> Module:
+def build_here(program: Program, threads: int | None = None) -> Module:
+    """A module for this CPU, from a program that is already optimised."""
+    target, cpu = find_target("c"), find_cpu()
+    return build_module(program, target.generate(program, cpu), target, cpu, check_threads(threads))
+
+
+def build_module(
+    program: Program, artifact: Artifact, target: Target, cpu: Cpu, threads: int | None, precision: str | None = None
+) -> Module:
     library = target.build(artifact, cpu)
     code = library.read_bytes()
     manifest = {
         "target": target.name,
         "cpu": {"name": cpu.name, "features": sorted(cpu.features), "flags": list(cpu.flags)},
         "arch": target.arch,
+        "precision": precision,
         "library": library_name(code),
         "source": target.source_name,
         **describe(program, artifact),
@@ -110,19 +134,27 @@ def runnable_targets() -> list[str]:
     return [name for name, target in TARGETS.items() if target.can_run()]
 
 
-def _check_options(
-    target: str | None, precision: str | None, threads: Any, cpu: str | None, arch: str | None
-) -> tuple[Target, Cpu]:
-    if precision is not None:
-        raise TccError(
-            f"this version of tcc has no precision {precision!r}.\nLeave it out: the model's own types are kept."
-        )
+def targets_to_verify(targets: str | Sequence[str] | None) -> Sequence[str]:
+    chosen = runnable_targets() if targets is None else [targets] if isinstance(targets, str) else targets
+    if not chosen:
+        raise ValueError("targets is empty, so nothing would be verified")
+    if targets is None and "cuda-sim" in chosen:
+        logging.getLogger("tcc").warning("tcc: there is no GPU with nvcc here, so CUDA is verified on the simulator.")
+    return chosen
+
+
+def _check_options(target: str | None, threads: Any, cpu: str | None, arch: str | None) -> tuple[Target, Cpu]:
     check_threads(threads)
     chosen = find_target(target or "c", arch)
     chosen.check_tools()
     machine = find_cpu(cpu)
     # Where kernels run on a GPU, the host's code needs no particular CPU.
     return chosen, replace(machine, features=frozenset(), flags=()) if chosen.name == "cuda" else machine
+
+
+def capture_model(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[Program, str]:
+    """The program, and the type of device that its inputs are on."""
+    return (_capture_onnx if is_onnx(model) else _capture_pytorch)(model, example_inputs, dynamic_shapes)
 
 
 def _capture_onnx(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[Program, str]:
@@ -132,7 +164,6 @@ def _capture_onnx(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple
 
 
 def _capture_pytorch(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[Program, str]:
-    """The program, and the type of device that its inputs are on."""
     from torch.utils._pytree import tree_leaves
 
     from tcc.frontend.pytorch.capture import capture
@@ -143,7 +174,7 @@ def _capture_pytorch(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tu
         warnings.warn(
             "the model has dropout or batch norm in training mode, and is compiled that way. "
             "For inference, call model.eval() first.",
-            stacklevel=3,
+            stacklevel=4,
         )
     on_gpu = any(getattr(leaf, "is_cuda", False) for leaf in tree_leaves((source.args, source.kwargs)))
     # torch logs a traceback when shapes do not fit, and then raises the error that capture explains.

@@ -9,7 +9,14 @@ from tcc.codegen.c.cpu import Cpu
 from tcc.codegen.cuda import toolchain
 from tcc.codegen.cuda.gpu import Gpu, devices
 from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.graph import Graph
 from tcc.relay_ir.program import Program
+
+
+def passes(gpu: Gpu, cpu: Cpu) -> list[Callable[[Graph], Graph]]:
+    from tcc.codegen.cuda.generate import passes
+
+    return passes(gpu)
 
 
 def generate(gpu: Gpu, program: Program, cpu: Cpu) -> Artifact:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tcc.calls.tensors import numpy_dtype
+from tcc.relay_ir.bounds import check_rank
 from tcc.relay_ir.errors import TccError
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -68,6 +69,7 @@ def _shape(text: str) -> tuple[tuple[int | str, ...], dict[str, int]]:
     sizes = [found for part in parts if (found := _SIZE.fullmatch(part))]
     if len(sizes) != len(parts):
         raise TccError(f"the sizes in [{text}] must be whole numbers, 0 or more, or names.\n{_FORMAT}")
+    check_rank(len(sizes), "an input")
     usual = {size["name"]: int(size["usual"]) for size in sizes if size["usual"]}
     return tuple(size["name"] or int(size["fixed"]) for size in sizes), usual
 

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 import tcc
+from tcc.folders import write_folder
 from tcc.relay_ir.errors import TccError
 from tcc.weights import map_weights, pack_weights
 
@@ -56,21 +56,8 @@ def write_bundle(
     manifest["extras"] = {name: _checksum(content) for name, content in (extras or {}).items()}
     contents |= extras or {}
     contents[MANIFEST] = json.dumps(manifest | {"sha256": _own_checksum(manifest)}, indent=1).encode()
-    destination = Path(path).resolve()
     try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".tcc-", dir=destination.parent) as private:
-            new, old = Path(private, "new"), Path(private, "old")
-            new.mkdir()
-            for name, content in contents.items():
-                (new / name).write_bytes(content)
-            try:
-                if destination.exists():
-                    destination.rename(old)
-                new.rename(destination)
-            finally:
-                if old.exists() and not destination.exists():
-                    old.rename(destination)
+        write_folder(Path(path).resolve(), contents)
     except OSError as error:
         raise TccError(
             f"cannot write '{path}': {error.strerror}.\nCheck its permissions and the free space."

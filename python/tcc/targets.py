@@ -13,6 +13,7 @@ from tcc.codegen.c.cpu import Cpu
 from tcc.codegen.cuda import toolchain as cuda_toolchain
 from tcc.codegen.cuda.gpu import find_gpu
 from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.graph import Graph
 from tcc.relay_ir.program import Program
 
 
@@ -22,12 +23,20 @@ class Target:
     source_name: str
     check_tools: Callable[[], object]
     """Raises if a tool is missing, before any time is spent on the model."""
+    passes: Callable[..., list[Callable[[Graph], Graph]]]
+    """Its own, for a CPU. `generate` runs them."""
     generate: Callable[..., Artifact]
     build: Callable[..., Path]
     """These take a program or an artifact, and the CPU. `find_target` gives those of CUDA their GPU first."""
     runtime_files: Callable[[], dict[str, bytes]]
     can_run: Callable[[], bool] = lambda: True
     arch: str | None = None
+
+
+def _passes_c(cpu: Cpu) -> list[Callable[[Graph], Graph]]:
+    from tcc.codegen.c.generate import passes
+
+    return passes(cpu)
 
 
 def _generate_c(program: Program, cpu: Cpu) -> Artifact:
@@ -41,12 +50,21 @@ def _build_c(artifact: Artifact, cpu: Cpu) -> Path:
 
 
 TARGETS = {
-    "c": Target("c", "model.c", toolchain.find_compiler, _generate_c, _build_c, toolchain.runtime_files),
+    "c": Target("c", "model.c", toolchain.find_compiler, _passes_c, _generate_c, _build_c, toolchain.runtime_files),
     **{
-        name: Target(name, "model.cu", find, cuda_targets.generate, build, cuda_toolchain.runtime_files, can_run)
+        name: Target(
+            name,
+            "model.cu",
+            find,
+            cuda_targets.passes,
+            cuda_targets.generate,
+            build,
+            cuda_toolchain.runtime_files,
+            can_run,
+        )
         for name, find, build, can_run in (
             ("cuda", cuda_toolchain.find_nvcc, cuda_targets.build_for_gpu, cuda_targets.gpu_can_run),
-            ("cuda-sim", cuda_toolchain.find_cxx, cuda_targets.build_for_simulator, lambda: False),
+            ("cuda-sim", cuda_toolchain.find_cxx, cuda_targets.build_for_simulator, cuda_targets.simulator_stands_in),
         )
     },
 }
@@ -61,4 +79,5 @@ def find_target(name: str, arch: str | None = None) -> Target:
             raise TccError("arch names GPUs, but the target is 'c'.\nChoose the target 'cuda', or leave arch out.")
         return target
     gpu = find_gpu(arch)
-    return replace(target, generate=partial(target.generate, gpu), build=partial(target.build, gpu), arch=gpu.name)
+    passes, generate, build = (partial(step, gpu) for step in (target.passes, target.generate, target.build))
+    return replace(target, passes=passes, generate=generate, build=build, arch=gpu.name)

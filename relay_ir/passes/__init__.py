@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from tcc.relay_ir.graph import Graph
 from tcc.relay_ir.passes.fold_constants import fold_constants
 from tcc.relay_ir.passes.fold_scales import fold_scales
 from tcc.relay_ir.passes.recognize import recognize
+from tcc.relay_ir.passes.recover_integers import recover_integers
 from tcc.relay_ir.passes.simplify import simplify
 from tcc.relay_ir.program import Program
 
+Pass = Callable[[Graph], Graph]
+
 # Dead code needs no pass: a graph is only what its outputs reach.
-PASSES: list[Callable[[Graph], Graph]] = [
+PASSES: list[Pass] = [
     simplify,
+    recover_integers,
     fold_constants,
     simplify,
     recognize,
@@ -24,8 +28,8 @@ PASSES: list[Callable[[Graph], Graph]] = [
 ]
 
 
-def optimize(program: Program) -> Program:
+def optimize(program: Program, passes: Iterable[Pass] = PASSES) -> Program:
     graph = program.graph
-    for run in PASSES:
+    for run in passes:
         graph = run(graph)
     return replace(program, graph=graph)

@@ -1,6 +1,5 @@
 """The command line as a user meets it: files in, files out, one clear error, and the right exit status."""
 
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,6 @@ import torch
 from torch import nn
 
 import tcc
-from tcc.cli import main
 
 
 class Tagger(nn.Module):
@@ -46,17 +44,6 @@ def model(tmp_path, monkeypatch):
     np.save("long.npy", np.zeros(9, np.float32))
     np.save("double.npy", np.zeros(4))
     return tagger
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    def call(line):
-        monkeypatch.setattr(sys, "argv", ["tcc", *shlex.split(line)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return call
 
 
 @pytest.mark.parametrize("inputs", ["ids.npy scale.npy", "both.npz"])

@@ -1,6 +1,5 @@
 """The arrays that go into and come out of a module on the command line: read from files, made up, or saved."""
 
-import tempfile
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tcc.calls.tensors import numpy_dtype
+from tcc.folders import replacing
 from tcc.input_shapes import InputShape, example_shapes, make_arrays, match_names
 from tcc.module import Module
 from tcc.relay_ir.errors import TccError
@@ -65,17 +65,12 @@ def write_outputs(path: Path, outputs: dict[str, np.ndarray]) -> None:
     single = path.suffix.lower() == ".npy"
     if single and len(plain) != 1:
         raise TccError(f"the module has {len(plain)} outputs, and a .npy file holds one.\nName a .npz file with -o.")
-    try:
-        with tempfile.TemporaryDirectory(prefix=".tcc-", dir=path.parent) as private:
-            written = Path(private, "outputs.npy")
-            if single:
-                np.save(written, next(iter(plain.values())))
-            else:
-                # numpy.savez takes names as keywords, and so would mistake an output named "file" for its own.
-                with zipfile.ZipFile(written, "w") as archive:
-                    for name, array in plain.items():
-                        with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                            np.save(entry, array)
-            written.replace(path)
-    except OSError as error:
-        raise TccError(f"cannot write '{path}': {error.strerror}.\nCheck its folder and the free space.") from error
+    with replacing(path) as file:
+        if single:
+            np.save(file, next(iter(plain.values())))
+        else:
+            # numpy.savez takes names as keywords, and so would mistake an output named "file" for its own.
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, array in plain.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                        np.save(entry, array)

@@ -158,16 +158,22 @@ def verify(
     with progress("loading the model") as step:
         from tcc.cli.models import ModelFile, source_for
         from tcc.comparison import assert_agrees
+        from tcc.diagnosis import diagnose
 
+        file = ModelFile.open(original or model, None if original else shapes)
         if original is None:
-            file = ModelFile.open(model, shapes)
             module, source = file.compile(target=target, progress=step), file.source()
             eager, inputs = source.eager, (source.args, source.kwargs)
         else:
             module = tcc.load(model)
-            eager, inputs = source_for(module, original, shapes)
+            eager, inputs = source_for(module, file.archive, shapes)
         step("comparing with eager PyTorch")
-        difference = assert_agrees(module, eager, *inputs, rtol=rtol, atol=atol)
+        try:
+            difference = assert_agrees(module, eager, *inputs, rtol=rtol, atol=atol)
+        except AssertionError as error:
+            step("looking for the first wrong layer")
+            cause = diagnose(file.archive.model, eager, inputs, module.target, rtol, atol)
+            raise AssertionError(f"{error}.\n{cause}") from None
     say(f"{model} matches eager PyTorch: the largest difference is {difference:.3g}")
 
 
@@ -223,8 +229,29 @@ def inspect(
     input_shapes: Shapes = None,
     ir: Annotated[bool, typer.Option("--ir", help="Print only the optimised graph.")] = False,
     source: Annotated[bool, typer.Option("--source", help="Print only the generated source.")] = False,
+    passes: Annotated[bool, typer.Option("--passes", help="List the passes, and the nodes that each leaves.")] = False,
+    after: Annotated[str | None, typer.Option(metavar="PASS", help="Print the graph after a pass, or import.")] = None,
+    fusion: Annotated[bool, typer.Option("--fusion", help="Say why each kernel ends where it does.")] = False,
+    why: Annotated[
+        tuple[str, str] | None, typer.Option(metavar="LAYER LAYER", help="Say why two layers are not fused.")
+    ] = None,
+    picture: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the kernels as .svg, .png, .pdf or .dot.")
+    ] = None,
 ) -> None:
-    """Show a module's inputs, outputs, memory and kernels."""
+    """Show a module's inputs, outputs, memory and kernels, or how the compiler arrived at them."""
+    if picture is not None and picture.suffix.lower() not in (".svg", ".png", ".pdf", ".dot"):
+        raise typer.BadParameter("name a .svg, .png, .pdf or .dot file", param_hint="--picture")
+    if passes or after is not None or fusion or why or picture:
+        from tcc.cli.insides import Insides
+
+        if _is_saved(model):
+            raise typer.BadParameter("a saved module keeps no passes: name its model file", param_hint="MODEL")
+        with progress("compiling the model"):
+            insides = Insides(_open_file(model, _parse(input_shapes)).capture(), target, cpu, arch)
+        insides.show(passes, after, fusion, why, picture)
+        if not (ir or source):
+            return
     module, _ = _open(model, _parse(input_shapes), target=target, cpu=cpu, arch=arch)
     if ir or source:
         say("\n".join([module.ir] * ir + [module.source] * source))

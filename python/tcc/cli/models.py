@@ -15,6 +15,7 @@ from tcc.frontend.pytorch.archives import Archive, read_archive
 from tcc.frontend.pytorch.sources import Inputs, Source, inspect_model, open_source, split_inputs
 from tcc.input_shapes import InputShape, example_shapes, make_arrays, match_names
 from tcc.module import Module
+from tcc.relay_ir.program import Program
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,9 @@ class ModelFile:
 
     def compile(self, **options: Any) -> Module:
         return compiler.compile(self.archive, self.examples, dynamic_shapes=self.dynamic_shapes, **options)
+
+    def capture(self) -> Program:
+        return compiler.capture_model(self.archive, self.examples, self.dynamic_shapes)[0]
 
     def source(self) -> Source:
         return open_source(self.archive, self.examples)
@@ -65,9 +69,9 @@ def _dtype_name(recorded: Any) -> str:
     return str(recorded.dtype).removeprefix("torch.") if isinstance(recorded, torch.Tensor) else "float32"
 
 
-def source_for(module: Module, path: Path, shapes: list[InputShape] | None) -> tuple[Callable[..., Any], Inputs]:
+def source_for(module: Module, archive: Archive, shapes: list[InputShape] | None) -> tuple[Callable[..., Any], Inputs]:
     """The eager model in a file, and inputs that suit both it and a module saved from it."""
-    source, has_inputs = inspect_model(path)
+    source, has_inputs = inspect_model(archive)
     leaves, structure = tree_flatten((source.args, source.kwargs))
     places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
     if has_inputs and shapes is None and any(isinstance(size, str) for spec in module.inputs for size in spec.shape):

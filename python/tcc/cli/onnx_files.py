@@ -16,6 +16,7 @@ from tcc.input_shapes import InputShape, example_shapes, match_names
 from tcc.module import Module
 from tcc.onnx_testing import assert_agrees, reference_for
 from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.program import Program
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,14 @@ class OnnxFile:
     shapes: list[InputShape] | None
 
     def compile(self, **options: Any) -> Module:
+        model, examples, dynamic_shapes = self._open()
+        return compiler.compile(model, examples, dynamic_shapes=dynamic_shapes, **options)
+
+    def capture(self) -> Program:
+        return compiler.capture_model(*self._open())[0]
+
+    def _open(self) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+        """The model, its example inputs and its dynamic shapes."""
         model = read_model(self.path)
         declared = {x.name: x.type.tensor_type.elem_type for x in model_inputs(model)}
         given = match_names(self.shapes or [], declared)
@@ -32,7 +41,7 @@ class OnnxFile:
                 raise TccError(f"input '{name}' is {dtype} in the model, not {entry.dtype}.\nLeave the dtype out.")
         sizes = example_shapes(list(given.values()), [()] * len(given))
         examples = {name: np.broadcast_to(0, shape) for name, shape in zip(given, sizes, strict=True)}
-        return compiler.compile(model, examples, dynamic_shapes={k: x.shape for k, x in given.items()}, **options)
+        return model, examples, {name: entry.shape for name, entry in given.items()}
 
     def inputs(self, module: Module) -> dict[str, np.ndarray]:
         return dict(zip((spec.name for spec in module.inputs), made_up_inputs(module, self.shapes), strict=True))

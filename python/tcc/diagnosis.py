@@ -1,0 +1,146 @@
+"""Traces a wrong result to the stage of the compiler that is at fault, and to the first layer that departs from eager.
+
+The interpreter runs the graph after each pass, which tells the stage. Then ever shorter beginnings of the model go
+through the stages up to that one. To make every layer an output instead would stop the very folding or fusion that
+may be wrong.
+"""
+
+import copy
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+from tcc import compiler
+from tcc.codegen.c.cpu import find_cpu
+from tcc.comparison import assert_agrees, copy_inputs, copy_model, departs
+from tcc.frontend.pytorch import trees
+from tcc.frontend.pytorch.layers import END, Point, captured_points, eager_points
+from tcc.frontend.pytorch.sources import Inputs, Source, inspect_model, split_inputs
+from tcc.frontend.pytorch.tensors import to_array
+from tcc.relay_ir.graph import Input, Value
+from tcc.relay_ir.indexing import dense_strides
+from tcc.relay_ir.interpreter import interpret
+from tcc.relay_ir.ops.measures import needed_measures
+from tcc.relay_ir.program import Program, Result, Signature, Slot
+from tcc.stages import IMPORT, stages
+from tcc.targets import find_target
+
+_CODE = "code generation"
+_Check = Callable[[list[Point], int], bool]
+"""Whether any of the points is wrong after the stage of that number."""
+
+
+def diagnose(
+    model: Any, eager: Any, inputs: Inputs, target: str, rtol: float | None = None, atol: float | None = None
+) -> str:
+    """A sentence or two to follow the report that `model`, compiled for `target`, disagrees with `eager`."""
+    try:
+        return _diagnose(model, eager, inputs, target, rtol, atol)
+    except Exception as error:
+        # The disagreement is what matters, and nothing that goes wrong here may hide it.
+        return f"The fault could not be traced to a layer: {type(error).__name__}: {str(error).partition('.')[0]}."
+
+
+def _diagnose(model: Any, eager: Any, inputs: Inputs, target: str, rtol: float | None, atol: float | None) -> str:
+    try:
+        assert_agrees(_fresh(model, inputs).function, eager, *inputs, rtol=rtol, atol=atol)
+    except AssertionError:
+        return (
+            "The stage at fault is import: PyTorch itself gives other results for the model's recorded graph.\n"
+            "A trace keeps only one way through the Python code. Compile the model itself, or its torch.jit.script."
+        )
+    search = _Search(model, inputs, target)
+    if search.program.seeded:
+        return "The model draws random numbers, and tcc draws other ones than PyTorch."
+    # The coarse measure is blind to the rounding that builds up inside a model, so it is trusted where it can be.
+    for is_coarse in (True, False):
+
+        def is_wrong(points: list[Point], stage: int, is_coarse: bool = is_coarse) -> bool:
+            pairs = zip(search.compute(points, stage), points, strict=True)
+            return any(departs(x, search.expected[point], rtol, atol, is_coarse) for x, point in pairs)
+
+        if is_wrong(search.ends, len(search.names) - 1):
+            return search.explain(is_wrong)
+    return (
+        "A fresh build of the model's graph, with fixed sizes, gives the right values. Look at what else differs: "
+        "the weights of a saved module, dynamic sizes, or the way in which results are returned."
+    )
+
+
+def _fresh(model: Any, inputs: Inputs) -> Source:
+    spare = copy.deepcopy(model) if isinstance(model, torch.export.ExportedProgram) else copy_model(model)
+    args, kwargs = copy_inputs(inputs)
+    return replace(inspect_model(spare)[0], args=args, kwargs=kwargs)
+
+
+@dataclass
+class _Search:
+    model: Any
+    inputs: Inputs
+    target: str
+
+    def __post_init__(self) -> None:
+        self.expected = eager_points(_fresh(self.model, self.inputs))
+        self.program, self.values = captured_points(source := _fresh(self.model, self.inputs))
+        self.ends = [point for point in self.values if point.layer == END and point in self.expected]
+        self.whole = self.program.graph.with_outputs([self.values[point] for point in self.ends])
+        self.arrays: list[np.ndarray] = []
+        trees.describe((source.args, source.kwargs), "", self._note_input)
+        self.names = [*(stage.name for stage in self._stages(self._cut([]))), _CODE]
+
+    def explain(self, is_wrong: _Check) -> str:
+        stage = bisect_left(range(len(self.names) - 1), True, key=lambda stage: is_wrong(self.ends, stage))
+        name = self.names[stage]
+        blame = f"The stage at fault is {name if name in (IMPORT, _CODE) else f'the pass {name}'}."
+        layers = self._layers()
+        first = bisect_left(range(len(layers)), True, key=lambda n: is_wrong(self._alive(layers[: n + 1]), stage))
+        if first == len(layers):
+            return f"No layer is wrong until the results are gathered. {blame}"
+        point = layers[first]
+        return f"The first wrong layer is {point.layer or 'the model itself'}, in its call of {point.call}. {blame}"
+
+    def compute(self, points: list[Point], stage: int) -> list[torch.Tensor]:
+        program = self._cut([self.values[point] for point in points])
+        if self.names[stage] == _CODE:
+            results = self._run_compiled(program)
+        else:
+            graph = next(islice(self._stages(program), stage, None)).graph
+            results = interpret(graph, [*self.arrays, *program.state])
+        return list(split_inputs(results)[0])
+
+    def _note_input(self, label: str, leaf: Any) -> None:
+        if isinstance(leaf, torch.Tensor):
+            self.arrays.append(to_array(leaf))
+
+    def _layers(self) -> list[Point]:
+        """For each value that the results need, the first point that has it, in the order in which they are made."""
+        found: dict[Value, Point] = {}
+        for point, value in self.values.items():
+            is_paired = point.layer != END and point in self.expected and value in self.whole.users
+            if is_paired and not isinstance(value.op, Input):
+                found.setdefault(value, point)
+        return [found[value] for value in sorted(found, key=lambda value: value.node.serial)]
+
+    def _alive(self, points: list[Point]) -> list[Point]:
+        """Those that the rest of the model reads. Once one layer is wrong, so is one of these at every later cut."""
+        cut = self.values[points[-1]].node.serial
+        return [p for p in points if any(not x or x.serial > cut for x in self.whole.users[self.values[p]])]
+
+    def _cut(self, outputs: Sequence[Value]) -> Program:
+        """The part of the model that computes these values, with a flat signature and no effects."""
+        graph = replace(self.program.graph, outputs=tuple(outputs), measures=needed_measures(outputs))
+        results = tuple(Result(str(n), y.dtype, y.shape, dense_strides(y.shape), 0, n) for n, y in enumerate(outputs))
+        signature = Signature({}, (), {}, results, list(map(Slot, range(len(results)))))
+        return Program(graph, signature, state=self.program.state)
+
+    def _stages(self, program: Program) -> Any:
+        return stages(program.graph, find_target(self.target), find_cpu())
+
+    def _run_compiled(self, program: Program) -> list[Any]:
+        return tree_leaves(compiler.compile_program(program, target=self.target).run(*self.arrays))

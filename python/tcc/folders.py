@@ -1,0 +1,73 @@
+"""Replaces a folder or a file so that, wherever the process is killed, it is all old or all new."""
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tcc.linux import exchange
+from tcc.relay_ir.errors import TccError
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, which takes the path once it is whole."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".tcc-", dir=path.parent) as private:
+            with (written := Path(private, "new")).open("wb") as file:
+                yield file
+            written.replace(path)
+    except OSError as error:
+        raise TccError(f"cannot write '{path}': {error.strerror}.\nCheck its folder and the free space.") from error
+
+
+def write_folder(destination: Path, contents: Mapping[str, Any]) -> None:
+    prefix = f".tcc-{hashlib.sha256(os.fsencode(destination.name)).hexdigest()[:8]}-"
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    # First, because what killed saves left may be the reason why the disk is full.
+    if destination.exists():
+        _remove_abandoned(destination.parent, prefix)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=destination.parent) as private:
+        new = Path(private, "new")
+        with Path(private, "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            new.mkdir()
+            for name, content in contents.items():
+                (new / name).write_bytes(content)
+            _move(new, destination)
+    _remove_abandoned(destination.parent, prefix)
+
+
+def _move(new: Path, destination: Path) -> None:
+    try:
+        exchange(new, destination)
+    except FileNotFoundError:
+        new.rename(destination)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        # Network file systems have no exchange. A kill between these two renames leaves the old folder as `old`.
+        old = new.with_name("old")
+        try:
+            if destination.exists():
+                destination.rename(old)
+            new.rename(destination)
+        finally:
+            if not destination.exists() and old.exists():
+                old.rename(destination)
+
+
+def _remove_abandoned(parent: Path, prefix: str) -> None:
+    """A save takes its lock before it makes anything else, and the system frees the lock of one that is killed."""
+    for private in parent.glob(f"{prefix}*"):
+        with contextlib.suppress(OSError):
+            if any(entry.name != "lock" for entry in private.iterdir()):
+                with (private / "lock").open("a") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(private)
