@@ -381,7 +381,7 @@ class Builder:
     @contextmanager
     def _each_lane(self, lane: Symbol, unrolled: bool = True) -> Iterator[dict[Symbol, Dim]]:
         width, count = self.lanes[lane]
-        with self.loop(count, "l", unroll=width if unrolled and count == width else 0) as one:
+        with self.loop(count, "l", unroll=width if unrolled and isinstance(count, int) else 0) as one:
             yield {lane: one}
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from tcc.codegen.access import Write
 from tcc.codegen.builder import Builder
@@ -30,6 +32,7 @@ THREADS = Symbol("call->threads", 1, None, 0)
 _FIRST, _LAST = Symbol("first", 0, None, 0), Symbol("last", 0, None, 0)
 _SCRATCH = Buffer("scratch", UINT8, True)
 _UNROLLED_REDUCTION = 9
+_PREFETCH_BYTES = 1024
 _COSTLY_STEP = 100
 
 
@@ -40,6 +43,7 @@ class CpuBuilder(Builder):
         self.helpers = helpers  # functions that kernels share, by name
         self.task_count: Dim = 1
         self.scratch_bytes: Dim = 0
+        self.streamed: set[Buffer] = set()  # too large for the caches, and read from end to end
         self._reductions: list[Term] = []
 
     def tasks(self, extents: Sequence[Dim], cycles: float) -> Iterator[Index]:
@@ -75,13 +79,15 @@ class CpuBuilder(Builder):
             self.store(buffer, substitute(offset, {loop: position}), substitute(term, {loop: position}))
 
     def expand(self, term: Term) -> Term:
+        if term.op == "div" and term.dtype.is_float and _is_power_of_two(term.operands[1]):
+            return term.operands[0] * (1 / term.operands[1].number)
         if term.op == "add" and term.operands[0] is scalar(1, FLOAT32) and term.operands[1].op == "exp":
             return 1 + narrow_exp(*term.operands[1].operands)
         if term.op != "cast" or not (term.dtype.is_half or term.operands[0].dtype.is_half):
             return term
         (x,), lane = term.operands, self.lane_of(term)
-        whole_vector = lane is not None and self.lanes[lane].width == self.width(FLOAT32)
-        if {x.dtype, term.dtype} == {FLOAT16, FLOAT32} and whole_vector and "f16c" in self.cpu.features:
+        fits = lane is None or self.lanes[lane].width == self.width(FLOAT32)
+        if {x.dtype, term.dtype} == {FLOAT16, FLOAT32} and fits and "f16c" in self.cpu.features:
             return Term("from_half" if x.dtype.is_half else "to_half", term.dtype, x)
         return halves.widen(x).cast(term.dtype) if x.dtype.is_half else halves.narrow(x.cast(FLOAT32), term.dtype)
 
@@ -94,16 +100,21 @@ class CpuBuilder(Builder):
     def _indexed(self, term: Term, lane: Symbol | None) -> Atom:
         """A load whose lanes lie within two vectors, as at stride 2 or -1 or with repeats, is a shuffle of them."""
         offset = term.operands[-1]
+        if lane and term.operands[0] in self.streamed and stride_of(offset, lane) == 1:
+            ahead = substitute(offset, {lane: 0}) + _PREFETCH_BYTES // term.dtype.size
+            self.call("__builtin_prefetch", Address(term.operands[0], ahead))
         if term.op != "load" or lane is None or term.dtype is BOOL or stride_of(offset, lane) == 1:
             return super()._indexed(term, lane)
         (width, count), first = self.lanes[lane], substitute(offset, {lane: 0})
-        steps = list(itertools.takewhile(_is_int, (substitute(offset, {lane: n}) - first for n in range(width))))
-        if count != width or len(steps) < width or not 1 < (span := max(steps) - min(steps) + 1) <= 2 * width:
+        used = range(count if isinstance(count, int) else 0)
+        steps: list[Any] = list(itertools.takewhile(_is_int, (substitute(offset, {lane: n}) - first for n in used)))
+        if len(steps) != count or not 1 < (span := max(steps) - min(steps) + 1) <= 2 * width:
             return super()._indexed(term, lane)
         low, part = min(steps), min(width, 1 << span.bit_length() - 1)
         halves = [self.address(Address(term.operands[0], first + low + start)) for start in (0, span - part)]
         parts = [self._let(term.dtype, part, Apply("load", (address,))) for address in halves]
         picks = [step - low if step - low < part else step - low - span + 2 * part for step in steps]
+        picks += picks[-1:] * (width - len(picks))
         return self._let(term.dtype, width, Apply("shuffle", (*parts, *picks)))
 
     def shuffle(self, lane: Symbol, a: Term, b: Term, picks: Sequence[int]) -> Term:
@@ -168,9 +179,15 @@ class CpuBuilder(Builder):
                         self._take_turn(combine, value, start, running, position if width > 1 else None, own)
             results = [self.let(_fold(combine, running)) for combine, running in zip(combines, totals, strict=True)]
             if width > 1:
-                lanes = [[substitute(result, {own: n}) for n in range(width)] for result in results]
-                results = [self.let(_fold(combine, parts)) for combine, parts in zip(combines, lanes, strict=True)]
+                results = [self._across_lanes(*each, own) for each in zip(combines, results, strict=True)]
         return results
+
+    def _across_lanes(self, combine: str, vector: Term, lane: Symbol) -> Term:
+        width = self.lanes[lane].width
+        for level in range(1, width.bit_length()):
+            partner = self.shuffle(lane, vector, vector, [n ^ (width >> level) for n in range(width)])
+            vector = self.let(Term.apply(combine, vector, partner))
+        return self.let(substitute(vector, {lane: 0}))
 
     def _take_turn(
         self, combine: str, value: Term, start: Term, running: list[Term], position: Dim | None, own: Symbol
@@ -189,6 +206,11 @@ class CpuBuilder(Builder):
 def narrow_exp(x: Term) -> Term:
     """A quicker `exp` that may be zero or infinite a little early, for terms of a sum that holds a 1."""
     return Term("narrow_exp" if x.dtype is FLOAT32 else "exp", x.dtype, x)
+
+
+def _is_power_of_two(term: Term) -> bool:
+    """One whose reciprocal is exact in float32 too."""
+    return term.op == "const" and math.frexp(term.number)[0] == 0.5 and 2**-100 < term.number < 2**100
 
 
 def _is_int(dim: Dim) -> bool:

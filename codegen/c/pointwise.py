@@ -3,18 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from tcc.codegen.access import Access, Write
 from tcc.codegen.c.builder import GRAIN, SHORTEST_VECTOR, CpuBuilder
 from tcc.codegen.c.narrowing import narrowed
 from tcc.codegen.c.transposing import schedule_transposing
+from tcc.codegen.loops import Address
 from tcc.relay_ir.indexing import counters
 from tcc.relay_ir.primitives import PRIMITIVES
 from tcc.relay_ir.spaces import arrange, estimate, main_offset, outer_reductions, pace, rows_of, substitute_all
-from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, counter, maximum, minimum, product, recombine, stride_of
+from tcc.relay_ir.symbolic import (
+    Dim,
+    Symbol,
+    ceil_div,
+    counter,
+    maximum,
+    minimum,
+    product,
+    recombine,
+    stride_of,
+    substitute,
+)
 from tcc.relay_ir.terms import Term, walk
 
 _COLUMN_VECTORS = 4
+_STREAMED_BYTES = 8 << 20
+_LIGHT_TERMS = 16  # a loop with no more is unrolled, if it has a long run
+_LONG_RUN = 1024
 _LEAST_DYNAMIC_EXTENT = 64  # a dynamic size may turn out much larger than its example
 
 
@@ -43,13 +59,17 @@ def loop_over(b: CpuBuilder, space: Sequence[Symbol], writes: Sequence[Write]) -
     by_columns = rows is not None and lane in parallel and not inner and _length(stores) > 4 * _COLUMN_VECTORS
     abreast = _COLUMN_VECTORS if lane and by_columns and lane.extent % (_COLUMN_VECTORS * width) == 0 else 1
 
+    if not by_columns:
+        b.streamed = {x.operands[0] for x in walk(stores) if x.op == "load" and _bytes_reached(x) >= _STREAMED_BYTES}
+    is_light = rows is None and len(walk(stores)) <= _LIGHT_TERMS
+
     cycles = _cycles(stores, set(inner), b.width(stores[0].dtype))
     split = len(parallel) - 1
     while split > 0 and cycles * product(_guess(loop.extent) for loop in parallel[split:]) < GRAIN:  # type: ignore[operator]
         split -= 1
     shared, serial = parallel[: split + 1], [*parallel[split + 1 :], *inner]
 
-    def body(loops: Sequence[tuple[Symbol, Dim, Dim]], at: dict[Symbol, Dim]) -> None:
+    def body(loops: Sequence[tuple[Symbol, Dim, Dim]], at: dict[Symbol, Dim], stores: Sequence[Term]) -> None:
         if not loops:
             shifts = [at | {lane: at[lane] + n * width} if lane else at for n in range(abreast)]
             placed = [store for shift in shifts for store in substitute_all(stores, shift)]
@@ -60,15 +80,19 @@ def loop_over(b: CpuBuilder, space: Sequence[Symbol], writes: Sequence[Write]) -
         (loop, start, extent), *rest = loops
         if loop is lane and abreast > 1:
             with b.loop(extent // (abreast * width), "j") as j, b.lane(width, width) as each:
-                body(rest, at | {loop: start + j * abreast * width + each})
+                body(rest, at | {loop: start + j * abreast * width + each}, stores)
             return
+        if loop is lane and inner == [loop]:
+            stores = _keep_row(b, loop, at, stores)
         unroll = extent if isinstance(extent, int) and extent < SHORTEST_VECTOR else 0
+        if is_light and loop is lane and estimate(loop.extent) >= _LONG_RUN:
+            unroll = 4
         for i in b.vectors(extent, width if loop is lane else 1, loop.extent % width == 0, unroll):
-            body(rest, at | {loop: start + i})
+            body(rest, at | {loop: start + i}, stores)
 
     rest = [(loop, 0, loop.extent) for loop in serial]
     if not shared:
-        body(rest, {})
+        body(rest, {}, stores)
         return
     *outer, blocked = shared
     below = product(loop.extent for loop in parallel[split + 1 :])
@@ -77,7 +101,37 @@ def loop_over(b: CpuBuilder, space: Sequence[Symbol], writes: Sequence[Write]) -
     work = cycles * min(estimate(block), estimate(blocked.extent)) * estimate(below)
     for *at, part in b.tasks([*(loop.extent for loop in outer), ceil_div(blocked.extent, block)], work):
         extent = block if blocked.extent % block == 0 else minimum(block, blocked.extent - part * block)
-        body([(blocked, part * block, extent), *rest], dict(zip(outer, at, strict=True)))
+        body([(blocked, part * block, extent), *rest], dict(zip(outer, at, strict=True)), stores)
+
+
+def _keep_row(b: CpuBuilder, loop: Symbol, at: dict[Symbol, Dim], stores: Sequence[Term]) -> Sequence[Term]:
+    """Computes once, into scratch, a costly row that is both reduced and stored, as softmax's exponentials are."""
+    parts = set(walk(stores))
+    for reduction in outer_reductions(stores):
+        _, row, *over = reduction.operands
+        is_costly = row.op in PRIMITIVES and PRIMITIVES[row.op].cost > PRIMITIVES["div"].cost
+        fits = isinstance(loop.extent, int) and loop.extent * row.dtype.size <= b.cpu.l2_bytes // 4
+        again = substitute(row, {over[0]: loop})
+        if is_costly and fits and [x.extent for x in over] == [loop.extent] and again in parts and loop in again.free:
+            break
+    else:
+        return stores
+    memory = b.scratch("row", row.dtype, loop.extent)
+    b.sweep(loop.extent, lambda i: Write(memory, i, substitute(again, at | {loop: i})))
+    kept = b.pointer("kept", row.dtype, Address(memory))  # never written through, so what reads it can be hoisted
+
+    @cache
+    def rebuilt(term: Term) -> Term:
+        if term is reduction or term is again:
+            return kept[loop] if term is again else total
+        return Term(term.op, term.dtype, *(rebuilt(x) if isinstance(x, Term) else x for x in term.operands))
+
+    total = Term("reduce", row.dtype, reduction.operands[0], kept[over[0]], *over)
+    return [rebuilt(store) for store in stores]
+
+
+def _bytes_reached(load: Term) -> int:
+    return estimate(product(x.extent for x in load.free if x.last is not None and not x.typical)) * load.dtype.size
 
 
 def _join_short_loop(b: CpuBuilder, loops: list[Symbol], stores: list[Term]) -> tuple[list[Symbol], list[Term]]:

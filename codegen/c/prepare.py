@@ -7,33 +7,38 @@ from dataclasses import astuple, replace
 
 from tcc.codegen.c.cpu import Cpu
 from tcc.codegen.c.depthwise import WIDEST_KERNEL, Depthwise
+from tcc.codegen.c.dots import choose_dot, dot_product, store_shorts
 from tcc.codegen.c.matmul import packed_matmul
 from tcc.codegen.c.serial import Top
+from tcc.codegen.c.tiles import Dot
 from tcc.codegen.c.winograd import choose_sizes, winograd_conv
 from tcc.codegen.unfolding import unfold_conv, windows
-from tcc.relay_ir.graph import Graph, Node, Value
+from tcc.relay_ir.graph import Constant, Graph, Node, Value
 from tcc.relay_ir.ops.linear import Attention, Conv, Matmul, channels_last
 from tcc.relay_ir.ops.movement import Copy, pad
 from tcc.relay_ir.ops.ordering import Sort
 from tcc.relay_ir.ops.reductions import fold
-from tcc.relay_ir.ops.views import Slice, reshape, squeeze, unsqueeze
+from tcc.relay_ir.ops.views import Slice, View, reshape, squeeze, transpose, unsqueeze
 from tcc.relay_ir.passes.layout import Layouts
 from tcc.relay_ir.passes.rewrite import rewrite
 from tcc.relay_ir.symbolic import free, typical
 
 _FEW_CHANNELS = 16
+_DEEPEST_PRODUCT = 1 << 14
 
 
 def prepare(graph: Graph, cpu: Cpu) -> Graph:
+    graph = store_shorts(graph, cpu)
     layouts, sizes = Layouts(graph), choose_sizes(graph, cpu) if cpu.winograd else {}
 
     def rule(old: Node, new: Node) -> Value | None:
         op = new.op
-        if isinstance(op, Slice) and isinstance(sort := (x := new.operands[0]).op, Sort):
-            if (op.axis, op.start, op.step) == (sort.axis, 0, 1):
-                return Top(sort.axis, sort.descending, op.size).results(*x.operands)[x.number]
+        if isinstance(op, Slice):
+            return _top(op, *new.operands)
+        if dot := choose_dot(cpu, new):
+            return dot_product(dot, new, functools.partial(_narrow_product, cpu, dot, old, layouts))
         if isinstance(op, Matmul):
-            return packed_matmul(cpu, *new.operands)
+            return _matmul(cpu, *new.operands)
         if isinstance(op, Conv):
             return _convolution(cpu, op, *new.operands, layouts.strides(old.operands[0])[1] == 1, sizes.get(old))
         if isinstance(op, Attention):
@@ -43,12 +48,43 @@ def prepare(graph: Graph, cpu: Cpu) -> Graph:
     return rewrite(graph, rule, functools.partial(prepare, cpu=cpu))
 
 
+def _top(op: Slice, x: Value) -> Value | None:
+    if isinstance(x.op, Sort) and (op.axis, op.start, op.step) == (x.op.axis, 0, 1):
+        return Top(x.op.axis, x.op.descending, op.size).results(*x.operands)[x.number]
+    return None
+
+
+def _matmul(cpu: Cpu, a: Value, b: Value) -> Value:
+    (rows, depth), source = a.shape[-2:], b
+    while isinstance(source.op, View):
+        (source,) = source.operands
+    if rows == 1 and a.dtype.is_float and not isinstance(source.op, Constant):  # packing would cost more than it saves
+        return fold("add", transpose(a.widened()) * b.cast(a.dtype.widened), [a.rank - 2])
+    if isinstance(depth, int) and depth > _DEEPEST_PRODUCT:
+        # In pieces, whose panels stay in cache and which threads can share.
+        piece = next((n for n in range(_DEEPEST_PRODUCT // 16, 128, -1) if depth % n == 0), None)
+        if piece and typical(rows) < piece // 4:
+            a = transpose(reshape(a, (*a.shape[:-1], depth // piece, piece)), -3, -2)
+            parts = packed_matmul(cpu, a, reshape(b, (*b.shape[:-2], depth // piece, piece, b.shape[-1])))
+            return squeeze(fold("add", parts, [parts.rank - 3]), [parts.rank - 3])
+    return packed_matmul(cpu, a, b)
+
+
 def _along_queries(bias: Value) -> Value:
     varies = bias.rank > 1 and 1 not in bias.shape[-2:]
     return Copy((*range(bias.rank - 2), bias.rank - 1, bias.rank - 2))(bias) if varies else bias
 
 
-def _convolution(cpu: Cpu, op: Conv, x: Value, w: Value, is_channels_last: bool, winograd: int | None) -> Value:
+def _narrow_product(cpu: Cpu, dot: Dot, node: Node, layouts: Layouts, op: Matmul | Conv, x: Value, w: Value) -> Value:
+    if isinstance(op, Matmul):
+        return packed_matmul(cpu, x, w, dot=dot)
+    is_unpadded = x.shape == node.operands[0].shape
+    return _convolution(cpu, op, x, w, is_unpadded and layouts.strides(node.operands[0])[1] == 1, None, dot)
+
+
+def _convolution(
+    cpu: Cpu, op: Conv, x: Value, w: Value, is_channels_last: bool, winograd: int | None, dot: Dot | None = None
+) -> Value:
     relaid = Copy(channels_last(x.rank))
     if winograd:
         return winograd_conv(cpu, op, winograd, x if is_channels_last else relaid(x), w)
@@ -59,7 +95,7 @@ def _convolution(cpu: Cpu, op: Conv, x: Value, w: Value, is_channels_last: bool,
         x, op = relaid(pad(x, op.padding)), replace(op, padding=((0, 0),) * len(op.padding))
     elif not is_channels_last and x.shape[1] != 1:
         x = relaid(x)
-    return unfold_conv(op, x, w, functools.partial(packed_matmul, cpu, is_conv=True))
+    return unfold_conv(op, x, w, functools.partial(packed_matmul, cpu, is_conv=True, dot=dot))
 
 
 def _depthwise(op: Conv, x: Value, w: Value) -> Value:

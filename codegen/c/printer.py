@@ -37,6 +37,8 @@ class CPrinter(Printer):
         return f"#pragma GCC unroll {count}"
 
     def function(self, op: str, dtype: DType) -> str:
+        if op.endswith("_half"):
+            return f"tcc_{op}"
         return f"tcc_{op}" if op in (*ELEMENTARY, *FUNCTIONS) and dtype is FLOAT32 else super().function(op, dtype)
 
     def literal(self, literal: Literal) -> str:
@@ -64,6 +66,9 @@ class CPrinter(Printer):
         args = [self.text(arg) for arg in value.args]
         if op in FUNCTIONS and dtype is FLOAT32:
             self.typedefs["functions"] = '#include "tcc_functions.h"'
+        if op.startswith("dot_") or op == "widen_pairs":
+            self.typedefs["dots"] = '#include "tcc_dots.h"'
+            return f"tcc_{op}({', '.join(args)})"
         if op == "extract":
             return f"{args[0]}[{args[1]}]" + " & 1" * (dtype is BOOL)
         if lanes == 1:

@@ -79,7 +79,7 @@ def schedule_scatter(b: CpuBuilder, access: Access, op: Scatter) -> None:
             if across is None:
                 b.store(*write(here))
             else:
-                b.sweep(count, lambda j: write(replaced(here, across, at[across] + j)))  # type: ignore[arg-type,return-value]  # noqa: B023
+                b.sweep(count, lambda j: write(replaced(here, across, at[across] + j)))  # type: ignore[arg-type,return-value]
 
 
 def schedule_sort(b: CpuBuilder, access: Access, op: Sort) -> None:

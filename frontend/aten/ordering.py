@@ -96,7 +96,7 @@ def log_cumsum_exp(x: Value, dim: int) -> Value:
     """By doubling, in n log n: no one shift keeps every prefix of a plain running sum in range."""
     x, axis = at_least_1d(x), axis_of(x, dim)
     for level in range(_halvings(x.shape[axis] - 1) if x.numel != 0 else 0):
-        x = Copy()(log_add_exp(x, _shifted(x, axis, 1 << level, -math.inf)))
+        x = Copy(tuple(range(x.rank)))(log_add_exp(x, _shifted(x, axis, 1 << level, -math.inf)))
     return x
 
 

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import tcc
+from tcc.codegen.c.cpu import missing_features
 from tests.frontend.agreement import assert_agrees
+from tests.sweeps.graphs import WIDE, compiler
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.int16, torch.int8, torch.uint8, torch.bool]
 
@@ -72,3 +74,26 @@ def test_an_index_is_checked_even_where_no_address_depends_on_it(model):
     assert module(x, valid).equal(model(x, valid))
     with pytest.raises(IndexError):
         module(x, torch.tensor([0, 3]))
+
+
+@pytest.mark.parametrize(
+    ("left", "right"), [((3, 1, 37), (3, 37, 21)), ((1, 70), (70, 9)), ((5, 20_000), (20_000, 19))]
+)
+def test_products_with_one_row_or_great_depth(left, right):
+    a, b = (numbers(shape, torch.float32) % 3 for shape in (left, right))
+    check(lambda a, b, turned: (a @ b, a @ turned.mT), a, b, b.mT.contiguous())
+
+
+def test_a_row_that_is_reduced_and_stored_is_computed_once():
+    def model(x):
+        return (x / 4).softmax(-1), x.softmax(0)
+
+    x = numbers((21, 83), torch.float32) / 10
+    assert_agrees(tcc.compile(model, x), model, (x,))
+    assert "kept" in tcc.compile(lambda x: x.softmax(-1), x).source
+
+
+@pytest.mark.skipif(bool(missing_features(WIDE.features)), reason="needs AVX2")
+def test_float16_converts_on_the_portable_path():
+    x = numbers(130, torch.float16)
+    assert compiler(WIDE.name)(lambda x: 1 - x, (x,))(x).equal(1 - x)

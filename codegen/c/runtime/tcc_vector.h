@@ -81,9 +81,9 @@ TCC_VECTOR(tcc_eight_ints, int32_t, 8);
 #define TCC_LOW_BYTES(T, x) ({                                                          \
     const tcc_eight_ints order_ = TCC_SPLAT(tcc_eight_ints, 0x0c080400);                \
     const tcc_eight_ints packed_ = TCC_ASM_2(tcc_eight_ints, "vpshufb", x, order_);     \
-    const tcc_eight_ints places_ = {0, 4};                                              \
-    const tcc_eight_ints joined_ = TCC_ASM_2(tcc_eight_ints, "vpermd", places_, packed_); \
-    (T)((uint64_t __attribute__((vector_size(32))))joined_)[0];                         \
+    tcc_two_words joined_;                                                              \
+    __asm__("vextracti128 $1, %1, %0; vpunpckldq %0, %x1, %0" : "=&x"(joined_) : "x"(packed_)); \
+    (T)joined_[0];                                                                      \
 })
 #endif
 
@@ -108,16 +108,18 @@ static const int32_t tcc_ones_then_zeros[16] __attribute__((unused)) = {-1, -1, 
 #define TCC_LOAD_MASKED(v, memory, bytes) (void)0
 #define TCC_STORE_MASKED(v, memory, bytes) (void)0
 #endif
+/* Unrolled, so that the vector stays in a register: loading it from lanes that were just stored would stall. */
+#define TCC_FIRST_LANES(v, count) _Pragma("GCC unroll 16") for (int l = 0; l < TCC_LANES(v); l++) if (l < (count))
 #define TCC_LOAD_SOME(T, address, count) ({                                                    \
     T some_ = {0};                                                                             \
     if (TCC_MASKED(T)) TCC_LOAD_MASKED(some_, TCC_AT(T, address), (count) * sizeof some_[0]);  \
-    else for (int l = 0; l < (count); l++) some_[l] = (address)[l];                            \
+    else TCC_FIRST_LANES(some_, count) some_[l] = (address)[l];                                \
     some_;                                                                                     \
 })
 #define TCC_STORE_SOME(T, address, count, value) ({                                            \
     const T some_ = (value);                                                                   \
     if (TCC_MASKED(T)) TCC_STORE_MASKED(some_, TCC_AT(T, address), (count) * sizeof some_[0]); \
-    else for (int l = 0; l < (count); l++) (address)[l] = some_[l];                            \
+    else TCC_FIRST_LANES(some_, count) (address)[l] = some_[l];                                \
 })
 
 /* Single instructions. `above` and `below` give their second operand if either is NaN. */
@@ -144,14 +146,34 @@ static const int32_t tcc_ones_then_zeros[16] __attribute__((unused)) = {-1, -1, 
 #else
 #define TCC_ABOVE(T, kind, a, b) TCC_SELECT(a > b, a, b)
 #define TCC_BELOW(T, kind, a, b) TCC_SELECT(a < b, a, b)
+#if TCC_VECTOR_BYTES == 16 && defined(__aarch64__)
+#include <arm_neon.h>
+#define TCC_NEON_f32x4(name) name##q_f32
+#define TCC_NEON_f32x2(name) name##_f32
+#define TCC_NEON_f64x2(name) name##q_f64
+#define TCC_ROUND_8(T) TCC_NEON_##T(vrndn)
+#define TCC_ROUND_9(T) TCC_NEON_##T(vrndm)
+#define TCC_ROUND_10(T) TCC_NEON_##T(vrndp)
+#define TCC_ROUND_11(T) TCC_NEON_##T(vrnd)
+#define TCC_SQRT(T, kind, x) TCC_NEON_##T(vsqrt)(x)
+#define TCC_ROUND(T, kind, function, mode, x) TCC_ROUND_##mode(T)(x)
+#define TCC_FMA(T, a, b, c) TCC_NEON_##T(vfma)(c, a, b)
+#define TCC_FUSES 1
+#else
 #define TCC_SQRT(T, kind, x) TCC_EACH_LANE(T, sqrt(x[l]))
 #define TCC_ROUND(T, kind, function, mode, x) TCC_EACH_LANE(T, function(x[l]))
 #define TCC_FMA(T, a, b, c) (a * b + c)
 #define TCC_FUSES 0
-#define TCC_FROM_HALF(T, x) TCC_EACH_LANE(T, __builtin_ia32_vcvtph2ps((tcc_eight_halves){x[l]})[0])
-#define TCC_TO_HALF(T, x) TCC_EACH_LANE(T, __builtin_ia32_vcvtps2ph((tcc_four_floats){x[l]}, 8)[0])
+#endif
+#define TCC_FROM_HALF(T, x) TCC_EACH_LANE(T, tcc_from_half(x[l]))
+#define TCC_TO_HALF(T, x) TCC_EACH_LANE(T, tcc_to_half(x[l]))
+#endif
+
+#if __F16C__
 TCC_VECTOR(tcc_eight_halves, short, 8);
 TCC_VECTOR(tcc_four_floats, float, 4);
+TCC_INLINE float tcc_from_half(uint16_t x) { return __builtin_ia32_vcvtph2ps((tcc_eight_halves){x})[0]; }
+TCC_INLINE uint16_t tcc_to_half(float x) { return __builtin_ia32_vcvtps2ph((tcc_four_floats){x}, 8)[0]; }
 #endif
 
 #define TCC_FLOAT_BASICS(T, Bits, kind)                                                                   \

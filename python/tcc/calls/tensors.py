@@ -1,6 +1,7 @@
 """The few things that a call does with a tensor, for numpy's arrays and for torch's. Strides here count bytes."""
 
 import ctypes
+import mmap
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
@@ -99,6 +100,15 @@ class Numpy:
         return tensor
 
 
+_FRESHLY_MAPPED_BYTES = 32 << 20  # from which malloc always asks the system
+
+
+def _advise_huge_pages(address: int, size: int) -> None:
+    """As numpy does for its arrays. Faulting a result in by small pages takes longer than computing most."""
+    skipped = -address % mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped), mmap.MADV_HUGEPAGE)
+
+
 class Torch:
     device = "cpu"
 
@@ -129,7 +139,10 @@ class Torch:
         return getattr(self._torch, name)
 
     def empty(self, shape: Ints, dtype: Any) -> Any:
-        return self._torch.empty(shape, dtype=dtype, device=self._cpu)
+        tensor = self._torch.empty(shape, dtype=dtype, device=self._cpu)
+        if tensor.nbytes >= _FRESHLY_MAPPED_BYTES:
+            _advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+        return tensor
 
     def window(self, base: Any, dtype: Any, shape: Ints, strides: Ints, offset: int) -> Any:
         size = dtype.itemsize
