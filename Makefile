@@ -4,7 +4,7 @@ BIN := .venv/bin
 PINS := torch==2.14.1 torchvision==0.29.1
 VIEW := build/view/tcc
 
-.PHONY: demo test onnx-sweep test-published operators lint format view
+.PHONY: gpu-test gpu-bench gpu-build bench-operators graphs workloads demo test onnx-sweep test-published operators lint format view
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,34 @@ onnx-sweep: .venv/installed
 # Every entry of PyTorch's operator database, compiled to C. Rewrites the table in the docs.
 operators: .venv/installed
 	$(BIN)/python -m tests.sweeps.opinfo --table docs/operators.md $(ARGS)
+
+graphs: .venv/installed
+	$(BIN)/python -m tests.sweeps.graphs --count 1000 $(ARGS)
+
+# Every row at full size. For the simulator: make workloads ARGS="--small --target cuda-sim"
+workloads: .venv/installed
+	$(BIN)/python -m benchmarks.operators check $(ARGS)
+
+bench-operators: .venv/installed
+	$(BIN)/python -m benchmarks.operators time $(ARGS)
+
+# These three need no install: they use .venv if there is one, and else the packages of $(PYTHON).
+# MODELS="resnet18 mlp" picks models, and TARGET=cuda-sim rehearses with no GPU.
+TARGET ?= cuda
+BARE = PYTHONPATH=$(dir $(VIEW)):$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON))
+
+gpu-test: view
+ifdef MODELS
+	$(BARE) -m benchmarks.gpu_race $(MODELS) --target $(TARGET) --engines tcc --seconds 0 $(ARGS)
+else
+	TCC_TEST_TARGET=$(TARGET) $(BARE) -m pytest tests/codegen/cuda $(ARGS)
+endif
+
+gpu-bench: view
+	$(BARE) -m benchmarks.gpu_race $(MODELS) --target $(TARGET) $(ARGS)
+
+gpu-build: view
+	$(BARE) -m benchmarks.gpu_build $(MODELS) $(ARGS)
 
 lint: .venv/installed view
 	$(BIN)/ruff check .

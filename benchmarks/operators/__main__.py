@@ -12,14 +12,14 @@ import torch
 
 from benchmarks.operators import report
 from benchmarks.operators.cases import directions, forward
-from benchmarks.operators.replay import failures, select
+from benchmarks.operators.replay import PER_BUILD, failures, select
 from benchmarks.operators.timing import keep_freed_memory, measure, quantize_figures
 from benchmarks.report import hardware
 
 
 def _check(options: argparse.Namespace) -> int:
     rows, failed = select(options.only, options.small), 0
-    for failure in failures(rows, options.target):
+    for failure in failures(rows, options.target, PER_BUILD if options.small else 1):
         failed += 1
         print(failure, flush=True)
     counts = Counter(f"{row.workload} {make.__name__}" for row in rows for make in directions(row))
