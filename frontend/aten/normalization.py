@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tcc.frontend.aten.indexing import at_least_1d
-from tcc.frontend.aten.table import aten, axis_of
+from tcc.frontend.aten.table import aten, axis_of, widened
 from tcc.relay_ir.graph import TensorType, Value
 from tcc.relay_ir.ops import normalization as ops
 from tcc.relay_ir.ops import reductions
@@ -33,7 +33,7 @@ def safe_softmax(x: Value, dim: int, dtype: object = None) -> Value:
     return hidden.where(0, softmax(x, dim))
 
 
-@aten("native_layer_norm")
+@widened("native_layer_norm")
 def layer_norm(x: Value, shape: Sequence[Dim], weight: Parameter, bias: Parameter, eps: float) -> tuple[Value, ...]:
     result, centre, scale = ops.standardize(x, range(x.rank - len(shape), x.rank), eps)
     return ops.affine(result, weight, bias), centre, scale
@@ -45,14 +45,14 @@ def rms_norm(x: Value, shape: Sequence[Dim], weight: Parameter = None, eps: floa
     return ops.rms_norm(x, range(x.rank - len(shape), x.rank), weight, eps)
 
 
-@aten("native_group_norm")
+@widened("native_group_norm")
 def group_norm(
     x: Value, weight: Parameter, bias: Parameter, batch: Dim, channels: Dim, pixels: Dim, groups: int, eps: float
 ) -> tuple[Value, ...]:
     return ops.group_norm(x, groups, weight, bias, eps)
 
 
-@aten("_native_batch_norm_legit_no_training")
+@widened("_native_batch_norm_legit_no_training")
 def batch_norm(
     x: Value,
     weight: Parameter,
@@ -69,7 +69,7 @@ def batch_norm(
     return ops.batch_norm(x, weight, bias, centre, variance, eps), *saved
 
 
-@aten("_native_batch_norm_legit.no_stats")
+@widened("_native_batch_norm_legit.no_stats")
 def batch_norm_of_batch(
     x: Value, weight: Parameter, bias: Parameter, training: bool, momentum: float, eps: float
 ) -> tuple[Value, ...]:

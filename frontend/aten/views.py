@@ -5,11 +5,12 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from tcc.frontend.aten.assumptions import fixed, is_at_least, is_equal
-from tcc.frontend.aten.table import Refusal, axes_of, axis_of, view
+from tcc.frontend.aten.table import axes_of, axis_of, view
 from tcc.relay_ir.dtypes import BOOL
 from tcc.relay_ir.graph import Bitcast, TensorType, Value
 from tcc.relay_ir.indexing import dense_strides, replaced
 from tcc.relay_ir.ops import views as ops
+from tcc.relay_ir.ops.bits import Reinterpret
 from tcc.relay_ir.symbolic import Dim, ceil_div, maximum, minimum
 
 _UNBOUNDED = 2**62
@@ -35,9 +36,10 @@ def reshape(x: Value, *args: Any, out: TensorType) -> Value:
 
 @view("view.dtype")
 def reinterpret(x: Value, dtype: Any, *, out: TensorType) -> Value:
-    if x.dtype is not out.dtype and (x.dtype.size != out.dtype.size or BOOL in (x.dtype, out.dtype)):
-        raise Refusal(f"{x.dtype} as {out.dtype}")
-    return x if x.dtype is out.dtype else Bitcast(out.dtype)(x)
+    if x.dtype.size == out.dtype.size and BOOL not in (x.dtype, out.dtype):
+        return x if x.dtype is out.dtype else Bitcast(out.dtype)(x)
+    is_equal(x.shape[-1] * x.dtype.size % out.dtype.size if x.rank else 0, 0)
+    return Reinterpret(out.dtype)(x)
 
 
 @view("squeeze")

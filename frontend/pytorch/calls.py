@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import reduce
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from tcc.frontend.pytorch.higher_order import HIGHER_ORDER
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
@@ -42,7 +44,7 @@ class PythonCalls(TorchFunctionMode):
                 return torch.compiler.disable(HIGHER_ORDER[func.name()])(*args, **kwargs or {})
         if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
             args = (args[0], _kept_symbolic(args[1]), *args[2:])
-        func = _NUMBERS.get(func, func)
+        func = _REPLACEMENTS.get(func, func)
         try:
             # Autograd is what splits composites such as attention, before any dispatch mode sees them.
             with nullcontext() if torch.is_grad_enabled() else torch._C._AutoDispatchBelowAutograd():
@@ -74,8 +76,30 @@ def _all_close(*args: Any, **kwargs: Any) -> Any:
     return torch.isclose(*args, **kwargs).all().item()
 
 
-# Torch's own versions cannot return a symbolic number.
-_NUMBERS: dict[Any, Callable[..., Any]] = {
+def _from_data(make: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """`torch.tensor` or one of its kin, which may be given a list that holds tensors."""
+
+    def made(data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        leaves = tree_leaves(data) if isinstance(data, list | tuple) else []
+        if not any(isinstance(leaf, torch.Tensor) for leaf in leaves):
+            return make(data, *args, **kwargs)
+        common = reduce(torch.promote_types, (torch.as_tensor(leaf).dtype for leaf in leaves))
+        dtype = kwargs.get("dtype") or (args[0] if args else None) or common
+
+        def stacked(item: Any) -> torch.Tensor:
+            if isinstance(item, list | tuple):
+                return torch.stack([stacked(each) for each in item])
+            return torch.as_tensor(item, dtype=dtype, device=kwargs.get("device") or "cpu").reshape(())
+
+        return stacked(data)
+
+    return made
+
+
+# Torch's own versions read a tensor's memory, or cannot return a symbolic number.
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    **{make: _from_data(make) for make in (torch.tensor, torch.as_tensor)},
+    torch.Tensor.__deepcopy__: lambda tensor, memo: tensor.detach().clone(),
     torch.Tensor.tolist: _to_list,
     **dict.fromkeys((torch.equal, torch.Tensor.equal, torch.ops.aten.equal.default), _equal),
     **dict.fromkeys((torch.allclose, torch.Tensor.allclose, torch.ops.aten.allclose.default), _all_close),

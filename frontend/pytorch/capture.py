@@ -20,13 +20,14 @@ from tcc.relay_ir.program import Condition, Program
 from tcc.relay_ir.symbolic import Symbol, free, substitute
 
 _SMALL = 3
+_MOST_TRACES = 16
 
 
 def capture(source: Source) -> Program:
     """Changes neither the model nor its example inputs."""
     written: dict[Any, Any] = {}
     static: frozenset[str] = frozenset()
-    while True:
+    for _ in range(_MOST_TRACES):
         declaration = Declaration(static)
         declaration.read(named_arguments(source), source.dynamic_shapes)
         needed: Assumptions = {}
@@ -51,6 +52,11 @@ def capture(source: Source) -> Program:
         # Holding the tensors keeps their addresses from being reused.
         written |= {key: trace.outside.lifted[key].real for key in trace.unforeseen}
         static |= {symbol.name for symbol in frozen}
+    else:
+        raise TccError(
+            "the model writes to a tensor from outside PyTorch's operators that is another one at each call.\n"
+            "Clone that tensor before writing to it."
+        )
     doubtful = [condition for key, condition in asked.items() if key not in needed]
     harmless = _harmless_at_one(trace, program, conditions, doubtful)
     kept = tuple(condition for condition in conditions if condition not in harmless)

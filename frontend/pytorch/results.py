@@ -33,7 +33,7 @@ def lay_out(returned: Sequence[Returned], inputs: Sequence[Cell], sizes: Sizes) 
     for number, (name, item) in enumerate(returned):
         if isinstance(item, Value):
             results[number] = alone(name, item, ())
-        elif item.read().dtype is not item.cell.value.dtype:
+        elif not item.is_window:
             results[number] = alone(name, item.read(), sizes.shape(item.tensor.stride()))
         else:
             sharing[item.cell].append((number, name, item))

@@ -1,8 +1,9 @@
-"""Result types for the operators whose own rule in PyTorch would unroll a loop or fix a dynamic size."""
+"""Result types for the operators whose own rule in PyTorch is missing, unrolls a loop or fixes a dynamic size."""
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, broadcast_shapes, ops
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
@@ -22,6 +23,18 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Te
     return ops.aten.scaled_dot_product_attention(q, k, v, *args, **kwargs)
 
 
-SHAPES: dict[str, Callable[..., Any]] = dict.fromkeys(
-    ("rnn_tanh.input", "rnn_relu.input", "gru.input", "lstm.input"), _recurrent
-) | {"scaled_dot_product_attention": _attention}
+def _with_mask(x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
+
+
+SHAPES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("rnn_tanh.input", "rnn_relu.input", "gru.input", "lstm.input"), _recurrent),
+    **dict.fromkeys(
+        (
+            "fake_quantize_per_tensor_affine_cachemask",
+            "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams",
+            "fake_quantize_per_channel_affine_cachemask",
+        ),
+        _with_mask,
+    ),
+} | {"scaled_dot_product_attention": _attention}

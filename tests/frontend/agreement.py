@@ -52,6 +52,9 @@ class Interpreted:
             for dim, size in zip(value.shape, tensor.shape, strict=True):
                 for symbol in free(dim):
                     sizes[symbol] = (size - substitute(dim, {symbol: 0})) // stride_of(dim, symbol)
+        for value, tensor in zip(self.program.graph.inputs, inputs, strict=False):
+            if tuple(substitute(dim, sizes) for dim in value.shape) != tensor.shape:
+                raise TccError(f"needs the shape {value.shape}")
         for condition in self.program.signature.conditions:
             if not holds(condition, sizes):
                 raise TccError(f"needs {condition.text}")

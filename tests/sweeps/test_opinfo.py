@@ -7,106 +7,34 @@ from tcc.frontend.aten.table import RULES
 from tcc.frontend.pytorch.rules import find_rule
 from tests.sweeps import opinfo
 
-IN_C = [
-    "add",
-    "div.floor_rounding",
-    "pow",
-    "clamp",
-    "where",
-    "nn.functional.hardswish",
-    "nn.functional.gelu",
-    "digamma",
-    "var_mean",
-    "argmax",
-    "cumsum",
-    "sort",
-    "searchsorted",
-    "unbind",
-    "as_strided",
-    "diagonal",
-    "cat",
-    "index_add",
-    "scatter_reduce.amax",
-    "gather",
-    "matmul",
-    "nn.functional.conv2d",
-    "nn.functional.max_pool2d",
-    "nn.functional.interpolate.bilinear",
-    "nn.functional.layer_norm",
-]
-IN_THE_INTERPRETER = [
-    "addmm",
-    "addbmm",
-    "einsum",
-    "arange",
-    "full_like",
-    "bucketize",
-    "cdist",
-    "cummax",
-    "mode",
-    "nanquantile",
-    "kthvalue",
-    "histc",
-    "isin",
-    "index_copy",
-    "index_reduce.mean",
-    "masked_scatter",
-    "put",
-    "take_along_dim",
-    "roll",
-    "repeat",
-    "unfold",
-    "split",
-    "tril",
-    "slice_scatter",
-    "remainder",
-    "round",
-    "logsumexp",
-    "linalg.vector_norm",
-    "igamma",
-    "erfinv",
-    "special.bessel_y1",
-    "special.chebyshev_polynomial_v",
-    "_segment_reduce.lengths",
-    "native_batch_norm",
-    "nn.functional.group_norm",
-    "nn.functional.conv_transpose2d",
-    "nn.functional.avg_pool3d",
-    "nn.functional.adaptive_max_pool2d",
-    "nn.functional.interpolate.bicubic",
-    "nn.functional.grid_sample",
-    "nn.functional.pdist",
-    "nn.functional.embedding_bag",
-    "nn.functional.pad.reflect",
-    "nn.functional.unfold",
-    "nn.functional.bilinear",
-    "equal",
-    "nn.functional.scaled_dot_product_attention",
-    "nn.functional.cross_entropy",
-]
+IN_C = """
+    add div.floor_rounding pow clamp where nn.functional.hardswish nn.functional.gelu digamma var_mean argmax cumsum
+    sort searchsorted unbind as_strided diagonal cat index_add scatter_reduce.amax gather matmul nn.functional.conv2d
+    nn.functional.max_pool2d nn.functional.interpolate.bilinear nn.functional.layer_norm
+"""
+IN_THE_INTERPRETER = """
+    addmm addbmm einsum arange full_like bucketize cdist cummax mode nanquantile kthvalue histc isin index_copy
+    index_reduce.mean masked_scatter put take_along_dim roll repeat unfold split tril slice_scatter remainder round
+    logsumexp linalg.vector_norm igamma erfinv special.bessel_y1 special.chebyshev_polynomial_v
+    _segment_reduce.lengths native_batch_norm nn.functional.group_norm nn.functional.conv_transpose2d
+    nn.functional.avg_pool3d nn.functional.adaptive_max_pool2d nn.functional.interpolate.bicubic
+    nn.functional.grid_sample nn.functional.pdist nn.functional.embedding_bag nn.functional.pad.reflect
+    nn.functional.unfold nn.functional.bilinear equal nn.functional.scaled_dot_product_attention
+    nn.functional.cross_entropy
+"""
 OTHER_DTYPES = ["add", "mul", "maximum", "sum", "cummax", "sort", "scatter_add", "ge"]
-GRADIENTS = [
-    "nn.functional.conv_transpose1d",
-    "nn.functional.max_pool2d",
-    "nn.functional.avg_pool2d",
-    "nn.functional.adaptive_avg_pool2d",
-    "nn.functional.adaptive_max_pool2d",
-    "nn.functional.interpolate.bilinear",
-    "nn.functional.batch_norm",
-    "unfold",
-    "cdist",
-    "nn.functional.grid_sample",
-    "nn.functional.pad.replicate",
-    "nn.functional.embedding_bag",
-    "nn.functional.multi_margin_loss",
-]
+GRADIENTS = """
+    nn.functional.conv_transpose1d nn.functional.max_pool2d nn.functional.avg_pool2d nn.functional.adaptive_avg_pool2d
+    nn.functional.adaptive_max_pool2d nn.functional.interpolate.bilinear nn.functional.batch_norm unfold cdist
+    nn.functional.grid_sample nn.functional.pad.replicate nn.functional.embedding_bag nn.functional.multi_margin_loss
+"""
 
 SLICE = [
-    *((name, "float32", "c", "samples") for name in IN_C),
-    *((name, "float32", "interpreter", "samples") for name in IN_THE_INTERPRETER),
+    *((name, "float32", "c", "samples") for name in IN_C.split()),
+    *((name, "float32", "interpreter", "samples") for name in IN_THE_INTERPRETER.split()),
     *((name, dtype, "interpreter", "samples") for name in OTHER_DTYPES for dtype in ("int64", "bool", "float16")),
     *((name, "bfloat16", "c", "samples") for name in ("add", "softmax", "matmul")),
-    *((name, "float32", "interpreter", "gradients") for name in GRADIENTS),
+    *((name, "float32", "interpreter", "gradients") for name in GRADIENTS.split()),
     *((name, "float32", "interpreter", "extremes") for name in ("igamma", "nn.functional.multi_margin_loss")),
     *((name, "float32", "interpreter", "sizes") for name in ("diagonal", "roll", "nn.functional.avg_pool2d")),
 ]
