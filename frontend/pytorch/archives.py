@@ -90,11 +90,23 @@ def _load_exported(path: Path) -> torch.export.ExportedProgram:
 
 def _load_scripted(path: Path, entries: dict[str, str]) -> Archive:
     model = torch.jit.load(path, map_location="cpu")
+    _move_code_to_cpu(model)
     if "traced_inputs.pkl" not in entries:
         return Archive(model)
     with zipfile.ZipFile(path) as archive:
         by_method = _ShapeUnpickler(io.BytesIO(archive.read(entries["traced_inputs.pkl"]))).load()
     return Archive(model, tuple(by_method["forward"]) if "forward" in by_method else None)
+
+
+def _move_code_to_cpu(model: torch.jit.ScriptModule) -> None:
+    """`map_location` moves the tensors, but not the devices that tracing on a GPU wrote into the code."""
+    for module in model.modules():
+        for name in module._c._method_names():
+            for node in module._c._get_method(name).graph.findAllNodes("prim::Constant"):
+                value = node.output()
+                is_device = str(value.type()) == "Device" or any(x.user.kind() == "aten::device" for x in value.uses())
+                if is_device and str(value.toIValue()).startswith("cuda"):
+                    node.s_("value", "cpu")
 
 
 class _ShapeUnpickler(pickle.Unpickler):
