@@ -14,7 +14,7 @@ from tcc.codegen.artifact import Artifact
 from tcc.codegen.cuda.attention import FusedAttention, schedule_attention
 from tcc.codegen.cuda.builder import CudaBuilder
 from tcc.codegen.cuda.gpu import Gpu
-from tcc.codegen.cuda.matmul import GpuMatmul, schedule_matmul
+from tcc.codegen.cuda.matmul import ByteMatmul, GpuMatmul, schedule_matmul
 from tcc.codegen.cuda.ordered import LastWriteScatter, MergeSort, schedule_scan, schedule_scatter, schedule_sort
 from tcc.codegen.cuda.pointwise import schedule_pointwise
 from tcc.codegen.cuda.prepare import prepare
@@ -34,6 +34,7 @@ from tcc.relay_ir.symbolic import Dim, minimum
 
 SCHEDULES: dict[type, Callable[[CudaBuilder, Access, Any], None]] = {
     GpuMatmul: schedule_matmul,
+    ByteMatmul: schedule_matmul,
     FusedAttention: schedule_attention,
     Scan: schedule_scan,
     Scatter: schedule_scatter,

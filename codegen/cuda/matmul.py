@@ -11,12 +11,14 @@ from tcc.codegen.cuda.gpu import PROCESSORS, SHARED_BYTES, Gpu
 from tcc.codegen.cuda.pointwise import schedule_pointwise
 from tcc.codegen.cuda.products import start_product
 from tcc.codegen.cuda.tiles import Matrix, largest_tile_bytes
-from tcc.relay_ir.dtypes import DType
-from tcc.relay_ir.graph import Value
+from tcc.relay_ir.dtypes import INT8, INT32, DType
+from tcc.relay_ir.graph import Operand, TensorType, Value
+from tcc.relay_ir.indexing import Index
 from tcc.relay_ir.ops.linear import Matmul
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.views import move_axis, reshape, squeeze
 from tcc.relay_ir.symbolic import Dim, ceil_div, product, typical
+from tcc.relay_ir.terms import Term
 
 _THREADS = 128
 _TILES = ((128, 64), (64, 64), (64, 32), (32, 32))
@@ -49,20 +51,36 @@ class GpuMatmul(Matmul):
         return (*range(1, rank - 1), 0, rank - 1) if self.interleaved else tuple(range(rank))
 
 
+class ByteMatmul(GpuMatmul):
+    """Of int8s, with int32 sums."""
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        return super().infer(a._replace(dtype=INT32), b._replace(dtype=INT32))
+
+    def element(self, index: Index, a: Operand, b: Operand) -> Term:
+        def words(x: Operand) -> Operand:
+            return Operand(INT32, x.shape, lambda at: x.read(at).cast(INT32))
+
+        return super().element(index, words(a), words(b))
+
+
 def tile_dtype(gpu: Gpu, *operands: Value) -> DType:
     """A 16-bit float goes to the tensor cores if all operands are of that type."""
     dtype = operands[0].dtype
     return dtype if gpu.has_tensor_cores and all(x.dtype is dtype for x in operands) else dtype.widened
 
 
-def gpu_matmul(gpu: Gpu, a: Value, b: Value, is_conv: bool = False) -> Value:
+def gpu_matmul(gpu: Gpu, a: Value, b: Value, is_conv: bool = False, of_bytes: bool = False) -> Value:
+    kind, dtype = GpuMatmul, tile_dtype(gpu, a, b)
+    if of_bytes:
+        kind, dtype = ByteMatmul, INT8 if gpu.has_tensor_cores else INT32
     *batch, height, depth = a.shape
     title, interleaved = "conv" if is_conv else "matmul", is_conv and a.shape[0] != 1
     few_rows = isinstance(height, int) and height <= _FEW_ROWS
-    if few_rows or a.dtype.widened.size != 4 or 0 in (*a.shape, *b.shape):
-        return GpuMatmul(None, title, interleaved)(a, b)
-    tiling, blocks = _choose_tiling(tile_dtype(gpu, a, b), typical(product(batch)), height, b.shape[-1], depth)
-    op = GpuMatmul(tiling, title, interleaved)
+    if few_rows or (a.dtype.widened.size != 4 and not of_bytes) or 0 in (*a.shape, *b.shape):
+        return kind(None, title, interleaved)(a, b)
+    tiling, blocks = _choose_tiling(dtype, typical(product(batch)), height, b.shape[-1], depth)
+    op = kind(tiling, title, interleaved)
     if (parts := _parts(blocks, depth, tiling.depth)) == 1:
         return op(a, b)
     # Too few blocks would each have a long way to go, so parts of the depth become a batch that is summed afterwards.
@@ -74,7 +92,7 @@ def gpu_matmul(gpu: Gpu, a: Value, b: Value, is_conv: bool = False) -> Value:
 def _choose_tiling(dtype: DType, batch: int, height: Dim, width: Dim, depth: Dim) -> tuple[Tiling, int]:
     """The one that should finish first, and its number of blocks. Larger tiles load less but leave processors idle."""
     m, n = (size if isinstance(size, int) else max(typical(size), _LEAST_DYNAMIC_EXTENT) for size in (height, width))
-    load_cost = 128 if dtype.is_half else 32  # of an element, in multiply-adds
+    load_cost = 128 if dtype.size < 4 else 32  # of an element, in multiply-adds
 
     def blocks(tile: tuple[int, int]) -> int:
         return max(1, batch) * -(-m // tile[0]) * -(-n // tile[1])

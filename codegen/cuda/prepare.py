@@ -10,7 +10,9 @@ from tcc.codegen.cuda.gpu import Gpu
 from tcc.codegen.cuda.matmul import gpu_matmul
 from tcc.codegen.cuda.ordered import MergeSort, gpu_scatter
 from tcc.codegen.cuda.printer import WORD_BYTES
+from tcc.codegen.integers import as_bytes, byte_product, fits, is_integer_product
 from tcc.codegen.unfolding import unfold_conv
+from tcc.relay_ir.dtypes import INT8
 from tcc.relay_ir.graph import Constant, Graph, Node, Value
 from tcc.relay_ir.ops.linear import Attention, Conv, Matmul, channels_last
 from tcc.relay_ir.ops.movement import Copy, Scatter, pad
@@ -27,6 +29,9 @@ def prepare(graph: Graph, gpu: Gpu) -> Graph:
 
     def rule(old: Node, new: Node) -> Value | Sequence[Value] | None:
         op = new.op
+        if isinstance(op, Matmul | Conv) and is_integer_product(new) and fits(w := new.operands[1], INT8):
+            if codes := as_bytes(op, new.operands[0], INT8):
+                return byte_product(op, *codes, w, functools.partial(_of_bytes, gpu, old, layouts))
         if isinstance(op, Matmul):
             a, b = new.operands
             return gpu_matmul(gpu, a, _depth_last(b) if isinstance(b.op, Constant) else b)
@@ -47,9 +52,16 @@ def _depth_last(b: Value) -> Value:
     return Copy((*range(b.rank - 2), b.rank - 1, b.rank - 2))(b)
 
 
-def _convolution(gpu: Gpu, op: Conv, x: Value, w: Value, is_channels_last: bool) -> Value:
+def _of_bytes(gpu: Gpu, node: Node, layouts: Layouts, op: Matmul | Conv, x: Value, w: Value) -> Value:
+    if isinstance(op, Matmul):
+        return gpu_matmul(gpu, x, _depth_last(w), of_bytes=True)
+    is_unpadded = x.shape == node.operands[0].shape
+    return _convolution(gpu, op, x, w, is_unpadded and layouts.strides(node.operands[0])[1] == 1, of_bytes=True)
+
+
+def _convolution(gpu: Gpu, op: Conv, x: Value, w: Value, is_channels_last: bool, of_bytes: bool = False) -> Value:
     relaid, channels = Copy(channels_last(x.rank)), x.shape[1]
-    if op.groups > 1 and typical(w.shape[0]) < _FEW_OUTPUTS * op.groups:
+    if op.groups > 1 and typical(w.shape[0]) < _FEW_OUTPUTS * op.groups and not of_bytes:
         # Each thread takes a word of neighbouring channels, as in any pointwise kernel.
         return op(x if is_channels_last else relaid(x), Copy((*range(1, w.rank), 0))(w))
     if not is_channels_last:
@@ -58,4 +70,4 @@ def _convolution(gpu: Gpu, op: Conv, x: Value, w: Value, is_channels_last: bool)
             padding = [(0, -channels % (WORD_BYTES // x.dtype.size)), *[(0, 0)] * len(op.stride)]
             x, w = pad(x, padding), pad(w, padding)
         x = relaid(x)
-    return unfold_conv(op, x, w, lambda a, b: gpu_matmul(gpu, a, _depth_last(b), is_conv=True))
+    return unfold_conv(op, x, w, lambda a, b: gpu_matmul(gpu, a, _depth_last(b), is_conv=True, of_bytes=of_bytes))

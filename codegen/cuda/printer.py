@@ -85,7 +85,8 @@ class CudaPrinter(Printer):
             first, cast = self.text(value.args[0]), f"({self.type(UINT64 if dtype is INT64 else UINT32)})"
             if op == "abs":
                 return f"{first} < 0 ? 0 - {cast}{first} : {first}" if dtype.is_signed else first
-            return f"0 - {cast}{first}" if op == "neg" else cast + super().apply(value, result)
+            unsigned = tuple(Register(cast + self.text(x), dtype) for x in value.args)
+            return "0 " * (op == "neg") + super().apply(Apply(op, unsigned), result)
         return super().apply(value, result)
 
     def _convert(self, value: Apply, result: Register) -> str:

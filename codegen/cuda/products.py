@@ -14,7 +14,7 @@ from tcc.codegen.cuda.pointwise import as_stores
 from tcc.codegen.cuda.printer import WORD_BYTES
 from tcc.codegen.cuda.tiles import Tile
 from tcc.codegen.loops import Address, Buffer
-from tcc.relay_ir.dtypes import UINT32, DType
+from tcc.relay_ir.dtypes import INT8, INT32, UINT32, DType
 from tcc.relay_ir.symbolic import Dim, counter, substitute
 from tcc.relay_ir.terms import Term, nonnegative
 
@@ -116,7 +116,7 @@ class PlainProduct(Product):
 
 
 class TensorProduct(Product):
-    """Each warp has a part of the tile, in the 16 × 8 fragments of `mma.m16n8k16`."""
+    """Each warp has a part of the tile, in the 16 × 8 fragments of `mma.m16n8k16`, or of `m16n8k32` for bytes."""
 
     def __init__(self, b: CudaBuilder, dtype: DType, rows: int, columns: int, warps_abreast: int) -> None:
         super().__init__(b, dtype, rows, columns)
@@ -139,9 +139,10 @@ class TensorProduct(Product):
         b, down, across = self.b, self.own_rows // 2, self.own_columns // 2
         # Which half of the rows and of the depth each of an ldmatrix's four matrices covers follows mma's registers.
         low, high = self._lane // 8 % 2 * 8, self._lane // 16 * 8
-        with b.unrolled(left.depth // 16, "k") as k:
-            x = self._fetch(left, down, self._top + low, k * 16 + high)
-            y = self._fetch(right, across // 2, self._left + high, k * 16 + low)
+        packed = 2 // left.buffer.dtype.size  # elements in each of ldmatrix's 16 bits
+        with b.unrolled(left.depth // (16 * packed), "k") as k:
+            x = self._fetch(left, down, self._top + low, (k * 16 + high) * packed)
+            y = self._fetch(right, across // 2, self._left + high, (k * 16 + low) * packed)
             with b.unrolled(down) as i, b.unrolled(across, "j") as j:
                 sums = Address(self.sums, (i * across + j) * 4)
                 b.call(f"tcc_mma_{left.buffer.dtype}", sums, Address(x, i * 4), Address(y, j * 2))
@@ -159,6 +160,8 @@ class TensorProduct(Product):
 
 def start_product(b: CudaBuilder, operands: DType, rows: int, columns: int, warps_abreast: int = 1) -> Product:
     """`operands` is the type of the tiles."""
+    if operands is INT8:
+        return TensorProduct(b, INT32, rows, columns, warps_abreast)
     if operands.is_half:
         return TensorProduct(b, operands.widened, rows, columns, warps_abreast)
     return PlainProduct(b, operands, rows, columns)

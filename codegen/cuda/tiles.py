@@ -57,6 +57,7 @@ class Matrix:
         self._term = read(self._row, self._k).cast(dtype)
         offset = next((term.operands[-1] for term in walk([self._term]) if term.op == "load"), 0)
         self.transposed = pace(offset, self._row) == 1 and pace(offset, self._k) != 1 and rows != 1
+        self.transposed &= dtype.size > 1  # ldmatrix cannot transpose bytes
 
     def tile(self, b: CudaBuilder, prefix: str, rows: int, depth: int, stages: int = 1) -> Tile:
         buffer = b.shared(prefix, self.dtype, stages * tile_size(self.dtype, rows, depth, self.transposed))

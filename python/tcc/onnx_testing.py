@@ -26,7 +26,7 @@ _ERRORS_ONLY = 4
 def runtime_session(model: Source, threads: int | None = None, optimize: bool = True) -> Any:
     """An ONNX Runtime session on the CPU."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime  # type: ignore[import-untyped]
+    import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads or 0, _ERRORS_ONLY
@@ -125,9 +125,7 @@ def verify_model(
     proto = read_model(model)
     names = [x.name for x in model_inputs(proto)]
     given = None if input_data is None else {k: _as_numpy(x) for k, x in name_inputs(names, input_data).items()}
-    chosen = compiler.runnable_targets() if targets is None else [targets] if isinstance(targets, str) else targets
-    if not chosen:
-        raise ValueError("targets is empty, so nothing would be verified")
+    chosen = compiler.targets_to_verify(targets)
     for target in chosen:
         module = compiler.compile(proto, given, target=target, dynamic_shapes=given is None or None)
         try:

@@ -95,7 +95,7 @@ template <int latest> TCC_DEVICE void tcc_await_copies() {
 
 /* Four 8 x 8 matrices. Lane l points at row l % 8 of matrix l / 8, and gets elements 2 (l % 4) and the next of
    row l / 4 of each matrix, or of its transpose. */
-template <bool transposed> TCC_DEVICE void tcc_load_matrices(uint32_t *to, const uint16_t *row) {
+template <bool transposed> TCC_DEVICE void tcc_load_matrices(uint32_t *to, const void *row) {
     const uint32_t shared = (uint32_t)__cvta_generic_to_shared(row);
     if constexpr (transposed)
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -115,5 +115,13 @@ template <bool transposed> TCC_DEVICE void tcc_load_matrices(uint32_t *to, const
     }
 TCC_MMA(tcc_mma_float16, "f16")
 TCC_MMA(tcc_mma_bfloat16, "bf16")
+
+/* Likewise 16 x 32 times 32 x 8. The sums wrap. */
+TCC_DEVICE void tcc_mma_int8(int32_t *sums, const uint32_t *a, const uint32_t *b) {
+    asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                 : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
 
 #endif

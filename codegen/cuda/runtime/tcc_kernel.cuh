@@ -36,9 +36,17 @@ template <class A, class B> TCC_ANYWHERE auto tcc_floor_mod(A a, B b) -> decltyp
 }
 
 /* A GPU would saturate. What is out of range becomes the lowest integer instead, as when constants are folded. */
-template <class T> TCC_DEVICE int32_t tcc_to_int32(T x) { return x > (T)-0x1p31 && x < (T)0x1p31 ? (int32_t)x : INT32_MIN; }
-template <class T> TCC_DEVICE int64_t tcc_to_int64(T x) { return x > (T)-0x1p63 && x < (T)0x1p63 ? (int64_t)x : INT64_MIN; }
-template <class T> TCC_DEVICE uint64_t tcc_to_uint64(T x) { return x >= 0 && x < (T)0x1p64 ? (uint64_t)x : tcc_to_int64(x); }
+template <class T> TCC_DEVICE int32_t tcc_to_int32(T x) {
+    return x > (T)-0x1p31 && x < (T)0x1p31 ? (int32_t)x : INT32_MIN;
+}
+
+template <class T> TCC_DEVICE int64_t tcc_to_int64(T x) {
+    return x > (T)-0x1p63 && x < (T)0x1p63 ? (int64_t)x : INT64_MIN;
+}
+
+template <class T> TCC_DEVICE uint64_t tcc_to_uint64(T x) {
+    return x >= 0 && x < (T)0x1p64 ? (uint64_t)x : tcc_to_int64(x);
+}
 
 TCC_DEVICE float tcc_from_bfloat16(uint16_t x) { return tcc_bits<float>((uint32_t)x << 16); }
 

@@ -132,7 +132,8 @@ struct tcc_context : tcc_call {
         flag = residence->device_flag, fault = 0, has_waited = false;
         cudaStreamCaptureStatus capture;
         check(cudaStreamIsCapturing(stream, &capture));
-        const bool is_captured = capture != cudaStreamCaptureStatusNone, orders_state = model.state_bytes && !is_captured;
+        const bool is_captured = capture != cudaStreamCaptureStatusNone;
+        const bool orders_state = model.state_bytes && !is_captured;
         if (orders_state) check(cudaStreamWaitEvent(stream, residence->state_written.handle, 0));
         if (model.state_bytes && state_is_on_host)
             copy(state, host_state.data(), model.state_bytes, cudaMemcpyHostToDevice, stream);

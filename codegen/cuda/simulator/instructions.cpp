@@ -18,7 +18,7 @@ void check_alignment(const void *address, int bytes) {
 }
 
 void check_shared(const void *address) {
-    if ((uintptr_t)address - (uintptr_t)tcc_shared() >= MOST_SHARED_BYTES) fail("gave an address outside shared memory");
+    if ((uintptr_t)address - (uintptr_t)tcc_shared() >= MOST_SHARED_BYTES) fail("named no shared memory");
 }
 
 struct Exchange {
@@ -70,7 +70,27 @@ template <float (*widen)(uint16_t)> void multiply(void *const *lanes) {
         for (int k = 0; k < 16; k++)
             for (int column = 0; column < 8; column++) sums[row][column] += a[row][k] * b[k][column];
     for (int lane = 0; lane < WARP; lane++)
-        for (int r = 0; r < 4; r++) ((Product *)lanes[lane])->sums[r] += sums[lane / 4 + r / 2 * 8][lane % 4 * 2 + r % 2];
+        for (int r = 0; r < 4; r++)
+            ((Product *)lanes[lane])->sums[r] += sums[lane / 4 + r / 2 * 8][lane % 4 * 2 + r % 2];
+}
+
+struct ByteProduct {
+    uint32_t *sums;
+    const uint32_t *a, *b;
+};
+
+/* Likewise, with four neighbours along the depth in each register. */
+void multiply_bytes(void *const *lanes) {
+    int8_t a[16][32], b[8][32];
+    for (int lane = 0; lane < WARP; lane++) {
+        const ByteProduct *self = (ByteProduct *)lanes[lane];
+        for (int r = 0; r < 4; r++) memcpy(&a[lane / 4 + r % 2 * 8][lane % 4 * 4 + r / 2 * 16], &self->a[r], 4);
+        for (int r = 0; r < 2; r++) memcpy(&b[lane / 4][lane % 4 * 4 + r * 16], &self->b[r], 4);
+    }
+    for (int lane = 0; lane < WARP; lane++)
+        for (int r = 0; r < 4; r++)
+            for (int k = 0; k < 32; k++)
+                ((ByteProduct *)lanes[lane])->sums[r] += a[lane / 4 + r / 2 * 8][k] * b[lane % 4 * 2 + r % 2][k];
 }
 
 /* A copy lands as late as it may, and until then its destination is poison. */
@@ -149,6 +169,11 @@ void tcc_mma_float16(float *sums, const uint32_t *a, const uint32_t *b) {
 void tcc_mma_bfloat16(float *sums, const uint32_t *a, const uint32_t *b) {
     Product operand{sums, a, b};
     with_warp(multiply<from_bfloat16>, &operand);
+}
+
+void tcc_mma_int8(int32_t *sums, const uint32_t *a, const uint32_t *b) {
+    ByteProduct operand{(uint32_t *)sums, a, b};
+    with_warp(multiply_bytes, &operand);
 }
 
 float tcc_from_float16(uint16_t x) {

@@ -43,6 +43,7 @@ void tcc_atomic_min(int64_t *to, int64_t x);
 void tcc_commit_copies();
 void tcc_mma_float16(float *sums, const uint32_t *a, const uint32_t *b);
 void tcc_mma_bfloat16(float *sums, const uint32_t *a, const uint32_t *b);
+void tcc_mma_int8(int32_t *sums, const uint32_t *a, const uint32_t *b);
 
 namespace sim {
 [[noreturn]] void misaligned(int bytes);
@@ -75,8 +76,8 @@ template <int count, class T> TCC_DEVICE void tcc_copy(T *to, const T *buffer, i
 
 template <int latest> TCC_DEVICE void tcc_await_copies() { sim::await_copies(latest); }
 
-template <bool transposed> TCC_DEVICE void tcc_load_matrices(uint32_t *to, const uint16_t *row) {
-    sim::load_matrices(to, row, transposed);
+template <bool transposed> TCC_DEVICE void tcc_load_matrices(uint32_t *to, const void *row) {
+    sim::load_matrices(to, (const uint16_t *)row, transposed);
 }
 
 #endif

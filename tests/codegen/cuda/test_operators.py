@@ -1,0 +1,44 @@
+"""The operator tables and the open cases on CUDA, several to a build."""
+
+import importlib
+
+import pytest
+
+import tcc
+from tests import open_cases
+from tests.codegen.cuda.harness import TARGET, agrees, check, randn
+
+BUILDS = 6
+CASES = [case for name, case in vars(open_cases).items() if name.startswith("case_")]
+
+
+def table(module):
+    """The tables use packages that a machine with a GPU may lack."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        pytest.skip(f"needs {error.name}")
+
+
+@pytest.mark.parametrize("part", range(BUILDS))
+def test_open_cases(part):
+    check(*((model, *inputs) for model, inputs in (case() for case in CASES[part::BUILDS])))
+
+
+@pytest.mark.parametrize("part", range(BUILDS))
+def test_operator_rows(part):
+    check(*list(table("tests.frontend.test_operators").ROWS.values())[part::BUILDS])
+
+
+def test_everyday_operators():
+    check(*((function, randn(2, 4, 6, 6)) for function in table("tests.frontend.test_operators").EVERYDAY.values()))
+
+
+def test_recurrent_layers_loop_on_the_host():
+    layer = table("tests.frontend.test_operators").RECURRENT["lstm"]().eval()
+    agrees(tcc.compile(layer, randn(2, 5, 3), target=TARGET), layer, (randn(2, 5, 3),))
+
+
+def test_random_graphs():
+    graphs = table("tests.sweeps.graphs")
+    assert not "\n".join(graphs.failures(graphs.draw_graphs(20, 3), graphs.compiler(target=TARGET)))

@@ -1,0 +1,102 @@
+"""Building with nvcc, choosing targets and architectures, and what is said when a tool or a GPU is missing."""
+
+import zipfile
+
+import pytest
+import torch
+import torch.nn.functional as F
+from typer.testing import CliRunner
+
+import tcc
+from benchmarks import gpu_build, gpu_race
+from tcc import cuda_targets
+from tcc.cli.commands import app
+from tcc.codegen.cuda import gpu
+from tests.codegen.cuda.harness import TARGET, integers, needs_nvcc, randn, together
+
+without_gpu = pytest.mark.skipif(bool(gpu.devices()), reason="is about machines with no GPU")
+
+
+class Placed(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + torch.arange(4, device=x.device)
+
+
+@needs_nvcc
+def test_nvcc_builds_every_schedule_cleanly():
+    if not gpu_build.find_cuobjdump():
+        pytest.skip("needs cuobjdump")
+    half, wide = randn(2, 8, 20, 16, dtype=torch.half), randn(3, 99)
+    function, inputs = together(
+        [
+            (lambda x: F.conv2d(x, x[:1, :, :3, :3].expand(9, -1, -1, -1), padding=1), half),
+            (lambda x: F.scaled_dot_product_attention(x, x, x), half.bfloat16()),
+            (lambda x: (x.t() @ x, x.softmax(1), x.cumsum(1), x.sort(), x[x > 0], torch.rand_like(x)), wide),
+            (lambda x, at: (x.scatter(1, at, x), x.scatter_add(1, at, x), at // at.byte()), wide, integers(9, 3, 99)),
+            (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.lgamma, (x,)), wide),
+        ]
+    )
+    found = gpu_build.examine(tcc.compile(function, inputs, target="cuda-sim").source, gpu.Gpu((80,)))
+    assert found.is_clean, found
+    assert found.on_tensor_cores == 2
+
+
+@needs_nvcc
+@without_gpu
+def test_a_module_is_built_and_saved_with_no_gpu_and_only_its_call_fails(tmp_path):
+    x = randn(9, 4)
+    torch.jit.trace(Placed(4, 4), x).save(tmp_path / "model.pt")
+    arguments = ["convert", str(tmp_path / "model.pt"), "--target", "cuda", "--arch", "sm_75"]
+    assert "target cuda for sm_75" in CliRunner().invoke(app, arguments, catch_exceptions=False).output
+    module = tcc.load(tmp_path / "model.tcc")
+    for _ in range(2):
+        with pytest.raises(tcc.TccError, match=r"CUDA reports error.*\nRun the module on a machine with an NVIDIA GPU"):
+            module(x)
+
+
+@pytest.mark.parametrize("target", ["c", TARGET])
+def test_a_file_traced_on_a_gpu_converts_anywhere(target, tmp_path):
+    model, x = torch.nn.Sequential(Placed(4, 4)), randn(9, 4)
+    torch.jit.trace(model, x).save(tmp_path / "cpu.pt")
+    with zipfile.ZipFile(tmp_path / "cpu.pt") as old, zipfile.ZipFile(tmp_path / "gpu.pt", "w") as new:
+        for name in old.namelist():
+            content = old.read(name).replace(b"X\x03\0\0\0cpu", b"X\x06\0\0\0cuda:0")
+            new.writestr(name, content.replace(b'device("cpu")', b'device("cuda:0")'))
+    assert (tmp_path / "gpu.pt").read_bytes().count(b"cuda:0") >= 3  # the weights, the example and the code
+    torch.testing.assert_close(tcc.compile(tmp_path / "gpu.pt", target=target)(x), model(x))
+
+
+def test_the_architecture_is_the_gpu_present_or_else_the_default(monkeypatch):
+    monkeypatch.setattr(gpu, "devices", lambda: ())
+    assert (gpu.find_gpu().name, gpu.find_gpu("sm_120, sm_86").name) == ("sm_80,sm_90", "sm_86,sm_120")
+    monkeypatch.setattr(gpu, "devices", lambda: (gpu.Device("new", 89),))
+    assert gpu.find_gpu().name == "sm_89"
+    monkeypatch.setattr(gpu, "devices", lambda: (gpu.Device("old", 61),))
+    with pytest.raises(tcc.TccError, match="sm_61 is too old"):
+        gpu.find_gpu()
+
+
+@pytest.mark.parametrize(
+    ("options", "setting", "message"),
+    [
+        ({"target": "cuda"}, "CUDA_HOME", "has no bin/nvcc.\nInstall the CUDA toolkit"),
+        ({"target": "cuda-sim"}, "CXX", "that CXX names was not found"),
+        ({"target": "cuda", "arch": "ampere; ls"}, "UNUSED", "Name one or more GPU architectures"),
+        ({"target": "c", "arch": "sm_80"}, "UNUSED", "arch names GPUs"),
+    ],
+)
+def test_a_missing_tool_or_a_wrong_option_is_explained(options, setting, message, monkeypatch, tmp_path):
+    monkeypatch.setenv(setting, str(tmp_path / "missing"))
+    with pytest.raises(tcc.TccError, match=message):
+        tcc.compile(torch.relu, randn(3), **options)
+
+
+def test_verify_model_says_when_it_simulates(monkeypatch, caplog):
+    monkeypatch.setattr(cuda_targets, "devices", lambda: ())
+    tcc.verify_model(torch.relu, randn(32))
+    assert "on the simulator" in caplog.text
+
+
+def test_the_race_runs(capsys):
+    assert gpu_race.main(["mlp", "--target", TARGET, "--engines", "tcc", "eager", "--seconds", "0.01"]) == 0
+    assert "float16: tcc is" in capsys.readouterr().out
