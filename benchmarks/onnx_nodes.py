@@ -96,7 +96,8 @@ def judge(engine: str, case: TestCase) -> Outcome:
         run = load(case.model)
         pairs = [(_flat(_arrays(expected)), _flat(run(_arrays(inputs)))) for inputs, expected in case.data_sets]
     except Exception as error:
-        return Outcome(REFUSED if isinstance(error, refusal) else CRASHED, f"{type(error).__name__}: {error}")
+        is_refusal = isinstance(error, refusal) and not str(error).startswith("the C compiler")
+        return Outcome(REFUSED if is_refusal else CRASHED, f"{type(error).__name__}: {error}")
     try:
         for expected, actual in pairs:
             Runner.assert_similar_outputs(expected, actual, case.rtol, case.atol)

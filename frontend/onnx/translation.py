@@ -134,7 +134,7 @@ def _apply(node: onnx.NodeProto, inputs: list[Any], scope: Scope, place: str) ->
 def _check(schema: defs.OpSchema, inputs: int, attributes: Mapping[str, AttributeProto]) -> None:
     if not schema.min_input <= inputs <= schema.max_input:
         raise ValueError(f"it does not take {inputs} inputs")
-    declared = schema.attributes
+    declared: Mapping[str, Any] = schema.attributes
     for name, attribute in attributes.items():
         if name not in declared or declared[name].type.value != attribute.type:
             raise ValueError(f"it has no attribute '{name}' of that type in this opset")

@@ -1,69 +1,31 @@
 """Operators that sample an image at coordinates which another tensor gives."""
 
-import functools
-import itertools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 from tcc.frontend.onnx.folding import conform
 from tcc.frontend.onnx.registry import computes, one_of
 from tcc.frontend.onnx.rules.linear import with_bias
+from tcc.frontend.onnx.rules.shapes import concat
 from tcc.frontend.onnx.rules.windows import slide
-from tcc.relay_ir.dtypes import FLOAT64, INT64
-from tcc.relay_ir.graph import Value, as_value
-from tcc.relay_ir.ops import resampling as ops
+from tcc.relay_ir.dtypes import FLOAT64
+from tcc.relay_ir.graph import Value
+from tcc.relay_ir.ops import sampling as ops
 from tcc.relay_ir.ops.linear import matmul
-from tcc.relay_ir.ops.movement import Gather
-from tcc.relay_ir.ops.pointwise import absolute, clamp, floor, maximum, remainder, rint
-from tcc.relay_ir.ops.reductions import fold, mean
-from tcc.relay_ir.ops.views import along, iota, reshape, select, squeeze, unsqueeze
-from tcc.relay_ir.symbolic import Dim, product
+from tcc.relay_ir.ops.movement import stack
+from tcc.relay_ir.ops.views import along, iota, reshape, select, squeeze
+from tcc.relay_ir.symbolic import product
 
-
-def _neighbours(at: Value) -> list[tuple[Value, Value]]:
-    left = floor(at)
-    return [(left, left + 1 - at), (left + 1, at - left)]
-
-
-def _zero_outside(taps: ops.Taps, size: Dim) -> ops.Taps:
-    return [(i, ((i >= 0) & (i < size)).where(weight, 0)) for i, weight in taps]
-
-
-def _mix(x: Value, image: Value | None, taps: Sequence[ops.Taps]) -> list[Value]:
-    """The weighted corners for [N, C, ...] at positions of x's rank. `image` picks from the batch."""
-    corners, first = [], () if image is None else (image,)
-    for corner in itertools.product(*taps):
-        at = [clamp(i.cast(INT64), 0, size - 1) for (i, _), size in zip(corner, x.shape[2:], strict=False)]
-        pixels = Gather((*[0] * len(first), *range(2, 2 + len(at))), trusted=image is None)(x, *first, *at)
-        corners.append(pixels * functools.reduce(operator.mul, (weight for _, weight in corner)))
-    return corners
+_MODES = {"linear": ops.LINEAR, "nearest": ops.NEAREST, "cubic": ops.CUBIC}
+_PADDINGS = {"zeros": ops.ZEROS, "border": ops.BORDER, "reflection": ops.REFLECTION}
 
 
 @computes("GridSample")
 def grid_sample(x: Value, grid: Value, *, mode: str, padding_mode: str, align_corners: int) -> Value:
-    dtype, grid = x.dtype, conform(grid, 0, x.shape[0])
-    x = x if dtype.is_float else x.cast(FLOAT64)
-    mode = one_of(mode.removeprefix("bi"), {name: name for name in ("linear", "nearest", "cubic")})
-
-    def held(at: Value, size: Dim) -> Value:
-        if one_of(padding_mode, {"zeros": False, "border": False, "reflection": True}):
-            low, span = (0.0, as_value(size - 1, x.dtype)) if align_corners else (-0.5, as_value(size, x.dtype))
-            at = span.eq(0).where(0, span - absolute(remainder(at - low, span * 2) - span) + low)
-        return at if padding_mode == "zeros" else clamp(at, 0, size - 1)
-
-    def axis_taps(unit: Value, size: Dim) -> ops.Taps:
-        at = (unit + 1) / 2 * (size - 1) if align_corners else ((unit + 1) * size - 1) / 2
-        if mode == "cubic":
-            taps = [(held(i, size), weight) for i, weight in ops.cubic_taps(at)]
-        else:
-            at = held(at, size)
-            taps = [(rint(at), as_value(1, x.dtype))] if mode == "nearest" else _neighbours(at)
-        return _zero_outside(taps, size)
-
-    units = [unsqueeze(select(grid, grid.rank - 1, n), 1).cast(x.dtype) for n in reversed(range(x.rank - 2))]
-    taps = [axis_taps(unit, size) for unit, size in zip(units, x.shape[2:], strict=True)]
-    return functools.reduce(operator.add, _mix(x, None, taps)).cast(dtype)
+    dtype = x.dtype if x.dtype.is_float else FLOAT64
+    grid = conform(conform(grid, 0, x.shape[0]), -1, x.rank - 2).cast(dtype)
+    options = one_of(mode.removeprefix("bi"), _MODES), one_of(padding_mode, _PADDINGS), bool(align_corners)
+    return ops.grid_sample(x.cast(dtype), grid, *options).cast(x.dtype)
 
 
 @computes("RoiAlign")
@@ -79,22 +41,13 @@ def roi_align(
     spatial_scale: float,
     coordinate_transformation_mode: str = "output_half_pixel",
 ) -> Value:
-    if sampling_ratio <= 0:
-        raise ValueError("with sampling_ratio 0 the number of samples depends on data, so set that attribute")
-    shift = one_of(coordinate_transformation_mode, {"half_pixel": 0.5, "output_half_pixel": 0})
-    taps = []
-    for axis, bins, corner in ((2, output_height, 1), (3, output_width, 0)):
-        start, end = (along(select(rois, 1, n), 0, 6) * spatial_scale - shift for n in (corner, corner + 2))
-        within = (iota(sampling_ratio, axis + 2, 6).cast(x.dtype) + 0.5) / sampling_ratio
-        at = start + (iota(bins, axis, 6).cast(x.dtype) + within) * (
-            (end - start if shift else maximum(end - start, 1)) / bins
-        )
-        inside = (at >= -1) & (at <= x.shape[axis])
-        taps.append([(i, inside.where(weight, 0)) for i, weight in ops.linear_taps(at, x.shape[axis])])
-    corners = _mix(reshape(x, (*x.shape, 1, 1)), along(conform(images, 0, rois.shape[0]), 0, 6), taps)
-    if one_of(mode, {"avg": False, "max": True}):
-        return squeeze(fold("max", functools.reduce(maximum, corners), [4, 5]), [4, 5])
-    return squeeze(mean(functools.reduce(operator.add, corners), [4, 5]), [4, 5])
+    if mode == "max" and sampling_ratio <= 0:
+        raise ValueError("the mode 'max' is supported only with a positive sampling_ratio")
+    aligned = one_of(coordinate_transformation_mode, {"half_pixel": True, "output_half_pixel": False})
+    boxes = concat(along(images.cast(x.dtype), 0, 2), rois, axis=1)
+    size, combine = (output_height, output_width), one_of(mode, {"avg": "add", "max": "max"})
+    y = ops.roi_align(x, boxes, spatial_scale, *size, sampling_ratio, aligned, combine)
+    return reshape(y, (boxes.shape[0], x.shape[1], *size))
 
 
 @computes("DeformConv")
@@ -114,13 +67,15 @@ def deform_conv(
     (batch, channels, *size), kernel = x.shape, w.shape[2:]
     windows, rank = slide(size, kernel, **sliding), len(size)
     pixels, images = [window.count for window in windows], batch * offset_group
-    offsets, taps = reshape(offsets, (images, 1, *kernel, rank, *pixels)), []
+    offsets, units = reshape(offsets, (images, 1, *kernel, rank, *pixels)), []
     for axis, window in enumerate(windows):
         regular = iota(window.size, axis, 2 * rank) * window.dilation + iota(window.count, axis, rank) * window.stride
         at = select(offsets, 2 + rank, axis) + (regular - window.before).cast(x.dtype)
-        taps.append(_zero_outside(_neighbours(at), size[axis]))
-    x = reshape(x, (images, channels // offset_group, *size, *[1] * rank))
-    columns = functools.reduce(operator.add, _mix(x, None, taps))
+        # In float64, so that the way to the grid's range and back loses nothing.
+        units.append((at.cast(FLOAT64) * 2 + 1) / size[axis] - 1)
+    x = reshape(x.cast(FLOAT64), (images, channels // offset_group, *size))
+    grid = stack([squeeze(unit, [1]) for unit in units[::-1]], 1 + 2 * rank)
+    columns = ops.grid_sample(x, grid, ops.LINEAR, ops.ZEROS, False).cast(w.dtype)
     columns = columns if mask is None else columns * reshape(mask, (images, 1, *kernel, *pixels))
     depth = product(w.shape[1:])
     y = matmul(

@@ -87,3 +87,27 @@ def test_sizes_that_broadcast_together_must_agree():
 def test_one_example_fixes_a_name_for_all_inputs():
     program = import_onnx(parse("(float[n, 2] a, float[n] b) => (float[n] y) { y = Neg(b) }"), {"a": (3, 2)})
     assert [x.shape for x in program.graph.inputs] == [(3, 2), (3,)]
+
+
+def test_sizes_may_depend_on_data():
+    model = parse(
+        "(float[6] x) => (float[] y) { r = Relu(x) n = NonZero(r) g = Gather(x, n) s = Shape(g) y = Expand(half, s) }",
+        **WEIGHTS,
+    )
+    module = tcc.compile(model)
+    for x in (floats(6), abs(floats(6)), -abs(floats(6))):
+        assert_close(module(x), reference(model, x))
+
+
+def test_branch_on_a_size_that_depends_on_data_is_never_frozen_silently():
+    model = parse(
+        """(float[6] x) => (float[] y) {
+            n = NonZero(x)  s = Size(n)  c = Greater(s, two)
+            y = If(c) <then_branch = g () => (z) { z = Neg(x) }, else_branch = g () => (z) { z = Identity(half) }>
+        }""",
+        **WEIGHTS,
+    )
+    module = tcc.compile(model)
+    assert_close(module(floats(6)), [-floats(6)])
+    with pytest.raises(tcc.TccError):
+        module(np.zeros(6, np.float32))

@@ -18,6 +18,7 @@ def resize(attributes, **size):
 
 
 IMAGE, LENGTHS = (2, 4, 7, 6), np.int32([2, 4, 1])
+BOXES, TENTH = np.float32([[0.3, 1.2, 5.5, 6.1], [-2, 2, 3, 9]]), np.float32([0.1])
 CASES = [
     node("y = Softmax<axis=1>(a)", (2, 3, 4), opset=11),
     node("y = LogSoftmax(a)", (2, 3, 4), opset=12),
@@ -94,6 +95,13 @@ CASES = [
         'y = RNN<hidden_size=5, activations=["LeakyRelu"], activation_alpha=[0.3]>(a, b, c)',
         *[(4, 3, 2), (1, 5, 2), (1, 5, 5)],
     ),
+    *(
+        node(f"y = RoiAlign<output_height=2, output_width=3{more}>(a, r, i)", IMAGE, r=BOXES, i=[1, 0])
+        for more in ("", ', sampling_ratio=2, coordinate_transformation_mode="output_half_pixel"')
+    ),
+    node("r = Round(a) y, f, i, c = Unique<axis=1, sorted=0>(r)", (2, 30), outputs="y, f, i, c"),
+    node("r = Floor(a) n = NonZero(r) i = Transpose(n) y = GatherND(a, i)", (3, 4, 5)),
+    node("y = NonMaxSuppression(a, b, m, o, s)", (2, 30, 4), (2, 3, 30), outputs="y", m=[6], o=TENTH, s=TENTH),
     node("y = Det(a)", (3, 5, 5)),
     node(
         "y = DeformConv<group=2, offset_group=2, strides=[2, 1], pads=[1, 0, 1, 0]>(a, b, c, d, e)",
