@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+import numpy as np
+
 from tcc.codegen.plan import Allocation, Branch, Define, Launch, Place, Repeat, Reserve, Step
 from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.symbolic import Dim, Symbol, maximum, typical
@@ -52,18 +54,16 @@ def _times(life: tuple[int, int]) -> range:
 
 def _pack_fixed(allocations: Sequence[Allocation], lives: _Lives) -> int:
     """Each goes in the lowest gap that stays open throughout its life."""
-    taken: dict[int, list[tuple[int, int]]] = {}
-    end = 0
-    for allocation in allocations:
-        start, size = 0, typical(allocation.bytes)
-        for low, high in sorted({span for time in _times(lives[allocation]) for span in taken.get(time, ())}):
-            if start + size <= low:
-                break
-            start = max(start, high)
-        allocation.position, end = start, max(end, start + size)
-        for time in _times(lives[allocation]):
-            taken.setdefault(time, []).append((start, start + size))
-    return end
+    first, last = (np.array([lives[x][side] for x in allocations], np.int64) for side in (0, 1))
+    starts, ends = np.zeros_like(first), np.zeros_like(first)
+    for number, allocation in enumerate(allocations):
+        size = typical(allocation.bytes)
+        rivals = np.flatnonzero((first[:number] <= last[number]) & (last[:number] >= first[number]))
+        rivals = rivals[starts[rivals].argsort(kind="stable")]
+        gaps = np.maximum.accumulate(np.append(0, ends[rivals]))  # where the gap below each rival begins
+        allocation.position = int(gaps[np.append(gaps[:-1] + size <= starts[rivals], True).argmax()])
+        starts[number], ends[number] = allocation.position, allocation.position + size
+    return int(ends.max(initial=0))
 
 
 def _places(step: Step) -> list[Place]:

@@ -19,7 +19,9 @@ from tcc.relay_ir.passes.fuse import Group, fuse
 from tcc.relay_ir.passes.isolate import isolate, written_in_place
 from tcc.relay_ir.passes.layout import Layouts
 from tcc.relay_ir.program import Program
-from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, recombine, substitute
+from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, recombine, substitute, weight
+
+_HEAVIEST_OFFSET = 128  # along a chain of reshapes and transposes, it would grow exponentially
 
 
 @dataclass(eq=False)
@@ -199,7 +201,9 @@ class _Region:
         waits = [x.node.serial for x in self.graph.measures if not needed.isdisjoint(defined_by([x]))]
         in_time = source.node.serial > max([self.earliest.get(root, -1), *waits])
         if (alone or place.allocation in self.shared) and source.operands and source not in self.places and in_time:
-            self._place_inside(source, root, moved_index(group.nodes, counters("p", source.shape)))
+            index = moved_index(group.nodes, counters("p", source.shape))
+            if weight(place.at(index)) <= _HEAVIEST_OFFSET:
+                self._place_inside(source, root, index)
 
     def _place_inside(self, value: Value, whole: Value, index: Index) -> None:
         place = self.places[whole]

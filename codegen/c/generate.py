@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tcc.codegen.access import Access
@@ -47,6 +47,7 @@ SCHEDULES: dict[type, Callable[[CpuBuilder, Access, Any], None]] = {
 }
 
 _LINES_PER_PART = 600
+_STEPS_PER_FUNCTION = 64
 _MOST_PARTS = 8
 
 
@@ -58,7 +59,7 @@ def generate(program: Program, cpu: Cpu) -> Artifact:
     plan = make_plan(optimize(program, passes(cpu)))
     arena_bytes = pack_arena(plan.steps)
     source = _Source(cpu, plan.sizes)
-    run = source.run(plan, program)
+    run = source.run_function(plan, program)
     known = dict.fromkeys(x.scratch_bytes for x in source.definitions.values() if not measured(x.scratch_bytes))
     scratch_bytes = functools.reduce(maximum, known, 0)
     parts = source.parts()
@@ -98,6 +99,18 @@ class _Source(Source[_Definition]):
         body = with_sizes([*buffers, *self.printer.block(b.body)], "call->sizes")
         return _Definition(name, body, b.task_count, b.scratch_bytes)
 
+    def run_function(self, plan: Plan, program: Program) -> list[str]:
+        """A long one is cut into pieces, since a C compiler's time grows with the square of a function's length."""
+        starts, pieces = range(0, len(plan.steps), _STEPS_PER_FUNCTION), []
+        if len(starts) < 2 or len(plan.sizes) > len(program.sizes):  # sizes found on the way are local variables
+            body = self.run(plan, program)
+        else:
+            for number, start in enumerate(starts):
+                piece = self.run(replace(plan, steps=plan.steps[start : start + _STEPS_PER_FUNCTION]), program)
+                pieces += ["", f"TCC_HELPER void run_{number}(tcc_call *call) {{", *piece, "}"]
+            body = [f"    run_{number}(call);" for number in range(len(starts))]
+        return [*pieces, "", "static void run(tcc_call *call) {", *body, "}"]
+
     def parts(self) -> list[list[_Definition]]:
         """Runs of kernels of about equal length, which are compiled side by side."""
         lines = sum(len(definition.body) for definition in self.definitions.values())
@@ -122,8 +135,7 @@ class _Source(Source[_Definition]):
                 lines += ["", *definition.comment(), f"TCC_KERNEL void {definition.name}({parameters}) {{"]
                 lines += [*definition.body, "}"]
             lines += ["", "#endif"]
-        lines += ["", "#if TCC_IN_PART(0)", "", "static void run(tcc_call *call) {"]
-        lines += [*run, "}"]
+        lines += ["", "#if TCC_IN_PART(0)", *run]
         lines += [*self.size_function("arena_bytes", arena), *self.size_function("scratch_bytes", scratch)]
         model = f"run, arena_bytes, scratch_bytes, {plan.state_bytes}, {len(self.kernels)}, {count_slots(plan.steps)}"
         lines += ["", f"const tcc_model tcc_the_model = {{{model}}};", "", "#endif", ""]

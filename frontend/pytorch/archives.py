@@ -3,15 +3,17 @@
 import io
 import os
 import pickle
+import pickletools
 import warnings
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from tcc.frontend.pytorch.examples import Recorded
+from tcc.relay_ir.bounds import check_nesting
 from tcc.relay_ir.errors import TccError
 
 _HOW_TO_SAVE = (
@@ -19,6 +21,8 @@ _HOW_TO_SAVE = (
     "or torch.export.save(torch.export.export(model, inputs), path)."
 )
 _ZIP_START = b"PK\x03\x04"
+_DAMAGED = "its record of traced inputs is damaged"
+_LONGEST_RECORD = 1 << 20
 _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
@@ -93,9 +97,34 @@ def _load_scripted(path: Path, entries: dict[str, str]) -> Archive:
     _move_code_to_cpu(model)
     if "traced_inputs.pkl" not in entries:
         return Archive(model)
-    with zipfile.ZipFile(path) as archive:
-        by_method = _ShapeUnpickler(io.BytesIO(archive.read(entries["traced_inputs.pkl"]))).load()
-    return Archive(model, tuple(by_method["forward"]) if "forward" in by_method else None)
+    with zipfile.ZipFile(path) as archive, archive.open(entries["traced_inputs.pkl"]) as record:
+        return Archive(model, _read_traced_inputs(record.read(_LONGEST_RECORD)))
+
+
+def _read_traced_inputs(record: bytes) -> tuple[Any, ...] | None:
+    # The unpickler makes room for whatever length or number an instruction names, so those are checked first.
+    if any("PUT" in op.name and cast(int, number) > len(record) for op, number, _ in pickletools.genops(record)):
+        raise pickle.UnpicklingError(_DAMAGED)
+    by_method = _ShapeUnpickler(io.BytesIO(record)).load()
+    if "forward" not in by_method:
+        return None
+    inputs = tuple(by_method["forward"])
+    found = [(item, 0) for item in inputs]
+    for item, depth in found:
+        check_nesting(depth, "its traced inputs")
+        if isinstance(item, tuple | list | dict):
+            found += [(part, depth + 1) for part in (item.values() if isinstance(item, dict) else item)]
+        # A pickle can name one list many times over, and so hold far more items than it has bytes.
+        if len(found) > len(record) or not isinstance(item, Recorded | tuple | list | dict | int | float | str | None):
+            raise pickle.UnpicklingError(_DAMAGED)
+    return inputs
+
+
+def _recorded(dtype: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Recorded:
+    counts = [number for pair in zip(shape, strides, strict=True) for number in pair]
+    if not isinstance(dtype, torch.dtype) or not all(type(number) is int and number >= 0 for number in counts):
+        raise pickle.UnpicklingError(_DAMAGED)
+    return Recorded(tuple(shape), tuple(strides), dtype)
 
 
 def _move_code_to_cpu(model: torch.jit.ScriptModule) -> None:
@@ -127,7 +156,7 @@ class _ShapeUnpickler(pickle.Unpickler):
 _STORAGE_DTYPES = {name: dtype for dtype, name in torch.storage._dtype_to_storage_type_map().items()}
 _BUILDERS: dict[tuple[str, str], Any] = {
     ("collections", "OrderedDict"): dict,
-    ("torch._utils", "_rebuild_tensor_v2"): lambda dtype, offset, shape, strides, *_: Recorded(shape, strides, dtype),
+    ("torch._utils", "_rebuild_tensor_v2"): _recorded,
     ("torch.jit._pickle", "build_tensorlist"): list,
     ("torch.jit._pickle", "restore_type_tag"): lambda value, tag: value,
 }

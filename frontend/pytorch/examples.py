@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from tcc.relay_ir.errors import TccError
+
 
 @dataclass(frozen=True)
 class Recorded:
@@ -31,4 +33,10 @@ def make_up(recorded: Any) -> Any:
             values = torch.randint(2, (span,), generator=generator)
         return values.to(like.device, like.dtype).as_strided(like.shape, like.strides)
 
-    return tree_map_only(Recorded, tensor, recorded)
+    try:
+        return tree_map_only(Recorded, tensor, recorded)
+    except (RuntimeError, TypeError) as error:
+        raise TccError(
+            f"cannot make inputs like those that the model records: {str(error).splitlines()[0]}\n"
+            "Pass example_inputs, or on the command line --input-shapes."
+        ) from error

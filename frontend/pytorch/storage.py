@@ -3,8 +3,9 @@
 Reading a tensor replays its chain of views on the cell's value; writing runs the chain backwards.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -12,6 +13,7 @@ from tcc.frontend.aten.assumptions import fixed
 from tcc.frontend.aten.table import Refusal
 from tcc.relay_ir.graph import Bitcast, Input, Op, Value, placeholder
 from tcc.relay_ir.indexing import Shape, dense_strides, order_of, position
+from tcc.relay_ir.ops.bits import Reinterpret
 from tcc.relay_ir.ops.movement import Scatter, put, take, update_slice, wrap_negative
 from tcc.relay_ir.ops.views import Bijection, Slice, Strided, iota, permute, reshape, squeeze
 from tcc.relay_ir.symbolic import Dim, typical
@@ -43,13 +45,33 @@ class Picked(Op):
         return take(x, self.axis, reshape(self.at, (1,)))
 
 
+@dataclass(frozen=True, eq=False)
+class Views:
+    """A chain of views. It shares its beginning with the chains before it, which would else take quadratic memory."""
+
+    last: tuple[Op, ...] = ()
+    before: "Views | None" = None
+
+    def then(self, *ops: Op) -> "Views":
+        return Views(ops, self) if ops else self
+
+    def __bool__(self) -> bool:
+        return bool(self.last)
+
+    def __iter__(self) -> Iterator[Op]:
+        links = [self]
+        while before := links[-1].before:
+            links.append(before)
+        return (op for link in reversed(links) for op in link.last)
+
+
 @dataclass(eq=False)
 class Handle:
     """What a traced tensor stands for."""
 
     tensor: torch.Tensor
     cell: Cell
-    views: tuple[Op, ...]
+    views: Views
     value: Value
     seen: Value
     """The cell's value of which `value` is the view."""
@@ -62,7 +84,7 @@ class Handle:
         return self.value
 
     def write(self, value: Value) -> None:
-        self.cell.value = _written(self.cell.value, self.views, value)
+        self.cell.value = _written(self.cell.value, tuple(self.views), value)
         for rival in self.cell.rivals:
             rival.value = stale(rival.value)
         if not self.views:
@@ -71,17 +93,17 @@ class Handle:
     @property
     def is_window(self) -> bool:
         """Whether the tensor's dtype, strides and offset say which elements of the cell it shows."""
-        return not any(isinstance(op, Picked | Bitcast) for op in self.views)
+        return not any(isinstance(op, Picked | Bitcast | Reinterpret) for op in self.views)
 
     def picked(self, tensor: torch.Tensor, axis: int, at: Value) -> "Handle":
         x = self.read()
         step = Picked(axis, wrap_negative(at, x.shape[axis]))
-        handle = Handle(tensor, self.cell, (*self.views, step), step(x), self.cell.value)
+        handle = Handle(tensor, self.cell, self.views.then(step), step(x), self.cell.value)
         return handle.viewed(tensor, squeeze(handle.value, [axis]))
 
     def viewed(self, tensor: torch.Tensor, value: Value) -> "Handle":
         """The handle of a tensor whose value is a chain of views of this one's."""
-        return Handle(tensor, self.cell, self.views + _chain(self.read(), value), value, self.cell.value)
+        return Handle(tensor, self.cell, self.views.then(*_chain(self.read(), value)), value, self.cell.value)
 
 
 def stale(like: Value) -> Value:
@@ -95,7 +117,7 @@ def is_stale(value: Value) -> bool:
 
 def whole(tensor: torch.Tensor, value: Value) -> Handle:
     """The handle of a tensor with a new storage."""
-    return Handle(tensor, Cell(value, tensor.stride(), tensor.storage_offset()), (), value, value)
+    return Handle(tensor, Cell(value, tensor.stride(), tensor.storage_offset()), Views(), value, value)
 
 
 def _chain(start: Value, end: Value) -> tuple[Op, ...]:
@@ -107,20 +129,31 @@ def _chain(start: Value, end: Value) -> tuple[Op, ...]:
 
 
 def _written(base: Value, views: tuple[Op, ...], value: Value) -> Value:
-    if not views:
-        return value
-    if value.numel == 0:
+    if views and value.numel == 0:
         return base
-    op, rest = views[0], views[1:]
-    if isinstance(op, Bijection):
-        return op.inverse(base.shape)(_written(op(base), rest, value))
-    if isinstance(op, Bitcast):
-        return Bitcast(base.dtype)(_written(op(base), rest, value))
-    if isinstance(op, Picked):
-        return Scatter(op.axis)(base, op.at, _written(op(base), rest, value))
-    if isinstance(op, Slice) and isinstance(op.step, int):
-        return update_slice(base, _written(op(base), rest, value), op.axis, op.start, op.step)
-    # This view may show an element twice, so only the elements that the whole chain reaches can be written.
+    bases = [base]
+    for number, op in enumerate(views):
+        is_slice = isinstance(op, Slice) and isinstance(op.step, int)
+        if not (is_slice or isinstance(op, Bijection | Bitcast | Reinterpret | Picked)):
+            value = _put_through(bases[-1], views[number:], value)
+            break
+        bases.append(op(bases[-1]))
+    for op, base in reversed(list(zip(views, bases[:-1], strict=False))):
+        if isinstance(op, Bijection):
+            value = op.inverse(base.shape)(value)
+        elif isinstance(op, Bitcast | Reinterpret):
+            value = type(op)(base.dtype)(value)
+        elif isinstance(op, Picked):
+            value = Scatter(op.axis)(base, op.at, value)
+        elif isinstance(op, Slice):
+            value = update_slice(base, value, op.axis, op.start, cast(int, op.step))
+    return value
+
+
+def _put_through(base: Value, views: tuple[Op, ...], value: Value) -> Value:
+    """The first view may show an element twice, so only the elements that the whole chain reaches can be written."""
+    if any(isinstance(op, Reinterpret) for op in views):
+        raise Refusal("a write through overlapping windows and a dtype of another size")
     positions = reshape(iota(base.numel), base.shape)
     for op in views:
         positions = positions if isinstance(op, Bitcast) else op(positions)

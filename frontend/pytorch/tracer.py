@@ -23,7 +23,7 @@ from tcc.frontend.pytorch.rewrites import REWRITES
 from tcc.frontend.pytorch.rules import Call, conform, find_rule
 from tcc.frontend.pytorch.shapes import SHAPES
 from tcc.frontend.pytorch.sizes import Sizes
-from tcc.frontend.pytorch.storage import Handle, whole, window
+from tcc.frontend.pytorch.storage import Handle, Views, whole, window
 from tcc.frontend.pytorch.tensors import check_plain, ir_dtype
 from tcc.relay_ir.bounds import check_size
 from tcc.relay_ir.dtypes import INT64
@@ -289,7 +289,7 @@ class Tracer(TorchDispatchMode):
             raise Refusal("a view as another dtype, or at a position that depends on data")
         start = self.sizes.dim(result.storage_offset() - cell.offset)
         value = window(cell.value, shape(cell.strides), shape(size), shape(stride), start)
-        self.handles[id(result)] = Handle(x, cell, (), cell.value, cell.value).viewed(result, value)
+        self.handles[id(result)] = Handle(x, cell, Views(), cell.value, cell.value).viewed(result, value)
         return result
 
     def _select(self, x: torch.Tensor, dim: int, index: Any) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from tcc.codegen.access import Access
 from tcc.codegen.plan import Branch, Launch, Repeat, Step, make_plan
@@ -86,7 +87,7 @@ def explain_pair(kernels: Sequence[Fused], first: str, second: str) -> Iterator[
         yield f"'{first}' and '{second}' are fused, in {shared[0].name}"
     elif path := _path(ours, theirs) or _path(theirs, ours):
         yield f"'{first}' and '{second}' are in different kernels:"
-        for kernel, reader in zip(path, path[1:], strict=False):
+        for kernel, reader in pairwise(path):
             yield f"  {kernel.name} stores its result for {reader.name}: {kernel.reason(reader)}"
     else:
         yield f"'{first}' and '{second}' are in different kernels, since neither depends on the other"

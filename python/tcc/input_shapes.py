@@ -115,7 +115,7 @@ def make_arrays(types: Iterable[tuple[tuple[int, ...], str]]) -> list[np.ndarray
     for shape, dtype in types:
         try:
             values = generator.standard_normal(shape) if dtype in _FLOATS else generator.integers(2, size=shape)
+            arrays.append(values.astype(numpy_dtype(dtype)))
         except (MemoryError, ValueError) as error:
             raise TccError(f"cannot make an input of shape {shape}: {error}\nGive a smaller shape.") from error
-        arrays.append(values.astype(numpy_dtype(dtype)))
     return arrays

@@ -15,7 +15,7 @@ from tcc.calls.trees import Arguments, builder
 from tcc.codegen.artifact import Kernel
 from tcc.codegen.c.cpu import missing_features
 from tcc.relay_ir.errors import TccError
-from tcc.store import IR, Bundle, StrPath, read_bundle, write_bundle
+from tcc.store import IR, Bundle, StrPath, malformed, read_bundle, write_bundle
 
 _MOST_THREADS = 1024
 
@@ -130,6 +130,11 @@ class Module:
         return self._manifest.get("arch")
 
     @property
+    def precision(self) -> str | None:
+        """The one that the model was lowered to, if any."""
+        return self._manifest.get("precision")
+
+    @property
     def source(self) -> str:
         return self.bundle.files[self._manifest["source"]].decode()
 
@@ -163,7 +168,12 @@ def load(path: StrPath, *, threads: int | None = None) -> Module:
 def open_saved(path: StrPath, threads: int | None) -> Module:
     """Unlike `load`, this also opens a module that can only be looked at here."""
     bundle = read_bundle(path)
-    return open_module(bundle, Path(path, bundle.manifest["library"]), threads)
+    try:
+        module = open_module(bundle, Path(path, bundle.manifest["library"]), threads)
+        _ = module.inputs, module.outputs, module.kernels, module.example_shapes, module.arena_bytes, module.cpu
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise malformed(path) from error
+    return module
 
 
 def open_module(bundle: Bundle, library: Path, threads: int | None) -> Module:

@@ -153,9 +153,28 @@ def _read_manifest(path: StrPath, open_file: Callable[[str], BinaryIO]) -> dict[
         # A changed shape would make generated code write out of bounds, so nothing in here is used unchecked.
         if manifest.pop("sha256", None) != _own_checksum(manifest):
             raise _damaged(path, f"{MANIFEST} has been changed")
+        if version != VERSION or not _lists_its_files(manifest):
+            raise malformed(path)
     except (ValueError, RecursionError) as error:
         raise _damaged(path, f"{MANIFEST} is not valid JSON") from error
     return manifest
+
+
+def _lists_its_files(manifest: dict[str, Any]) -> bool:
+    """Whether they are all there, and inside the folder, so that saving the module again writes nowhere else."""
+    try:
+        files, module = manifest["files"], manifest["module"]
+        return (
+            files.keys() >= {WEIGHTS, IR, module["library"], module["source"]}
+            and all("/" not in name and name.isprintable() for name in files)
+            and all(entry.keys() >= {"bytes", "sha256"} for entry in files.values())
+        )
+    except (LookupError, TypeError, AttributeError):
+        return False
+
+
+def malformed(path: StrPath) -> TccError:
+    return _damaged(path, f"{MANIFEST} does not describe a module")
 
 
 def _checksum(content: Any) -> str:

@@ -17,7 +17,7 @@ from tcc.relay_ir.indexing import Index, counters
 from tcc.relay_ir.ops.linear import Anchor
 from tcc.relay_ir.ops.movement import Concat, Copy, Overlay, Patch
 from tcc.relay_ir.ops.reductions import PartialReduce, Reduce, count
-from tcc.relay_ir.ops.views import Bijection, Iota, View
+from tcc.relay_ir.ops.views import Bijection, Iota, Reshape, View
 from tcc.relay_ir.passes.isolate import written_in_place
 from tcc.relay_ir.passes.simplify import splat
 from tcc.relay_ir.spaces import aligning_splits, is_affine
@@ -30,6 +30,7 @@ _MOST_READS = 16
 _MOST_REPEATS = 4
 _LONGEST_ROW = 1 << 16  # a row is one thread's work
 _MOST_ROOTS = 4
+_MOST_RESHAPES = 6  # in an epilogue; each can double the size of an index
 _MANY = 1 << 62
 
 
@@ -101,7 +102,7 @@ class _Fusion:
     def _epilogue(self, anchor: Node) -> list[Node]:
         """The longest chain after an anchor that maps elements one to one, and whose last node alone is used."""
         chain, length, pending = [anchor], 1, list[tuple[int, Node]]()
-        while len(chain) < _DEEPEST // 2:
+        while len(chain) < _DEEPEST // 2 and sum(isinstance(node.op, Reshape) for node in chain) < _MOST_RESHAPES:
             users = self.graph.users[Value(chain[-1])]
             if None in users:
                 break

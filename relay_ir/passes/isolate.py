@@ -15,6 +15,8 @@ from tcc.relay_ir.ops.views import Bijection
 from tcc.relay_ir.passes.rewrite import rewrite
 from tcc.relay_ir.symbolic import typical
 
+_DEEPEST_EDIT = 64
+
 
 def written_in_place(node: Node) -> tuple[Value, ...]:
     """The operands that start out in the memory of the node's results."""
@@ -57,17 +59,19 @@ def _lies_inside(node: Node) -> bool:
     return all(typical(at) >= 0 and typical(at + (n - 1) * step) < typical(size) for at, step, size, n in axes)
 
 
-def _patched(value: Value) -> Value:
+def _patched(value: Value, depth: int = 0) -> Value:
     """The value made again, with each base copied before all that is written over it.
 
     `x[i, j] = y` is an edit of `x[i]` within an edit of `x`, and both can then be made in the memory of `x`.
     """
     op, operands = value.op, value.operands
+    if depth > _DEEPEST_EDIT:
+        return value
     if isinstance(op, Bijection):
-        return op(_patched(operands[0]))
+        return op(_patched(operands[0], depth + 1))
     if isinstance(op, Scatter):
         return op(Copy()(*operands[0].operands), *operands[1:])
     if isinstance(op, Overlay) and not isinstance(op, Patch) and _lies_inside(value.node):
         base = Copy()(operands[0])
-        return Patch(op.starts, op.steps)(base, Copy()(_patched(operands[1])))
+        return Patch(op.starts, op.steps)(base, Copy()(_patched(operands[1], depth + 1)))
     return value

@@ -2,9 +2,12 @@
 
 import copy
 import errno
+import itertools
 import json
+import os
 import pickle
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +17,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import tcc
+from tcc import folders
 from tcc.codegen.c import cpu
 from tcc.store import check_checksums
 
@@ -100,6 +104,10 @@ def test_any_change_to_a_manifest_is_harmless_or_refused(built, saved, place, pa
         (saved / "manifest.json").write_bytes(whole)
 
 
+def no_exchange(a, b):
+    raise OSError(errno.EINVAL, "as on NFS")
+
+
 @pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
 @pytest.mark.parametrize("step", ["write_bytes", "rename"])
 def test_a_save_that_fails_leaves_the_previous_module_whole(step, failure, built, saved, monkeypatch):
@@ -110,11 +118,35 @@ def test_a_save_that_fails_leaves_the_previous_module_whole(step, failure, built
             raise failure
         return real(path, argument)
 
+    monkeypatch.setattr(folders, "exchange", no_exchange)
+    built[0].save(saved)
     monkeypatch.setattr(Path, step, failing)
     with pytest.raises((tcc.TccError, KeyboardInterrupt)):
         built[0].save(saved)
     assert list(saved.parent.iterdir()) == [saved]
     assert_close(tcc.load(saved)(X), built[1])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_save_killed_before_any_change_to_the_disk_leaves_a_whole_module_and_no_litter(built, saved):
+    def die_at(count):
+        changes = itertools.count()
+        watched = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "ctypes.dlsym")
+        sys.addaudithook(lambda event, _: event in watched and next(changes) == count and os._exit(9))
+
+    for count in itertools.count():
+        if not (child := os.fork()):
+            try:
+                die_at(count)
+                built[0].save(saved)
+            finally:
+                os._exit(0)
+        killed = os.waitpid(child, 0)[1]
+        assert_close(tcc.load(saved)(X), built[1])
+        if not killed:
+            break
+    assert count > 20
+    assert not [path for path in saved.parent.glob(".tcc-*/**/*") if path.is_file() and path.stat().st_size]
 
 
 def test_a_users_file_in_a_saved_folder_is_never_lost(built, saved):
