@@ -45,9 +45,9 @@ def schedule_attention(b: CpuBuilder, access: Access, op: Attention) -> None:
                 logit = b.let(op.logit(scores[s * width + j], (*head, first + j, s), *bias))
                 b.store(scores, s * width + j, logit, all_lanes=True)
                 b.assign(top, Term.apply("max", top, logit))
-            shift = b.let(top.eq(-math.inf).where(0, top) if op.empty_is_zero else top)
+            shift = b.let(top)
             with b.loop(keys, "key") as s:
-                weight = b.let(narrow_exp(scores[s * width + j] - shift))
+                weight = b.let(op.unless_void(shift, narrow_exp(scores[s * width + j] - shift)))
                 b.store(scores, s * width + j, weight, all_lanes=True)
                 b.assign(total, total + weight)
             b.store(scales, j, total.eq(0).where(0, 1 / total))

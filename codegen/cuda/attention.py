@@ -65,21 +65,19 @@ def gpu_attention(gpu: Gpu, op: Attention, q: Value, k: Value, v: Value, *bias: 
             blocking = Blocking(dtype, rows, keys, -(-depth // 16) * 16, -(-outputs // 16) * 16)
             is_busy = rows == 16 or (queries > rows // 2 and (rows == 32 or heads * queries >= rows * PROCESSORS))
             if is_busy and blocking.fits():
-                return FusedAttention(op.scale, op.causal, op.empty_is_zero, blocking)(q, k, v, *bias)
+                return FusedAttention(**vars(op), blocking=blocking)(q, k, v, *bias)
     return _in_steps(gpu, op, q, k, v, *bias)
 
 
 def _in_steps(gpu: Gpu, op: Attention, q: Value, k: Value, v: Value, *bias: Value) -> Value:
     """For heads that are too large for shared memory, or of a rare type."""
-    logits = gpu_matmul(gpu, q, transpose(k)) * op.scale
-    for addend in bias:
-        logits += addend.widened()
+    logits = op.biased(gpu_matmul(gpu, q, transpose(k)), [addend.widened() for addend in bias])
     if op.causal:
         logits = (iota(k.shape[-2]) <= iota(q.shape[-2], 0, 2)).where(logits, -math.inf)
     top = fold("max", logits, [logits.rank - 1])
     weights = exp(logits - top)
     mixed = gpu_matmul(gpu, weights, v) / fold("add", weights, [logits.rank - 1])
-    return top.eq(-math.inf).where(0, mixed) if op.empty_is_zero else mixed
+    return op.unless_void(top, mixed)
 
 
 def schedule_attention(b: CudaBuilder, access: Access, op: FusedAttention) -> None:
@@ -127,7 +125,7 @@ def schedule_attention(b: CudaBuilder, access: Access, op: FusedAttention) -> No
         scale = b.let(1 / total)
         with b.unrolled(mixed.own_columns, "j") as j:
             result = mixed.sums[mixed.slot(i, j)] * scale
-            b.store(mixed.sums, mixed.slot(i, j), total.eq(0).where(0, result) if op.empty_is_zero else result)
+            b.store(mixed.sums, mixed.slot(i, j), op.unless_void(total.eq(0).where(-math.inf, total), result))
     mixed.write_out((part, 0), (queries, v.shape[-1]), lambda i, e, x: access.finish((*head, i, e), x))
 
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
+from typing import TypeVar
 
 from tcc.relay_ir.graph import Op, Operand, TensorType, Value, broadcast_shapes, require
 from tcc.relay_ir.indexing import Index, Shape
@@ -18,6 +20,7 @@ from tcc.relay_ir.symbolic import Dim, ceil_div, product
 from tcc.relay_ir.terms import Term, guard, nonnegative, reduce, scalar, within
 
 Padding = tuple[tuple[int, int], ...]
+Scores = TypeVar("Scores", Term, Value)
 
 
 class Anchor(Op):
@@ -105,11 +108,15 @@ class Attention(Anchor):
     """softmax(scale * q k' + bias) v, for q [..., L, D], k [..., S, D], v [..., S, E] and an optional bias.
 
     All but q broadcast over the leading axes. A query that sees no key gives zeros with `empty_is_zero`, else NaN.
+    With `nan_is_zero`, so does any query whose weights are NaN. A bias that has a number in `fills` is a mask instead:
+    where it is zero, that number replaces the score.
     """
 
     scale: float
     causal: bool = False
     empty_is_zero: bool = True
+    nan_is_zero: bool = False
+    fills: tuple[float | None, ...] = ()
 
     def infer(self, q: TensorType, k: TensorType, v: TensorType, *bias: TensorType) -> TensorType:
         scores = (*q.shape[:-1], k.shape[-2])
@@ -125,10 +132,20 @@ class Attention(Anchor):
 
     def logit(self, dot: Term, index: Sequence[Dim], *bias: Operand) -> Term:
         """What enters the softmax at [..., query, key], given that pair's dot product."""
-        logit = dot * self.scale
-        for addend in bias:
-            logit += wide(addend.broadcast(index))
+        logit = self.biased(dot, [wide(addend.broadcast(index)) for addend in bias])
         return nonnegative(index[-2] - index[-1]).where(logit, -math.inf) if self.causal else logit
+
+    def biased(self, dot: Scores, biases: Sequence[Scores]) -> Scores:
+        logit = dot * self.scale
+        for bias, fill in zip_longest(biases, self.fills):
+            logit = logit + bias if fill is None else bias.ne(0).where(logit, fill)
+        return logit
+
+    def unless_void(self, top: Scores, x: Scores) -> Scores:
+        """`x`, or zero for a query that is to give zeros, as the largest of its scores shows."""
+        if self.nan_is_zero:
+            return (top - top).eq(0).where(x, 0)
+        return top.eq(-math.inf).where(0, x) if self.empty_is_zero else x
 
     def element(self, index: Index, q: Operand, k: Operand, v: Operand, *bias: Operand) -> Term:
         *batch, query, column = index
@@ -145,7 +162,7 @@ class Attention(Anchor):
         mix = reduce(
             "add", keys, lambda key: Term.apply("exp", logit(key) - top) * wide(v.broadcast((*batch, *key, column)))
         )
-        return top.eq(-math.inf).where(0, mix / total) if self.empty_is_zero else mix / total
+        return self.unless_void(top, mix / total)
 
     def fuses_operand(self, number: int) -> bool:
         return number == 0

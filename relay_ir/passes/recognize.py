@@ -1,8 +1,4 @@
-"""Finds operators that a model spells out in smaller ones: attention, and a roll as two slices.
-
-The scores of an `Attention` never reach memory. Only a NaN among them is treated differently: it reaches the result
-even if a mask, or the guard for a row that sees no key, would have replaced it.
-"""
+"""Finds operators that a model spells out in smaller ones: attention, and a roll as two slices."""
 
 from __future__ import annotations
 
@@ -10,9 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from tcc.relay_ir.graph import Constant, Elementwise, Graph, Node, Value, as_value
+from tcc.relay_ir.graph import Elementwise, Graph, Node, Value
 from tcc.relay_ir.ops.linear import Attention, Matmul
 from tcc.relay_ir.ops.movement import Concat
 from tcc.relay_ir.ops.reductions import Reduce
@@ -20,11 +14,11 @@ from tcc.relay_ir.ops.views import Expand, Permute, Reshape, Roll, Slice, expand
 from tcc.relay_ir.passes.rewrite import rewrite
 from tcc.relay_ir.passes.simplify import number
 
-# Adding this to any real score gives the same float as putting it in the score's place.
-_HIDES = -1e30
 # Beyond this, the product might overflow where a model that scales its operands first does not.
 _LEAST_SCALE = 1e-6
 _MOST_BIASES = 3
+
+_Bias = tuple[Value, float | None]  # an addend, or a mask and what replaces the scores where it is zero
 
 
 def recognize(graph: Graph) -> Graph:
@@ -74,7 +68,7 @@ class _Match:
 
     def attention(self, result: Value) -> Value | None:
         weights, v = result.operands
-        probabilities, empty_is_zero = self._unguarded(self._unreshaped(weights))
+        probabilities, empty_is_zero, nan_is_zero = self._unguarded(self._unreshaped(weights))
         scores = self._softmax_of(probabilities)
         found = scores and self._scores(scores)
         if not found or 0 in (*weights.shape, *result.shape):
@@ -91,9 +85,9 @@ class _Match:
         q, k = (self.renewed(self._unscaled(x, alone=True)) for x in product.operands)
         if not _LEAST_SCALE < self.scale < 1 / _LEAST_SCALE:
             return None
-        rest = [bias for bias in biases if not _is_causal(bias, product, alone=len(biases) == 1)]
-        attention = Attention(self.scale, len(rest) < len(biases), empty_is_zero)
-        return reshape(attention(q, _transposed(k), v, *rest), result.shape)
+        fills = tuple(fill for _, fill in biases) if any(fill is not None for _, fill in biases) else ()
+        attention = Attention(self.scale, False, empty_is_zero, nan_is_zero, fills)
+        return reshape(attention(q, _transposed(k), v, *(bias for bias, _ in biases)), result.shape)
 
     def _unreshaped(self, x: Value) -> Value:
         while isinstance(x.op, Reshape) and x.shape[-1:] == x.operands[0].shape[-1:]:
@@ -101,17 +95,17 @@ class _Match:
             x = x.operands[0]
         return x
 
-    def _unguarded(self, x: Value) -> tuple[Value, bool]:
+    def _unguarded(self, x: Value) -> tuple[Value, bool, bool]:
         """Looks behind the choice of zeros for a row that sees no key, as PyTorch and its exporter make it."""
         if not (_is(x, "where") and number(x.operands[1]) == 0 and x.operands[2].shape == x.shape):
-            return x, False
+            return x, False, False
         test, _, kept = x.operands
         is_nan = _is(test, "ne") and test.operands == (kept, kept)
         scores = _is(test, "eq") and number(test.operands[1]) == -math.inf and self._softmax_of(kept)
         if not (is_nan or (scores and _reduces(test.operands[0], "max", scores))):
-            return x, False
+            return x, False, False
         self.inside |= {x, test}
-        return kept, True
+        return kept, True, is_nan
 
     def _softmax_of(self, x: Value) -> Value | None:
         if not (_is(x, "mul") or _is(x, "div")):
@@ -128,32 +122,32 @@ class _Match:
         self.inside |= {x, factor, total, weights, weights.operands[0], top}
         return scores
 
-    def _scores(self, x: Value, depth: int = 0) -> tuple[Value, list[Value]] | None:
+    def _scores(self, x: Value, depth: int = 0) -> tuple[Value, list[_Bias]] | None:
         """The first product, and what is added to it after it is scaled."""
         x = self._unreshaped(x)
-        for inner, bias, replaces in self._addends(x) if depth < _MOST_BIASES else ():
+        for inner, (bias, fill) in self._addends(x) if depth < _MOST_BIASES else ():
             before = set(self.inside), self.scale
             found = self._scores(inner, depth + 1)
-            if found and not (replaces and found[1]):
+            if found:
                 self.inside.add(x)
                 product, biases = found
                 added = bias if x.shape == product.shape else reshape(expand(bias, x.shape), product.shape)
-                return product, [*biases, _unexpanded(added)]
+                return product, [*biases, (_unexpanded(added), fill)]
             self.inside, self.scale = before
         x = self._unreshaped(self._unscaled(x))
         self.inside.add(x)
         return (x, []) if isinstance(x.op, Matmul) else None
 
-    def _addends(self, x: Value) -> list[tuple[Value, Value, bool]]:
-        """The ways to read `x` as scores plus a bias, and whether that holds only while no score is huge."""
-        ways = []
+    def _addends(self, x: Value) -> list[tuple[Value, _Bias]]:
+        """The ways to read `x` as scores with a bias."""
+        ways: list[tuple[Value, _Bias]] = []
         if _is(x, "add"):
-            ways = [(x.operands[n], self.renewed(x.operands[1 - n]), False) for n in (0, 1)]
+            ways = [(x.operands[n], (self.renewed(x.operands[1 - n]), None)) for n in (0, 1)]
         elif _is(x, "where"):
+            test = self.renewed(x.operands[0])
             for n in (1, 2):
-                if (fill := number(x.operands[3 - n])) is not None and fill <= _HIDES:
-                    sides = (as_value(side, x.dtype) for side in ((0, fill) if n == 1 else (fill, 0)))
-                    ways = [(x.operands[n], self.renewed(x.operands[0]).where(*sides), fill > -math.inf)]
+                if (fill := number(x.operands[3 - n])) is not None:
+                    ways = [(x.operands[n], ((test if n == 1 else ~test).cast(x.dtype), fill))]
         return [way for way in ways if way[0].shape == x.shape]
 
     def _unscaled(self, x: Value, alone: bool = False) -> Value:
@@ -176,12 +170,3 @@ def _transposed(x: Value) -> Value:
         if inner.shape[-2:] == x.shape[-2:] and isinstance(inner.op, Permute):
             return reshape(transpose(inner), (*x.shape[:-2], x.shape[-1], x.shape[-2]))
     return transpose(x)
-
-
-def _is_causal(bias: Value, scores: Value, alone: bool) -> bool:
-    """Whether the bias only hides later keys. Beside other biases, a finite amount might not hide them."""
-    if not isinstance(bias.op, Constant) or bias.shape[-2:] != scores.shape[-2:]:
-        return False
-    array = bias.op.array
-    hidden = array <= _HIDES if alone else array == -math.inf
-    return bool(np.where(np.tri(*array.shape[-2:]), array == 0, hidden).all())

@@ -146,7 +146,5 @@ def _identity(make: Make, y: Value, op: Elementwise, *operands: Value) -> Value 
 @_rule(Attention)
 def _attention_bias(make: Make, y: Value, op: Attention, *operands: Value) -> Value | None:
     """The bias broadcasts by itself, and zeros do nothing."""
-    *qkv, bias = operands
-    if len(operands) == 4 and number(bias) == 0:
-        return make(op, *qkv)
-    return make(op, *qkv, *bias.operands) if len(operands) == 4 and isinstance(bias.op, Expand) else None
+    biases = [x.operands[0] if isinstance(x.op, Expand) else x for x in operands[3:] if op.fills or number(x) != 0]
+    return None if tuple(biases) == operands[3:] else make(op, *operands[:3], *biases)

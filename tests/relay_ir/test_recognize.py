@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import tcc.compiler
 from tcc.frontend.pytorch.capture import capture
 from tcc.frontend.pytorch.sources import open_source
 from tcc.relay_ir.interpreter import interpret
@@ -38,40 +39,51 @@ def with_weights(q, k, v, bias):
     return torch.cat([weights @ v, weights], -1)
 
 
-# Each function, and for each attention that should be found in it, whether that is causal.
+# Each function, and how many attentions should be found in it.
 CASES = {
-    "plain": (lambda q, k, v, bias: (q @ k.mT / 3).softmax(-1) @ v, [False]),
-    "bias first": (lambda q, k, v, bias: (bias + 0.3 * (q @ k.mT)).softmax(-1) @ v, [False]),
-    "one head": (lambda q, k, v, bias: (q @ k[0, 0].T + bias).softmax(-1) @ v[0, 0], [False]),
-    "windows": (windows, [False]),
-    "merged heads": (merged, [False]),
-    "hidden rows give zeros": (exported, [False]),
+    "plain": (lambda q, k, v, bias: (q @ k.mT / 3).softmax(-1) @ v, 1),
+    "bias first": (lambda q, k, v, bias: (bias + 0.3 * (q @ k.mT)).softmax(-1) @ v, 1),
+    "one head": (lambda q, k, v, bias: (q @ k[0, 0].T + bias).softmax(-1) @ v[0, 0], 1),
+    "windows": (windows, 1),
+    "merged heads": (merged, 1),
+    "hidden rows give zeros": (exported, 1),
     "hidden rows give NaN": (
         lambda q, k, v, bias: (q @ k.mT).masked_fill(bias < 0.5, -math.inf).softmax(-1) @ v,
-        [False],
+        1,
     ),
     "hidden rows are uniform": (
         lambda q, k, v, bias: (q @ k.mT).masked_fill(bias < 0.5, LOWEST).softmax(-1) @ v,
-        [False],
+        1,
     ),
-    "causal": (lambda q, k, v, bias: (q @ k.mT + CAUSAL).softmax(-1) @ v, [True]),
-    "small fill": (lambda q, k, v, bias: (q @ k.mT).masked_fill(bias < 0.5, -2).softmax(-1) @ v, []),
-    "other axis": (lambda q, k, v, bias: (q @ k.mT).softmax(-2) @ v, []),
-    "weights are returned": (with_weights, []),
+    "causal": (lambda q, k, v, bias: (q @ k.mT + CAUSAL).softmax(-1) @ v, 1),
+    "small fill": (lambda q, k, v, bias: (q @ k.mT).masked_fill(bias < 0.5, -2).softmax(-1) @ v, 1),
+    "other axis": (lambda q, k, v, bias: (q @ k.mT).softmax(-2) @ v, 0),
+    "weights are returned": (with_weights, 0),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_spelled_out_attention(name):
-    function, causal = CASES[name]
+    function, count = CASES[name]
     generator = torch.Generator().manual_seed(0)
     inputs = tuple(torch.randn(shape, generator=generator) for shape in [(4, 3, 5, 8)] * 3 + [(4, 1, 5, 5)])
     assert (inputs[3] < 0.5).all(-1).any()
     graph = optimize(capture(open_source(function, inputs))).graph
     verify(graph)
-    assert [node.op.causal for node in graph.nodes if isinstance(node.op, Attention)] == causal
+    assert sum(isinstance(node.op, Attention) for node in graph.nodes) == count
     (actual,), expected = interpret(graph, [x.numpy() for x in inputs]), function(*inputs).numpy()
     np.testing.assert_allclose(actual.reshape(expected.shape), expected, 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("target", tcc.compiler.runnable_targets())
+def test_a_score_that_is_nan_goes_as_far_as_in_eager(target):
+    def every_case(*inputs):
+        return [function(*(x + n for x in inputs[:3]), inputs[3]) for n, (function, _) in enumerate(CASES.values())]
+
+    generator = torch.Generator().manual_seed(0)
+    inputs = tuple(torch.randn(shape, generator=generator) for shape in [(4, 3, 5, 8)] * 3 + [(4, 1, 5, 5)])
+    inputs[1][:2, :, 3, 0] = math.nan
+    tcc.verify_model(every_case, inputs, targets=target)
 
 
 @pytest.mark.parametrize(("start", "end", "rolls"), [(2, 2, True), (2, 3, False), (3, 2, False)])
