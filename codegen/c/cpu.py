@@ -24,18 +24,32 @@ class Cpu:
     winograd: bool = True
     """Whether the schedules may use Winograd's convolution, which spreads a NaN across its tile."""
 
+    @property
+    def has_vnni(self) -> bool:
+        return not self.features.isdisjoint({"avxvnni", "avx512vnni"})
+
+    @property
+    def sums_byte_pairs(self) -> bool:
+        """Whether its fastest product of bytes adds neighbouring pairs in 16 bits, which large weights overflow."""
+        return "ssse3" in self.features and not self.has_vnni
+
 
 _V2 = frozenset({"cx16", "popcnt", "sahf", "sse2", "sse3", "sse4.1", "sse4.2", "ssse3"})
 _V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave"}
 _V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
+_V4_FLAGS = ("-march=x86-64-v4", "-mprefer-vector-width=512")
+_VNNI, _VNNI_FLAGS = _V4 | {"avx512vnni"}, (*_V4_FLAGS, "-mavx512vnni")
 
-# Within an architecture, each is a superset of the one before.
+# Within an architecture, each is better than the one before.
 CPUS = {
     cpu.name: cpu
     for cpu in (
         Cpu("x86-64-v2", 16, 16, _V2, ("-march=x86-64-v2",), l2_bytes=256 << 10),
         Cpu("x86-64-v3", 32, 16, _V3, ("-march=x86-64-v3",)),
-        Cpu("x86-64-v4", 64, 32, _V4, ("-march=x86-64-v4", "-mprefer-vector-width=512"), l2_bytes=1 << 20),
+        Cpu("x86-64-v3-vnni", 32, 16, _V3 | {"avxvnni"}, ("-march=x86-64-v3", "-mavxvnni")),
+        Cpu("x86-64-v4", 64, 32, _V4, _V4_FLAGS, l2_bytes=1 << 20),
+        Cpu("x86-64-v4-vnni", 64, 32, _VNNI, _VNNI_FLAGS, l2_bytes=1 << 20),
+        Cpu("x86-64-v4-bf16", 64, 32, _VNNI | {"avx512bf16"}, (*_VNNI_FLAGS, "-mavx512bf16"), l2_bytes=1 << 20),
         Cpu("aarch64", 16, 32, frozenset({"neon"}), ("-march=armv8-a",), l1_bytes=64 << 10),
     )
 }
@@ -43,6 +57,9 @@ CPUS = {
 _FROM_LINUX_SPELLING = {
     "abm": "lzcnt",
     "asimd": "neon",
+    "avx512_bf16": "avx512bf16",
+    "avx512_vnni": "avx512vnni",
+    "avx_vnni": "avxvnni",
     "bmi1": "bmi",
     "lahf_lm": "sahf",
     "pni": "sse3",

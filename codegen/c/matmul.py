@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from tcc.codegen.access import Access
 from tcc.codegen.c.builder import GRAIN, CpuBuilder
 from tcc.codegen.c.cpu import Cpu
-from tcc.codegen.c.tiles import Strips, Tile, choose_tile, multiply, point_at_rows
+from tcc.codegen.c.tiles import Dot, Strips, Tile, choose_tile, multiply, point_at_rows
 from tcc.codegen.loops import Address
 from tcc.relay_ir.graph import Operand, TensorType, Value
 from tcc.relay_ir.indexing import Index, broadcast_index
-from tcc.relay_ir.ops.linear import Anchor, wide
+from tcc.relay_ir.ops.linear import Anchor
 from tcc.relay_ir.ops.movement import Copy, pad
 from tcc.relay_ir.ops.views import reshape, transpose
 from tcc.relay_ir.symbolic import Dim, ceil_div, maximum, minimum, product, typical
@@ -26,6 +26,7 @@ _DYNAMIC_ROWS = 96  # what a tile is chosen for, at the least, when the number o
 class PackedMatmul(Anchor):
     """[..., M, K] times panels [..., P, K, tile.columns] that hold `columns` columns.
 
+    For a tile with a dot, the panels are [..., P, K / group, tile.columns × group], with each column's group together.
     With `interleaved`, the batch is a convolution's groups, which lie side by side in each row of the result.
     """
 
@@ -45,11 +46,13 @@ class PackedMatmul(Anchor):
     def element(self, index: Index, a: Operand, panels: Operand) -> Term:
         *batch, m, n = index
         panel, column = n // self.tile.columns, n % self.tile.columns
-        return reduce(
-            "add",
-            a.shape[-1:],
-            lambda k: wide(a[(*batch, m, *k)]) * wide(panels.broadcast((*batch, panel, *k, column))),
-        )
+        group, dtype = self.tile.group, self.tile.dtype
+
+        def step(k: Index) -> Term:
+            weight = panels.broadcast((*batch, panel, k[0] // group, column * group + k[0] % group))
+            return a[(*batch, m, *k)].cast(dtype) * weight.cast(dtype)
+
+        return reduce("add", a.shape[-1:], step)
 
     def products(self, a: TensorType, panels: TensorType) -> Dim:
         return product(a.shape) * self.columns
@@ -61,21 +64,28 @@ class PackedMatmul(Anchor):
         return (1, 0, 2) if self.interleaved else tuple(range(rank))
 
 
-def pack(b: Value, columns: int) -> Value:
+def pack(b: Value, columns: int, group: int = 1) -> Value:
     """[..., K, N] as panels [..., P, K, columns], padded with zeros. For weights, this happens at compile time."""
+    if group > 1:
+        *batch, depth, width = b.shape
+        b = transpose(reshape(b, (*batch, depth // group, group, width)))
+        return pack(reshape(b, (*batch, depth // group, width * group)), columns * group)
     panels = ceil_div(b.shape[-1], columns)
     b = reshape(pad(b, [(0, panels * columns - b.shape[-1])]), (*b.shape[:-1], panels, columns))
     return Copy(tuple(range(b.rank)))(transpose(b, -3, -2))
 
 
-def packed_matmul(cpu: Cpu, a: Value, b: Value, is_conv: bool = False) -> Value:
+def packed_matmul(cpu: Cpu, a: Value, b: Value, is_conv: bool = False, dot: Dot | None = None) -> Value:
+    if dot:
+        extra = ceil_div(a.shape[-1], dot.group) * dot.group - a.shape[-1]
+        a, b = pad(a, [(0, extra)]), pad(b, [(0, extra), (0, 0)])
     rows = a.shape[-2] if isinstance(a.shape[-2], int) else max(typical(a.shape[-2]), _DYNAMIC_ROWS)
-    tile = choose_tile(cpu, rows, typical(b.shape[-1]), a.dtype.widened, b.dtype)
+    tile = choose_tile(cpu, rows, typical(b.shape[-1]), dot.dtype if dot else a.dtype.widened, b.dtype, dot=dot)
     per_block = _panels_per_block(
         cpu, tile, *(max(1, typical(n)) for n in (product(a.shape[:-2]), *a.shape[-2:], b.shape[-1]))
     )
     op = PackedMatmul(tile, b.shape[-1], per_block, is_conv and a.shape[0] != 1, "conv" if is_conv else "matmul")
-    return op(a, pack(b, tile.columns))
+    return op(a, pack(b, tile.columns, tile.group))
 
 
 def _panels_per_block(cpu: Cpu, tile: Tile, batch: int, rows: int, depth: int, columns: int) -> int:
@@ -83,7 +93,7 @@ def _panels_per_block(cpu: Cpu, tile: Tile, batch: int, rows: int, depth: int, c
     panels, column_bytes = -(-columns // tile.columns), tile.columns * tile.panel_dtype.size
     fitting = min(cpu.l2_bytes // 3 // (depth * column_bytes), cpu.l1_bytes // 4 // (tile.rows * column_bytes))
     shared = panels * batch * -(-rows // tile.rows) // _ENOUGH_TASKS
-    most = max(1, min(fitting, max(shared, int(GRAIN // (depth * tile.cycles(min(tile.rows, rows)))))))
+    most = max(1, min(fitting, max(shared, int(GRAIN * tile.group // (depth * tile.cycles(min(tile.rows, rows)))))))
     return -(-panels // -(-panels // most))
 
 
@@ -93,14 +103,14 @@ def schedule_matmul(b: CpuBuilder, access: Access, op: PackedMatmul) -> None:
     tile, (*batch, height, depth), panel_count = op.tile, a.shape, panels.shape[-3]
     strips, per_block = Strips(height, tile.rows), op.per_block
     panel_bytes = max(1, typical(depth)) * tile.columns * tile.panel_dtype.size
-    panel_cycles = max(1, typical(depth)) * tile.cycles(min(tile.rows, typical(height)))
+    panel_cycles = max(1, typical(depth)) * tile.cycles(min(tile.rows, typical(height))) / tile.group
 
     blocks, width = ceil_div(panel_count, per_block), per_block * tile.columns
 
     # Given enough rows, threads divide them and not the weights, so that the next layer finds them in the same core.
     # They go in an even number of bands, each of which stays in L2 while the blocks pass over it.
     enough = min(_ENOUGH_ROWS, typical(op.columns)) // tile.rows + 1
-    pair = 2 * max(16, b.cpu.l2_bytes // 4 // (tile.rows * max(1, typical(depth)) * tile.dtype.size))
+    pair = 2 * max(16, b.cpu.l2_bytes // 4 // (tile.rows * max(1, typical(depth)) * tile.row_dtype.size))
     bands = 1 if blocks == 1 else maximum(1, 2 * ((strips.count + pair - enough) // pair))
     band = ceil_div(strips.count, bands)
 
@@ -111,11 +121,11 @@ def schedule_matmul(b: CpuBuilder, access: Access, op: PackedMatmul) -> None:
         which, block, turn, *image = at if grouped_last else (*at[-3:], *at[:-3])
         strip = which * band + turn
         with b.when(nonnegative(strips.count - 1 - strip)):
-            rows = point_at_rows(b, tile, strips, strip, depth, depth, lambda m, k: a[(*image, m, k)])  # noqa: B023
+            rows = point_at_rows(b, tile, strips, strip, depth, depth, lambda m, k: a[(*image, m, k)])
             where = broadcast_index((*image, block * per_block, 0, 0), panels.shape)
             start = Address(*panels[where].operands)
             # Each strip fetches its share of the next block, which would otherwise stall the first strip to use it.
-            pace = ceil_div(tile.columns * tile.panel_dtype.size, band)
+            pace = ceil_div(tile.columns * tile.group * tile.panel_dtype.size, band)
             ahead = Address(start.buffer, start.offset + width * depth + turn * (width * depth // band))
             streams = blocks != 1 or (batch != [] and product(batch) != 1 and not grouped_last)
             count = minimum(per_block, panel_count - block * per_block)
@@ -125,7 +135,7 @@ def schedule_matmul(b: CpuBuilder, access: Access, op: PackedMatmul) -> None:
             with b.loop(rows.count, "r") as r:
                 b.sweep(
                     width if op.columns % width == 0 else columns,
-                    lambda n: access.finish((*image, first + r, block * width + n), sums[r * width + n]),  # noqa: B023
+                    lambda n: access.finish((*image, first + r, block * width + n), sums[r * width + n]),
                     multiple_of=_divisor(op.columns, tile.lanes),
                 )
 

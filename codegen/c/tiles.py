@@ -14,7 +14,7 @@ from tcc.codegen.access import Write
 from tcc.codegen.c.builder import CpuBuilder
 from tcc.codegen.c.cpu import Cpu
 from tcc.codegen.loops import Address, Buffer, Function
-from tcc.relay_ir.dtypes import BOOL, INT64, UINT8, DType
+from tcc.relay_ir.dtypes import BOOL, INT8, INT32, INT64, UINT8, DType
 from tcc.relay_ir.indexing import flatten_index
 from tcc.relay_ir.spaces import arrange, estimate
 from tcc.relay_ir.symbolic import Dim, Symbol, bounds, counter, product, stride_of, substitute
@@ -26,12 +26,35 @@ _LATENCY = 4
 
 
 @dataclass(frozen=True)
+class Dot:
+    """A function of tcc_dots.h: it adds to each lane the products of as many steps along the depth as fit in one."""
+
+    name: str
+    row_dtype: DType
+    dtype: DType
+
+    @property
+    def group(self) -> int:
+        return self.dtype.size // self.row_dtype.size
+
+
+@dataclass(frozen=True)
 class Tile:
     rows: int
     vectors: int
     lanes: int
     dtype: DType  # of the sums
     panel_dtype: DType
+    dot: Dot | None = None
+
+    @property
+    def row_dtype(self) -> DType:
+        return self.dot.row_dtype if self.dot else self.dtype
+
+    @property
+    def group(self) -> int:
+        """How many steps along the depth lie side by side in a panel."""
+        return self.dot.group if self.dot else 1
 
     @property
     def columns(self) -> int:
@@ -44,17 +67,20 @@ class Tile:
         )
 
 
-def tile_of(cpu: Cpu, vectors: int, dtype: DType, panel_dtype: DType) -> Tile:
-    rows = min(_MOST_ROWS, max(1, (cpu.registers - 1) // vectors - 1))
-    return Tile(rows, vectors, cpu.vector_bytes // max(4, dtype.size), dtype, panel_dtype)
+def tile_of(cpu: Cpu, vectors: int, dtype: DType, panel_dtype: DType, dot: Dot | None = None) -> Tile:
+    spare = 2 if dot else 1  # a row's element, and a dot's products
+    rows = min(_MOST_ROWS, max(1, (cpu.registers - spare) // vectors - 1))
+    return Tile(rows, vectors, cpu.vector_bytes // max(4, dtype.size), dtype, panel_dtype, dot)
 
 
-def choose_tile(cpu: Cpu, rows: int, columns: int, dtype: DType, panel_dtype: DType, widest: int = 8) -> Tile:
+def choose_tile(
+    cpu: Cpu, rows: int, columns: int, dtype: DType, panel_dtype: DType, widest: int = 8, dot: Dot | None = None
+) -> Tile:
     def cycles(tile: Tile) -> float:
         strips = -(-rows // tile.rows)
         return strips * -(-columns // tile.columns) * (tile.cycles(rows / strips) + 0.2)
 
-    return min((tile_of(cpu, vectors, dtype, panel_dtype) for vectors in (1, 2, 3, 4, widest)), key=cycles)
+    return min((tile_of(cpu, vectors, dtype, panel_dtype, dot) for vectors in (1, 2, 3, 4, widest)), key=cycles)
 
 
 @dataclass(frozen=True)
@@ -107,31 +133,32 @@ def point_at_rows(
     """`element(row, k)` is read in place if it is a plain load, perhaps padded with zeros. Else it is computed here."""
     first, count = strips.span(strip)
     row, k = counter("row", strips.rows), counter("k", depth)
-    (*taps, run), (term,) = arrange([k], [element(row, k).cast(tile.dtype)])
+    (*taps, run), (term,) = arrange([k], [element(row, k).cast(tile.row_dtype)])
     extents = [tap.extent for tap in taps]
     inside, source = _peel_padding(term, run)
     step = stride_of(source.operands[1], run) if source.op == "load" else None
     padded = inside.op != "const"
     in_place = step is not None and bounds(step)[0] >= 0 and (step == 1 or not padded)
+    in_place &= not tile.dot or (step == 1 and run.extent % tile.group == 0)
 
     if step is not None and in_place and (not taps or estimate(run.extent) >= _SHORTEST_RUN):
         table = b.scratch("rows", INT64, product(extents) * tile.rows)
         address = Term("address", INT64, source.operands[0], substitute(source.operands[1], {run: 0}))
         if padded:
-            address = inside.where(address, Term("address", INT64, _zeros(b, tile.dtype, run.extent), 0))
+            address = inside.where(address, Term("address", INT64, _zeros(b, tile.row_dtype, run.extent), 0))
         with b.loop(count, "r") as r:
             for tap in b.nest(extents, "tap"):
                 at = {row: first + r, **dict(zip(taps, tap, strict=True))}
                 b.store(table, flatten_index(tap, extents) * tile.rows + r, substitute(address, at))
         return Rows(Address(table), count, strips.heights, product(extents), run.extent, step)
 
-    table, copy = b.scratch("rows", INT64, tile.rows), b.scratch("copy", tile.dtype, tile.rows * most_depth)
+    table, copy = b.scratch("rows", INT64, tile.rows), b.scratch("copy", tile.row_dtype, tile.rows * most_depth)
     with b.loop(count, "r") as r:
         b.store(table, r, Term("address", INT64, copy, r * depth))
         for tap in b.nest(extents, "tap"):
             at = {row: first + r, **dict(zip(taps, tap, strict=True))}
             start = r * depth + flatten_index(tap, extents) * run.extent
-            b.sweep(run.extent, lambda i: Write(copy, start + i, substitute(term, at | {run: i})))  # noqa: B023
+            b.sweep(run.extent, lambda i: Write(copy, start + i, substitute(term, at | {run: i})))
     return Rows(Address(table), count, strips.heights, 1, depth, 1)
 
 
@@ -163,16 +190,24 @@ def multiply(
     """Multiplies the rows by `count` panels. Meanwhile it prefetches from `ahead`, `pace` bytes for each step."""
     for height in rows.heights:
         name = _tile_function(b, tile, height, rows.step == 1, ahead is not None)
-        arguments = [rows.table, rows.taps, rows.depth, panels, count, out, out_stride]
+        arguments = [rows.table, rows.taps, rows.depth // tile.group, panels, count, out, out_stride]
         arguments += [rows.step] * (rows.step != 1) + ([ahead, pace] if ahead else [])
         with b.when(scalar(True, BOOL) if rows.count == height else scalar(rows.count).eq(height)):
             b.call(name, *arguments)  # type: ignore[arg-type]
 
 
+def _multiply_add(tile: Tile, element: Term, columns: Address, lane: Symbol, total: Term) -> Term:
+    column = columns.buffer[columns.offset + lane]
+    if not tile.dot:
+        return Term.apply("fma", element, column.cast(tile.dtype), total)
+    if tile.panel_dtype is INT8 and tile.group == 2:
+        column = Term("widen_pairs", INT32, column)
+    return Term(tile.dot.name, tile.dtype, total, element, column)
+
+
 def _tile_function(kernel: CpuBuilder, tile: Tile, height: int, contiguous: bool, prefetches: bool) -> str:
-    name = (
-        f"tile_{height}x{tile.columns}_{tile.panel_dtype}{'_strided' * (not contiguous)}{'_prefetching' * prefetches}"
-    )
+    kind = f"{tile.panel_dtype}_{tile.dot.name}" if tile.dot else tile.panel_dtype
+    name = f"tile_{height}x{tile.columns}_{kind}{'_strided' * (not contiguous)}{'_prefetching' * prefetches}"
     if name in kernel.helpers:
         return name
     b = CpuBuilder(kernel.cpu, {})
@@ -188,9 +223,14 @@ def _tile_function(kernel: CpuBuilder, tile: Tile, height: int, contiguous: bool
     with b.loop(count, "panel") as panel, b.lane(tile.lanes, tile.lanes) as lane:
         sums = [[b.variable(scalar(0, tile.dtype), lane) for _ in range(tile.vectors)] for _ in range(height)]
         with b.loop(taps, "tap") as tap:
-            rows = [b.pointer("row", tile.dtype, table[tap * tile.rows + r]) for r in range(height)]
+            rows = [
+                b.pointer("row", INT32 if tile.dot else tile.dtype, table[tap * tile.rows + r]) for r in range(height)
+            ]
             done = (panel * taps + tap) * depth
-            columns = b.pointer("columns", tile.panel_dtype, Address(panels, done * tile.columns))
+            columns = b.pointer("columns", tile.panel_dtype, Address(panels, done * tile.columns * tile.group))
+            if tile.dot:
+                words = DType(f"int{8 * tile.panel_dtype.size * tile.group}")
+                columns = b.pointer("words", words, Term("address", INT64, columns, 0))
             later = (
                 b.pointer("later", UINT8, Term("address", INT64, ahead, 0) + scalar(done * pace))
                 if prefetches
@@ -201,8 +241,8 @@ def _tile_function(kernel: CpuBuilder, tile: Tile, height: int, contiguous: bool
                     b.call("tcc_prefetch", Address(later, k * pace))
                 for row, row_sums in zip(rows, sums, strict=True):
                     for n, total in enumerate(row_sums):
-                        column = columns[k * tile.columns + n * tile.lanes + lane].cast(tile.dtype)
-                        b.assign(total, Term.apply("fma", row[k if contiguous else k * step], column, total))
+                        element, at = row[k if contiguous else k * step], k * tile.columns + n * tile.lanes
+                        b.assign(total, _multiply_add(tile, element, Address(columns, at), lane, total))
         for r, row_sums in enumerate(sums):
             for n, total in enumerate(row_sums):
                 b.store(out, r * out_stride + panel * tile.columns + n * tile.lanes + lane, total)

@@ -29,9 +29,9 @@ def prepare(graph: Graph, gpu: Gpu) -> Graph:
 
     def rule(old: Node, new: Node) -> Value | Sequence[Value] | None:
         op = new.op
-        if isinstance(op, Matmul | Conv) and is_integer_product(new) and fits(w := new.operands[1], INT8):
-            if codes := as_bytes(op, new.operands[0], INT8):
-                return byte_product(op, *codes, w, functools.partial(_of_bytes, gpu, old, layouts))
+        has_bytes = is_integer_product(new) and fits(new.operands[1], INT8)
+        if has_bytes and isinstance(op, Matmul | Conv) and (codes := as_bytes(op, new.operands[0], INT8)):
+            return byte_product(op, *codes, new.operands[1], functools.partial(_of_bytes, gpu, old, layouts))
         if isinstance(op, Matmul):
             a, b = new.operands
             return gpu_matmul(gpu, a, _depth_last(b) if isinstance(b.op, Constant) else b)
