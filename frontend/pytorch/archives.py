@@ -7,6 +7,7 @@ import pickletools
 import warnings
 import zipfile
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any, cast
 
@@ -87,6 +88,10 @@ def _checkpoint_error(path: Path) -> TccError:
 
 
 def _load_exported(path: Path) -> torch.export.ExportedProgram:
+    with zipfile.ZipFile(path) as archive:
+        if any(b"quantized_decomposed" in archive.read(name) for name in archive.namelist() if name.endswith(".json")):
+            # These operators exist only once this module is imported.
+            import_module("torch.ao.quantization.fx._decomposed")
     # Given a path, torch insists on the suffix .pt2.
     with path.open("rb") as file:
         return torch.export.load(file)

@@ -200,8 +200,9 @@ def _unpickle(bundle: Bundle, threads: int | None, state: bytes | None) -> Modul
 
 def _unsuitable_cpu(manifest: dict[str, Any]) -> TccError:
     cpu = manifest["cpu"]
+    lacking = ", ".join(map(str, missing_features(cpu["features"])))
     return TccError(
-        f"this module was built for {cpu['name']}, and this CPU lacks {', '.join(missing_features(cpu['features']))}.\n"
+        f"this module was built for {cpu['name']}, and this CPU lacks {lacking}.\n"
         "Run it on such a machine, or convert the model again with a --cpu that `tcc doctor` lists here."
     )
 

@@ -14,6 +14,7 @@ import typer
 
 import tcc
 from tcc.cli.arrays import made_up_inputs, read_inputs, write_outputs
+from tcc.cli.precision import Calibration, Keep, Precision, lowering_options, show_accuracy
 from tcc.cli.reports import show_kernels, show_profile, show_summary
 from tcc.cli.terminal import progress, report, say
 from tcc.codegen.c.cpu import CPUS
@@ -73,6 +74,9 @@ def convert(
     cpu: Cpu = None,
     arch: Arch = None,
     input_shapes: Shapes = None,
+    precision: Precision = None,
+    calibration: Calibration = None,
+    keep: Keep = None,
     winograd: Annotated[bool, typer.Option(help="Faster 3×3 convolutions, in which a NaN spreads further.")] = True,
     standalone: Annotated[
         bool, typer.Option("--standalone", help="Add a Makefile, an example in C, and a sample for `make check`.")
@@ -85,12 +89,15 @@ def convert(
         file = _open_file(model, shapes)
         output = output or model.with_suffix(".tcc")
         check_destination(output)
-        module = file.compile(target=target, cpu=cpu, arch=arch, winograd=winograd, progress=step)
+        lowering = lowering_options(precision, calibration, keep)
+        module = file.compile(target=target, cpu=cpu, arch=arch, winograd=winograd, progress=step, **lowering)
         step("saving")
         if standalone:
             from tcc.standalone import save_standalone
 
-            save_standalone(module, output, *file.sample(module))
+            args, kwargs, expected = file.sample(module)
+            # A lowered module is not meant to match the model closely, so its copy in C is held to the module itself.
+            save_standalone(module, output, args, kwargs, module.context()(*args, **kwargs) if precision else expected)
         else:
             module.save(output)
     say(f"wrote {output} in {time.perf_counter() - start:.1f} s")
@@ -134,6 +141,12 @@ def verify(
     input_shapes: Shapes = None,
     rtol: Annotated[float | None, typer.Option(min=0, help="Relative tolerance.")] = None,
     atol: Annotated[float | None, typer.Option(min=0, help="Absolute tolerance.")] = None,
+    precision: Precision = None,
+    calibration: Calibration = None,
+    keep: Keep = None,
+    samples: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Inputs on which to measure a lower precision, as a .npz file.")
+    ] = None,
 ) -> None:
     """Compare a model with eager PyTorch or ONNX Runtime, or check a saved module's files."""
     shapes = _parse(input_shapes)
@@ -146,6 +159,31 @@ def verify(
     elif original is not None:
         raise typer.BadParameter("name the saved module first, then its model file", param_hint="MODEL")
 
+    saved, lowering = tcc.load(model) if original else None, lowering_options(precision, calibration, keep)
+    if saved and any(lowering.values()):
+        raise typer.BadParameter("a saved module is already built: name only its model file", param_hint="--precision")
+    if any(lowering.values()) or (saved and saved.precision):
+        from tcc.precision import check_lowering
+
+        check_lowering(*lowering.values())
+        _verify_plain(original or model, None, saved.target if saved else target, shapes, None, None)
+        plain, file = _open(original or model, shapes, target=saved.target if saved else target)
+        assert file
+        show_accuracy(file, saved, plain, lowering, samples or calibration, shapes, rtol)
+    elif samples:
+        raise typer.BadParameter("they measure a lower precision, so choose one", param_hint="--samples")
+    else:
+        _verify_plain(model, original, target, shapes, rtol, atol)
+
+
+def _verify_plain(
+    model: Path,
+    original: Path | None,
+    target: str | None,
+    shapes: list[InputShape] | None,
+    rtol: float | None,
+    atol: float | None,
+) -> None:
     if is_onnx(original or model):
         from tcc.cli.onnx_files import OnnxFile
 
@@ -185,12 +223,16 @@ def bench(
     arch: Arch = None,
     input_shapes: Shapes = None,
     threads: Threads = None,
+    precision: Precision = None,
+    calibration: Calibration = None,
+    keep: Keep = None,
     profile: Annotated[bool, typer.Option("--profile", help="Time each kernel, beside this machine's limits.")] = False,
     seconds: Annotated[float, typer.Option(min=0, help="Roughly how long to time each engine for.")] = 2.0,
 ) -> None:
     """Time a saved module, or a model file beside eager PyTorch or ONNX Runtime."""
     shapes = _parse(input_shapes)
-    module, file = _open(model, shapes, target=target, cpu=cpu, arch=arch, threads=threads)
+    lowering = lowering_options(precision, calibration, keep)
+    module, file = _open(model, shapes, target=target, cpu=cpu, arch=arch, threads=threads, **lowering)
     # Timing runs with no progress display, whose thread would compete with the model.
     if file is None or profile:
         arrays = made_up_inputs(module, shapes)
@@ -320,7 +362,8 @@ def _open(path: Path, shapes: list[InputShape] | None, **options: Any) -> tuple[
     if _is_saved(path):
         for name, value in options.items():
             if name != "threads" and value is not None:
-                raise typer.BadParameter("a saved module is already built: name its model file", param_hint=f"--{name}")
+                flag = f"--{name.replace('_', '-')}"
+                raise typer.BadParameter("a saved module is already built: name its model file", param_hint=flag)
         return open_saved(path, options.get("threads")), None
     with progress("loading the model") as step:
         file = _open_file(path, shapes)

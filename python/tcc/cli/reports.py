@@ -11,9 +11,9 @@ _LAYERS_SHOWN = 3
 
 
 def show_summary(module: Module) -> None:
-    count = len(module.kernels)
+    count, precision = len(module.kernels), f" in {module.precision}" if module.precision else ""
     say(
-        f"  target {module.target} for {module.arch or module.cpu}, {count} kernel{'s' * (count != 1)}, "
+        f"  target {module.target} for {module.arch or module.cpu}{precision}, {count} kernel{'s' * (count != 1)}, "
         f"weights {module.weights_bytes / 1e6:.2f} MB, arena {module.arena_bytes / 1e6:.2f} MB"
     )
     for role, specs in (("input", module.inputs), ("output", module.outputs)):

@@ -1,0 +1,152 @@
+"""The options that lower a model's precision, and calibration: running the model to learn its activations' ranges."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tcc.codegen.c.cpu import Cpu
+from tcc.module import Module
+from tcc.relay_ir.dtypes import BFLOAT16, FLOAT32, INT8
+from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.graph import Graph, Node, Value
+from tcc.relay_ir.ops.linear import Attention, Conv, Matmul
+from tcc.relay_ir.ops.movement import concat
+from tcc.relay_ir.ops.reductions import fold
+from tcc.relay_ir.ops.views import full, reshape
+from tcc.relay_ir.passes.precision import PRECISIONS, Precision, is_named, lower_precision, weights_of
+from tcc.relay_ir.passes.precision_int8 import Quantizer, Range
+from tcc.relay_ir.program import Program, Result, Slot
+
+Build = Callable[[Program], Module]
+"""Makes a module that runs on this CPU from an optimised program."""
+
+_NAMES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class SampleReader:
+    """Calibration data that can be read only once the model's inputs are known. It gives arguments for `Module.run`."""
+
+    read: Callable[[Module], Iterable[Sequence[Any]]]
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """What the caller asked for."""
+
+    name: str
+    calibration: Iterable[Any] | SampleReader | None
+    keep: tuple[str, ...]
+
+    def apply(self, program: Program, target: str, cpu: Cpu, build: Build) -> Program:
+        precision = self.precision(program, target, cpu)
+        return replace(program, graph=lower_precision(program.graph, precision, self.ranges(program, precision, build)))
+
+    def precision(self, program: Program, target: str, cpu: Cpu) -> Precision:
+        dtype = PRECISIONS[self.name]
+        for pattern in self.keep:
+            _check_pattern(pattern, program.graph)
+        if dtype is INT8:
+            return Precision(dtype, self.keep, small_pairs=target == "c" and cpu.sums_byte_pairs)
+        if target != "c":
+            return Precision(dtype, self.keep, (Matmul, Conv, Attention))
+        return Precision(dtype, self.keep, (Matmul, Conv) if dtype is BFLOAT16 and "avx512bf16" in cpu.features else ())
+
+    def ranges(self, program: Program, precision: Precision, build: Build) -> dict[Node, Range]:
+        return {} if self.calibration is None else _calibrate(program, precision, self.calibration, build)
+
+
+def check_lowering(name: Any, calibration: Any, keep: Any) -> Lowering | None:
+    if name is not None and (not isinstance(name, str) or name not in PRECISIONS):
+        raise TccError(f"tcc has no precision {name!r}.\nChoose one of {', '.join(PRECISIONS)}, or leave it out.")
+    if calibration is not None and PRECISIONS.get(name) is not INT8:
+        raise TccError("calibration sets the scales of int8 activations.\nChoose the precision int8, or leave it out.")
+    is_one_input = isinstance(calibration, str | os.PathLike | Mapping) or hasattr(calibration, "shape")
+    if calibration is not None and (is_one_input or not _is_iterable(calibration)):
+        raise TccError(
+            f"calibration is a {type(calibration).__name__}, not an iterable of inputs.\n"
+            "Pass a list in which each item is like example_inputs: a tensor, a tuple or a dict."
+        )
+    names = (keep,) if isinstance(keep, str) or not isinstance(keep, Iterable) else tuple(keep)
+    names = () if keep is None else names
+    if not all(isinstance(each, str) for each in names):
+        raise TccError(f"keep_float32 is {keep!r}.\nPass the names of layers, as strings.")
+    if names and name is None:
+        raise TccError("keep_float32 exempts layers from a lower precision.\nChoose a precision, or leave it out.")
+    return None if name is None else Lowering(name, calibration, names)
+
+
+def _is_iterable(x: Any) -> bool:
+    return isinstance(x, Iterable | SampleReader) or hasattr(x, "__getitem__")
+
+
+def _check_pattern(pattern: str, graph: Graph) -> None:
+    nodes = _all_nodes(graph)
+    if not any(is_named(node, pattern) for node in nodes):
+        names = list(dict.fromkeys(node.location for node in nodes if weights_of(node) and node.location))
+        shown = ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
+        raise TccError(
+            f"keep_float32 names '{pattern}', but the model has no such layer.\n"
+            + (f"Name layers as `tcc inspect` does: {shown}" if names else "Leave it out: no layer has weights.")
+        )
+
+
+def _all_nodes(graph: Graph) -> list[Node]:
+    return [*graph.nodes, *(x for node in graph.nodes for region in node.op.regions for x in _all_nodes(region))]
+
+
+def _calibrate(
+    program: Program, precision: Precision, samples: Iterable[Any] | SampleReader, build: Build
+) -> dict[Node, Range]:
+    """The least and the greatest number that each layer reads, over all the samples."""
+    layers = [node for node in precision.layers(program.graph) if isinstance(node.op, Matmul | Conv)]
+    inputs = list(map(Quantizer().input_of, layers))
+    probe = build(_probe(program, inputs))
+    ranges, count = [Range(0, 0)] * len(layers), 0
+    call: Callable[..., Any] = probe
+    if isinstance(samples, SampleReader):
+        samples, call = samples.read(probe), lambda *arrays: probe.run(*arrays)[0]
+    for count, sample in enumerate(samples, 1):
+        ends = _run(call, sample, count)
+        for number, (node, low, high) in enumerate(zip(layers, ends[::2], ends[1::2], strict=False)):
+            if low > high:  # the tensor is empty
+                continue
+            if not (math.isfinite(low) and math.isfinite(high)):
+                raise TccError(
+                    f"with calibration sample {count}, the input of layer '{node.location}' holds NaN or infinity.\n"
+                    "Remove that sample, or name the layer in keep_float32."
+                )
+            ranges[number] = Range(min(low, ranges[number].low), max(high, ranges[number].high))
+    if not count:
+        raise TccError("the calibration data is empty.\nPass at least one input, or leave calibration out.")
+    return dict(zip(layers, ranges, strict=True))
+
+
+def _probe(program: Program, values: Sequence[Value]) -> Program:
+    """The program with one result, the values' extremes. It keeps its state, but leaves the caller's tensors alone."""
+    graph = program.graph
+    ends = [reshape(fold(end, x, range(x.rank)), (1,)) for x in values for end in ("min", "max")]
+    result = concat(ends, 0) if ends else full((1,), 0, FLOAT32)
+    updated = zip(program.updates, graph.outputs[len(graph.outputs) - len(program.updates) :], strict=True)
+    state = {number: value for number, value in updated if number >= len(graph.inputs) - len(program.state)}
+    results = (Result("extremes", result.dtype, result.shape, (1,), 0, 0),)
+    signature = replace(program.signature, results=results, returns=Slot(0))
+    return replace(program, graph=graph.with_outputs([result, *state.values()]), signature=signature, updates=(*state,))
+
+
+def _run(probe: Callable[..., Any], sample: Any, number: int) -> list[float]:
+    def here(x: Any) -> Any:
+        return x.cpu() if getattr(x, "is_cuda", False) else x
+
+    try:
+        if isinstance(sample, Mapping):
+            return probe(**{name: here(x) for name, x in sample.items()}).tolist()
+        return probe(*map(here, sample if isinstance(sample, tuple | list) else [sample])).tolist()
+    except TccError as error:
+        cause = str(error).partition("\n")[0]
+        raise TccError(
+            f"calibration sample {number} does not suit the model: {cause}\n"
+            "Give each sample the arguments, dtypes and shapes of the example inputs."
+        ) from error

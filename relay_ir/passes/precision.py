@@ -1,0 +1,139 @@
+"""Lowers the precision of a graph's layers: the matmuls, convolutions and embedding tables with constant weights."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from tcc.relay_ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, DType
+from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.graph import Constant, Elementwise, Graph, Node, Value, constant
+from tcc.relay_ir.ops.linear import Conv, Matmul
+from tcc.relay_ir.ops.movement import Gather
+from tcc.relay_ir.ops.views import select
+from tcc.relay_ir.passes.precision_int8 import Quantizer, Range, suits_int8
+from tcc.relay_ir.passes.rewrite import rewrite
+
+PRECISIONS = {"bf16": BFLOAT16, "fp16": FLOAT16, "int8": INT8}
+
+_NARROWEST_TABLE = 32  # columns; a narrower one is a look-up of numbers rather than of embeddings
+
+
+@dataclass(frozen=True)
+class Precision:
+    dtype: DType
+    keep: tuple[str, ...] = ()
+    """Names or glob patterns of the layers that stay as they are, with all that is inside them."""
+    half_products: tuple[type, ...] = ()
+    """The anchors that the target multiplies in this 16-bit type. Elsewhere, rounding activations gains nothing."""
+    small_pairs: bool = False
+    """Whether int8 weights are scaled so that each pair of neighbours along the depth adds up to at most 128."""
+
+    def keeps(self, node: Node) -> bool:
+        return any(is_named(node, pattern) for pattern in self.keep)
+
+    def layers(self, graph: Graph) -> list[Node]:
+        """Those that are lowered, outside regions."""
+        found = [node for node in graph.nodes if (weights := weights_of(node)) and self._narrows(node, weights)]
+        return [node for node in found if not self.keeps(node)]
+
+    def _narrows(self, node: Node, weights: Value) -> bool:
+        return suits_int8(node) if self.dtype is INT8 else weights.dtype is FLOAT32
+
+
+def is_named(node: Node, pattern: str) -> bool:
+    return (
+        any(fnmatchcase(node.location, pattern + rest) for rest in ("", ".*", "/*", " *")) or node.location == pattern
+    )
+
+
+def weights_of(node: Node) -> Value | None:
+    if isinstance(node.op, Matmul | Conv):
+        weights = node.operands[1]
+    elif isinstance(node.op, Gather) and node.op.axes == (0,) and node.operands[0].rank == 2:
+        weights = node.operands[0]
+        if node.operands[1].shape[1] != 1 or weights.typical_numel < _NARROWEST_TABLE * weights.shape[0]:  # type: ignore[operator]
+            return None
+    else:
+        return None
+    return weights if isinstance(weights.op, Constant) and weights.dtype.widened is FLOAT32 else None
+
+
+def lower_precision(
+    graph: Graph, precision: Precision, ranges: Mapping[Node, Range] | None = None, switches: Value | None = None
+) -> Graph:
+    """A layer with a range for its input gets a static scale.
+
+    `switches` holds a bool for each of `precision.layers`, which picks its lowered form at run time.
+    """
+    numbers = {node: number for number, node in enumerate(precision.layers(graph))}
+    ranges, quantizer, halved = ranges or {}, Quantizer(precision.small_pairs), functools.cache(_halved)
+    residuals = _residuals(graph, ranges) if switches is None else {}
+
+    def lowered(old: Node, new: Node) -> Value:
+        weights = weights_of(new)
+        assert weights and isinstance(weights.op, Constant)
+        _check(weights.op.array, precision.dtype, old)
+        if precision.dtype is INT8:
+            return quantizer.layer(new, ranges.get(old))
+        if isinstance(new.op, Gather):
+            return new.op(halved(weights, precision.dtype), new.operands[1]).widened()
+        x = new.operands[0]
+        return new.op(x.cast(precision.dtype) if _rounds(new, precision) else x, halved(weights, precision.dtype))
+
+    def rule(old: Node, new: Node) -> Value | None:
+        if old in numbers:
+            return (
+                lowered(old, new)
+                if switches is None
+                else select(switches, 0, numbers[old]).where(lowered(old, new), Value(new))
+            )
+        if new.op == Elementwise("add") and any(x in residuals for x in old.operands):
+            pairs = zip(old.operands, new.operands, strict=True)
+            return new.op(*(quantizer.round_trip(y, residuals[x]) if x in residuals else y for x, y in pairs))
+        if switches is None and _rounds(new, precision) and not precision.keeps(old):
+            return new.op(*(x.cast(precision.dtype) for x in new.operands[:3]), *new.operands[3:])
+        return None
+
+    return rewrite(graph, rule, functools.partial(lower_precision, precision=precision))
+
+
+def _rounds(node: Node, precision: Precision) -> bool:
+    is_depthwise = isinstance(node.op, Conv) and node.op.groups != 1 and node.operands[1].shape[1] == 1
+    is_native = isinstance(node.op, precision.half_products) and not is_depthwise
+    return is_native and all(x.dtype is FLOAT32 for x in node.operands[:3])
+
+
+def _halved(weights: Value, dtype: DType) -> Value:
+    assert isinstance(weights.op, Constant)
+    return constant(weights.op.array.astype(dtype.numpy))
+
+
+def _residuals(graph: Graph, ranges: Mapping[Node, Range]) -> dict[Value, Range]:
+    """Inputs of convolutions that otherwise are only added to something. Their codes can be all that is stored."""
+    found = {}
+    for node, bounds in ranges.items():
+        x = node.operands[0]
+        others = [user for user in graph.users[x] if not (user in ranges and isinstance(user.op, Conv))]
+        if x.operands and x.dtype is FLOAT32 and all(user and user.op == Elementwise("add") for user in others):
+            found[x] = bounds
+    return found
+
+
+def _check(weights: np.ndarray, dtype: DType, node: Node) -> None:
+    largest = np.float32(max(abs(weights.max(initial=0)), abs(weights.min(initial=0))))
+    layer = f"layer '{node.location}'" if node.location else f"a {node.op.name}"
+    if not np.isfinite(largest):
+        raise TccError(
+            f"the weights of {layer} hold NaN or infinity, so their precision cannot be lowered.\n"
+            "Repair the model, or name that layer in keep_float32."
+        )
+    if dtype.is_half and not np.isfinite(dtype.convert(float(largest))):
+        other = "Use the precision bf16, or name" if dtype is FLOAT16 else "Name"
+        raise TccError(
+            f"the weights of {layer} reach {largest:.6g}, which overflows {dtype}.\n{other} that layer in keep_float32."
+        )

@@ -1,0 +1,135 @@
+"""A layer in int8: signed weights with a scale for each output channel, and unsigned activations with a zero point."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from tcc.relay_ir.dtypes import FLOAT32, INT32, UINT8
+from tcc.relay_ir.graph import Constant, Node, Value, as_value, constant
+from tcc.relay_ir.ops.linear import Conv, Matmul
+from tcc.relay_ir.ops.movement import Gather
+from tcc.relay_ir.ops.pointwise import maximum, minimum
+from tcc.relay_ir.ops.quantization import centred, saturate
+from tcc.relay_ir.ops.reductions import fold
+from tcc.relay_ir.ops.views import along
+from tcc.relay_ir.symbolic import product, typical
+
+_LARGEST_WEIGHT = 127
+_DEEPEST = 2**31 // (255 * _LARGEST_WEIGHT)  # the most products whose sum cannot overflow
+_SMALLEST_SCALE = 2.0**-120  # for a channel of zeros; its reciprocal is finite
+_OFFSET_RATIO = 4
+_FEWEST_OUTPUTS = 64  # from which a mean over the outputs says something
+
+
+class Range(NamedTuple):
+    low: float
+    high: float
+
+
+class _Weights(NamedTuple):
+    codes: Value
+    scales: Value
+    spreads: Value | None = None
+    means: Value | None = None
+
+
+def suits_int8(node: Node) -> bool:
+    """A depthwise convolution has few weights and no depth, so it would lose accuracy and gain nothing."""
+    if isinstance(node.op, Gather):
+        return True
+    shape = node.operands[1].shape
+    if isinstance(node.op, Conv):
+        return (node.op.groups == 1 or shape[1] != 1) and typical(product(shape[1:])) <= _DEEPEST
+    return typical(shape[-2]) <= _DEEPEST
+
+
+class Quantizer:
+    """Layers that share weights or an input share their codes too."""
+
+    def __init__(self, small_pairs: bool = False) -> None:
+        self._weights = functools.cache(functools.partial(_quantize_weights, small_pairs=small_pairs))
+        self._steps = functools.cache(_quantize_input)
+
+    def layer(self, node: Node, bounds: Range | None) -> Value:
+        op, weights = node.op, self._weights_of(node)
+        if isinstance(op, Gather):
+            table, indices = node.operands
+            return (op(weights.codes, indices).cast(FLOAT32) * op(weights.scales, indices)).cast(table.dtype)
+        x = node.operands[0]
+        axes = (x.rank - 1,) if isinstance(op, Matmul) else tuple(range(1, x.rank))
+        steps, scale = self._steps(self.input_of(node), bounds, axes)
+        sums = op(steps, weights.codes.cast(INT32)).cast(FLOAT32)
+        scales = weights.scales if isinstance(op, Matmul) else along(weights.scales, 1, x.rank)
+        y = sums * (scale * scales) if bounds else sums * scale * scales
+        return y + fold("add", x.widened() * weights.means, axes) if weights.means else y
+
+    def input_of(self, node: Node) -> Value:
+        """What a matmul or convolution quantises."""
+        x, spreads = node.operands[0].widened(), self._weights_of(node).spreads
+        return x * spreads if spreads else x
+
+    def round_trip(self, x: Value, bounds: Range) -> Value:
+        """The tensor as the convolutions that read it see it."""
+        steps, scale = self._steps(x, bounds, tuple(range(1, x.rank)))
+        return steps.cast(FLOAT32) * scale
+
+    def _weights_of(self, node: Node) -> _Weights:
+        return self._weights(node.operands[0 if isinstance(node.op, Gather) else 1], type(node.op))
+
+
+def _quantize_weights(weights: Value, kind: type, small_pairs: bool) -> _Weights:
+    """Language models add a nearly constant weight times a huge activation to every logit, which would use up the
+    range of both. Such offsets are multiplied apart, in float32, and each input is scaled to what remains of them."""
+    assert isinstance(weights.op, Constant)
+    array = weights.op.array.astype(np.float32, copy=False)
+    if kind is not Matmul:
+        return _Weights(*_symmetric(array, tuple(range(1, array.ndim)), small_pairs and kind is Conv))
+    if array.ndim == 2 and array.shape[1] >= _FEWEST_OUTPUTS:
+        with np.errstate(all="ignore"):
+            means = array.mean(1, keepdims=True)
+            rest = array - means
+            spreads = np.sqrt(np.einsum("kn,kn->k", rest, rest) / array.shape[1])[:, None]
+        if (np.abs(means) > _OFFSET_RATIO * spreads).any() and np.isfinite(spreads).all() and spreads.any():
+            spreads = np.maximum(spreads / spreads.max(), np.float32(2**-20))
+            rest /= spreads
+            return _Weights(*_symmetric(rest, (0,), small_pairs), constant(spreads[:, 0]), constant(means[:, 0]))
+    return _Weights(*_symmetric(array, (array.ndim - 2,), small_pairs))
+
+
+def _symmetric(array: np.ndarray, axes: tuple[int, ...], small_pairs: bool) -> tuple[Value, Value]:
+    """Codes, and a scale for each sum over `axes`. Rounding adds at most 1 to a pair along the first of those."""
+
+    def magnitude(x: np.ndarray) -> np.ndarray:
+        return np.maximum(x.max(axes, keepdims=True, initial=0), -x.min(axes, keepdims=True, initial=0))
+
+    largest = magnitude(array)
+    if small_pairs:
+        halves = np.moveaxis(array, axes[0], 0)
+        with np.errstate(over="ignore"):
+            pairs = magnitude(np.moveaxis(halves[:-1:2] + halves[1::2], 0, axes[0]))
+        largest = np.maximum(largest, np.where(np.isfinite(pairs), pairs, 0))
+    scales = np.maximum(largest / _LARGEST_WEIGHT, np.float32(_SMALLEST_SCALE))
+    steps = array / scales
+    return constant(np.rint(steps, out=steps).astype(np.int8)), constant(scales)
+
+
+def _quantize_input(x: Value, bounds: Range | None, axes: tuple[int, ...]) -> tuple[Value, Value]:
+    """Steps from the zero point, and their size. The range covers zero, as DynamicQuantizeLinear's does.
+
+    Without bounds, each row or image has its own, so that a result never depends on the rest of the batch.
+    """
+    levels = UINT8.highest
+    if bounds:
+        low, high = min(bounds.low, 0), max(bounds.high, 0)
+        size = max((high - low) / levels, _SMALLEST_SCALE)
+        scale, inverse = as_value(size, FLOAT32), as_value(1 / size, FLOAT32)
+        zero = as_value(code, UINT8) if (code := round(-low / size)) else None
+    else:
+        least, most = minimum(fold("min", x, axes), 0), maximum(fold("max", x, axes), 0)
+        scale = maximum(most * (1 / levels) - least * (1 / levels), _SMALLEST_SCALE)
+        inverse = 1 / scale
+        zero = saturate(-least * inverse, None, 0, levels).cast(UINT8)
+    return centred(saturate(x * inverse, zero, 0, levels).cast(UINT8), zero), scale
