@@ -4,7 +4,7 @@ BIN := .venv/bin
 PINS := torch==2.14.1 torchvision==0.29.1
 VIEW := build/view/tcc
 
-.PHONY: gpu-test gpu-bench gpu-build bench-operators graphs workloads demo test onnx-sweep test-published operators lint format view
+.PHONY: precision-accuracy precision-speed soak fuzz sanitize graph-size test-oldest models bench-dynamic gpu-test gpu-bench gpu-build bench-operators graphs workloads demo test onnx-sweep test-published operators lint format view
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,31 @@ test: .venv/installed
 # Downloads two models from the Hugging Face hub, about 140 MB.
 test-published: .venv/installed
 	$(BIN)/python -m pytest -m published $(ARGS)
+
+# Many calls, loads, builds and kills, a tensor of 2^31 elements, and ResNet-18 with no Python. It needs 6 GB.
+soak: .venv/installed
+	$(BIN)/python -m tests.endurance.soak $(ARGS)
+	$(BIN)/python -m pytest -m slow tests/endurance -k no_python
+
+fuzz: .venv/installed
+	$(BIN)/python -m tests.endurance.fuzz $(ARGS)
+
+graph-size: .venv/installed
+	$(BIN)/python -m benchmarks.graph_size $(ARGS)
+
+# Python is not built for the sanitizers, so their library is loaded ahead of it, and its own leaks are not counted.
+# ARGS may name entries of the operator database; the default is all.
+SANITIZED = LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 CC="env -u LD_PRELOAD gcc -fsanitize=address,undefined -fno-sanitize-recover=all"
+
+sanitize: .venv/installed
+	$(SANITIZED) $(BIN)/python -m pytest -s -m slow tests/endurance -k agrees
+	$(SANITIZED) $(BIN)/python -m tests.sweeps.opinfo $(ARGS)
+
+test-oldest:
+	$(PYTHON) -m venv build/oldest
+	build/oldest/bin/pip install --disable-pip-version-check torch==2.11.0 torchvision==0.26.0 -e ".[dev]"
+	build/oldest/bin/python -m pytest -n auto $(ARGS)
 
 onnx-sweep: .venv/installed
 	$(BIN)/python -m benchmarks.onnx_nodes --docs docs/onnx.md
@@ -38,6 +63,8 @@ bench-operators: .venv/installed
 TARGET ?= cuda
 BARE = PYTHONPATH=$(dir $(VIEW)):$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON))
 
+gpu-test gpu-bench gpu-build: VIEW := build/bare/tcc
+
 gpu-test: view
 ifdef MODELS
 	$(BARE) -m benchmarks.gpu_race $(MODELS) --target $(TARGET) --engines tcc --seconds 0 $(ARGS)
@@ -50,6 +77,20 @@ gpu-bench: view
 
 gpu-build: view
 	$(BARE) -m benchmarks.gpu_build $(MODELS) $(ARGS)
+
+# One model of each family from torchvision, timm and transformers, against eager. Rewrites the table in the docs.
+models: .venv/installed
+	$(BIN)/python -m benchmarks.sweep --table docs/models.md $(ARGS)
+
+bench-dynamic: .venv/installed
+	$(BIN)/python -m benchmarks.dynamic $(ARGS)
+
+# Both download published models from the Hugging Face hub, about 550 MB in all.
+precision-accuracy: .venv/installed
+	$(BIN)/python -m benchmarks.precision.accuracy $(ARGS)
+
+precision-speed: .venv/installed
+	$(BIN)/python -m benchmarks.precision.speed $(ARGS)
 
 lint: .venv/installed view
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import os
 import shlex
@@ -42,6 +43,8 @@ class Compiler:
 
     def run(self, *arguments: str | Path) -> None:
         result = subprocess.run([*self.command, "-pipe", *arguments], capture_output=True, text=True, errors="replace")
+        if result.returncode and os.strerror(errno.ENOSPC) in result.stderr:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if result.returncode:
             lines = result.stderr.splitlines()
             start = next((number for number, line in enumerate(lines) if "error" in line), 0)

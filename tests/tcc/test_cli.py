@@ -153,6 +153,21 @@ def test_a_missing_c_compiler_is_named(model, cli, monkeypatch):
     assert (status, "no-such-compiler" in err, "CC" in err) == (1, True, True)
 
 
+@pytest.mark.parametrize(
+    ("mishap", "status", "message"),
+    [("kill -INT $PPID", 130, "interrupted"), ("echo 'as: No space left on device' >&2", 1, "Free some space")],
+    ids=["ctrl_c", "full_disk"],
+)
+def test_a_build_that_is_cut_short_leaves_the_previous_module(mishap, status, message, model, cli, monkeypatch):
+    cli("convert model.pt")
+    Path("cc.sh").write_text(f'case "$*" in *-c*model.c*) {mishap}; exit 1;; esac; exec cc "$@"')
+    monkeypatch.setenv("CC", "sh cc.sh")
+    monkeypatch.setenv("TCC_CACHE_DIR", "cache")
+    found, _, err = cli("convert model.pt")
+    assert (found, message in err) == (status, True), err
+    assert cli("verify model.tcc model.pt")[0] == 0
+
+
 def test_verify_fails_on_another_models_weights(model, cli):
     cli("convert model.pt")
     torch.jit.script(Tagger()).save("other.pt")

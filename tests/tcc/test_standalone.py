@@ -12,6 +12,7 @@ import tcc
 from tcc.standalone import save_standalone
 
 ARM = {"CC": "aarch64-linux-gnu-gcc", "RUN": "qemu-aarch64 -L /usr/aarch64-linux-gnu"}
+CLANG_FOR_ARM = {"CC": "clang --target=aarch64-linux-gnu"}
 
 
 class Net(nn.Module):
@@ -21,7 +22,10 @@ class Net(nn.Module):
 
     def forward(self, image):
         y = self.layers(image)
-        halves = {"half": (y / 999).half().t(), "brain": y.bfloat16()}
+        rounded = torch.stack([each(image * 3) for each in (torch.round, torch.floor, torch.ceil, torch.trunc)])
+        functions = torch.stack([each(image) for each in (torch.sin, torch.exp, torch.tanh, torch.erf)])
+        halves = {"rounded": rounded, "functions": functions, "root": image.double().abs().sqrt().floor()}
+        halves |= {"half": (y / 999).half().t(), "brain": y.bfloat16()}
         return {'odd */ "name"\n??/ é': y.softmax(1), "best": y.argmax(1), "corner": image[:, 1, 2:], **halves}
 
 
@@ -56,7 +60,10 @@ def test_an_edited_example_still_loads_and_is_never_replaced(tmp_path):
         tcc.load(tmp_path).save(tmp_path)
 
 
-@pytest.mark.parametrize(("cpu", "settings"), [("native", {"CC": "clang"}), ("x86-64-v2", {}), ("aarch64", ARM)])
+@pytest.mark.parametrize(
+    ("cpu", "settings"),
+    [("native", {"CC": "clang"}), ("x86-64-v2", {}), ("aarch64", ARM), ("aarch64", ARM | CLANG_FOR_ARM)],
+)
 def test_other_compilers_and_cpus_give_the_same_answers(cpu, settings, tmp_path, monkeypatch):
     if platform.machine() != "x86_64" or not all(shutil.which(tool.split()[0]) for tool in settings.values()):
         pytest.skip(f"needs an x86-64 machine with {list(settings.values())}")

@@ -7,6 +7,8 @@ from tcc.cli.commands import app
 from tcc.cli.terminal import report
 from tcc.relay_ir.errors import TccError
 
+_INTERRUPTED = 130  # typer's status after Ctrl-C
+
 
 def main() -> None:
     """Run the command line. Exits with 0, with 1 after a failure, or with 2 after wrong usage."""
@@ -14,6 +16,10 @@ def main() -> None:
         warnings.showwarning = lambda message, *details, **more: report("warning", str(message))
         try:
             app(prog_name="tcc")
+        except SystemExit as stop:
+            if stop.code == _INTERRUPTED:
+                report("error", "interrupted. Nothing is left half written.")
+            raise
         except (TccError, AssertionError, OSError) as error:
             report("error", str(error))
         except Exception as error:
