@@ -101,7 +101,7 @@ def _mlp() -> Example:
     return model, (torch.randn(1, 64),)
 
 
-def _randomise_constant_parameters(model: nn.Module) -> None:
+def randomise_constant_parameters(model: nn.Module) -> None:
     """Redraw parameters that start as one repeated value: layer scales, zeroed heads, biases and norms' scales.
 
     Left alone, they silence whole branches or act as the identity, and a wrong kernel goes unnoticed.
@@ -117,7 +117,7 @@ def _randomise_constant_parameters(model: nn.Module) -> None:
             parameter.normal_(std=parameter[0].numel() ** -0.5)
 
 
-def _calibrate_batch_norms(model: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+def calibrate_batch_norms(model: nn.Module, inputs: tuple[Tensor, ...]) -> None:
     """Set each batch norm's running statistics to those of one pass in training mode."""
     norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
     if not norms:
@@ -134,8 +134,8 @@ def _build(create: Callable[[], Example]) -> Example:
         torch.manual_seed(0)
         model, inputs = create()
         model.eval()
-        _randomise_constant_parameters(model)
-        _calibrate_batch_norms(model, inputs)
+        randomise_constant_parameters(model)
+        calibrate_batch_norms(model, inputs)
     return model, inputs
 
 

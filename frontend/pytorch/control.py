@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextvars
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -41,6 +42,20 @@ class _Retrace(Exception):
     """A loop's body changes something that its trace took to be constant."""
 
 
+@dataclass(frozen=True)
+class _Side:
+    """What one branch left behind."""
+
+    result: Any
+    values: dict[int, Value]  # of the result's leaves, by identity
+    writes: _Contents
+    key: Value
+    checks: list[Value]
+
+    def held(self, leaf: Any) -> Any:
+        return UNSET if leaf is UNSET else self.values.get(id(leaf))
+
+
 class Control:
     def __init__(self, tracer: Tracer) -> None:
         self.tracer, self.sizes = tracer, tracer.sizes
@@ -57,48 +72,28 @@ class Control:
 
     def branch(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         """The results of one of the two functions, which may be nested in tuples, lists and dicts."""
-        flag, before, key = self._value(condition), self._contents(), self.tracer.key
-        sides: list[tuple[Any, _Contents, Value, list[Value]]] = []
-        values: list[list[Value]] = [[], []]
-        pairs: list[tuple[Any, Any]] = []
-        changed: _Contents = {}
-
-        def run(side: Callable[[], Any]) -> None:
-            with self._region(before, key) as checks:
-                result = side()
-                held = [self._value(x) if self._varies(x) else x for x in tree_leaves(result)]
-                sides.append((result, self._changes(before), self.tracer.key, checks))
-                read.update({(len(sides), id(x)): y for x, y in zip(tree_leaves(result), held, strict=True)})
-
-        def both() -> list[Value]:
-            run(then)
-            run(otherwise)
-            (first, written, first_key, _), (second, rewritten, second_key, _) = sides
-            pairs.extend(zip(*self._aligned(first, second)[:2], strict=True))
-            for pair in pairs:
-                if not self._same(*pair):
-                    given = [None if x is UNSET else read.get((n + 1, id(x)), x) for n, x in enumerate(pair)]
-                    for outputs, value in zip(values, self._agreeing(*given), strict=True):
-                        outputs.append(value)
-            changed.update(written | rewritten)
-            for cell in changed:
-                versions = [each.get(cell, cell.value) for each in (written, rewritten)]
-                changed[cell] = next(filter(is_stale, versions), cell.value)
-                for outputs, value in zip(values, versions, strict=True):
-                    outputs += [value] * (not is_stale(changed[cell]))
-            for outputs, (_, _, last_key, checks) in zip(values, sides, strict=True):
-                outputs += [*[last_key] * (first_key != key or second_key != key), *checks]
-            return values[0]
-
-        read: dict[tuple[int, int], Any] = {}
+        flag, before, key, start = self._value(condition), self._contents(), self.tracer.key, regions.mark()
         with self._reporting():
-            results = iter(regions.branch(flag, both, lambda: values[1]))
-        leaves = [a if self._same(a, b) else self._like(b if a is UNSET else a, next(results)) for a, b in pairs]
-        for cell, value in changed.items():
-            cell.value = value if is_stale(value) else next(results)
-        self.tracer.key = next(results, key)
-        self._entangle(leaves, pairs)
-        return tree_unflatten(leaves, self._aligned(sides[0][0], sides[1][0])[2])
+            a, b = sides = [self._side(function, before, key) for function in (then, otherwise)]
+            *leaves, structure = self._aligned(a.result, b.result)
+            pairs = list(zip(*leaves, strict=True))
+            columns = [self._agreeing(a.held(x), b.held(y)) for x, y in pairs if not self._same(x, y)]
+            versions = {cell: [side.writes.get(cell, cell.value) for side in sides] for cell in a.writes | b.writes}
+            cells = [cell for cell, values in versions.items() if not any(map(is_stale, values))]
+            columns += [versions[cell] for cell in cells]
+            columns += [[a.key, b.key]] * (a.key != key or b.key != key)
+            columns += [[as_value(0)] * 2] * bool(a.checks or b.checks)
+            outputs = [[*(column[n] for column in columns), *side.checks] for n, side in enumerate(sides)]
+            results = regions.choose(flag, start, *outputs)
+        if a.checks or b.checks:
+            self._keep(results.pop())
+        rest = iter(results)
+        merged = [x if self._same(x, y) else self._like(y if x is UNSET else x, next(rest)) for x, y in pairs]
+        for cell in versions:
+            cell.value = next(rest) if cell in cells else stale(cell.value)
+        self.tracer.key = next(rest, key)
+        self._entangle(merged, pairs)
+        return tree_unflatten(merged, structure)
 
     def loop(self, condition: Any, state: Any, body: Callable[[Any], tuple[Any, Any]]) -> Any:
         """The state after repeating `condition, state = body(state)` for as long as the condition holds."""
@@ -113,8 +108,18 @@ class Control:
     def error(self, problem: str) -> ControlFlowError:
         return ControlFlowError(
             f"a branch or a loop at {self.tracer.locate() or 'the top of the model'} is decided when the model runs, "
-            f"but {problem}.\nGive each result one shape and dtype, and write into a tensor made beforehand, not a list."
+            f"but {problem}.\nGive each result one shape and dtype, and in place of a list, fill a tensor."
         )
+
+    def _side(self, function: Callable[[], Any], before: _Contents, key: Value) -> _Side:
+        with self._region(before, key) as checks:
+            result = function()
+            values = {id(leaf): self._value(leaf) for leaf in tree_leaves(result) if self._varies(leaf)}
+            return _Side(result, values, self._changes(before), self.tracer.key, checks)
+
+    def _keep(self, count: Value) -> None:
+        """Makes a region that has checks run even if none of its results is used, given one that is a count."""
+        self.sizes.checks.append(measure(count, 1).definition)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -180,13 +185,13 @@ class Control:
         return first, second, structure
 
     def _agreeing(self, a: Any, b: Any) -> list[Value]:
-        """Two values of one type, of which one may be None for any."""
-        known = [x for x in (a, b) if x is not None]
+        """Two values of one type, of which one may be unset."""
+        known = [x for x in (a, b) if x is not UNSET]
         if not known or not all(isinstance(x, Value) for x in known):
             raise self.error("it chooses between things that are not both tensors or both numbers")
         if known[0].type != known[-1].type:
             raise self.error(f"one of its results is {known[0].type} in one case and {known[1].type} in the other")
-        return [full(known[0].shape, 0, known[0].dtype) if x is None else x for x in (a, b)]
+        return [full(known[0].shape, 0, known[0].dtype) if x is UNSET else x for x in (a, b)]
 
     def _cells(self, leaves: Sequence[Any]) -> set[Cell]:
         return {self.tracer.handle(x).cell for x in leaves if isinstance(x, torch.Tensor)}
@@ -210,7 +215,7 @@ class _Loop:
         self.examples: dict[int, Any] = {}  # for the leaves that are unset at first
         self.written: dict[Cell, None] = {}
         self.spoilt: set[Cell] = set()  # storage that holds something unknown from the first round on
-        self.is_random = self.hands_round = False
+        self.is_random = self.hands_round = self.has_checks = False
 
     def run(self, flag: Value, body: Callable[[Any], tuple[Any, Any]]) -> Any:
         control, tracer = self.control, self.control.tracer
@@ -239,14 +244,15 @@ class _Loop:
                 expected = control._contents()
                 again, state = body(tree_unflatten(given, structure))
                 last[:] = self._compare(given, structure, state, moving, expected)
-                new = [
-                    control._agreeing(old, None if last[n] is UNSET else self._held(last[n]))[1]
-                    for n, old in zip(moving, values, strict=False)
-                ]
+                new = [control._agreeing(old, self._held(last[n]))[1] for n, old in zip(moving, values, strict=False)]
                 new += [*(cell.value for cell in self.written), *[tracer.key] * self.is_random]
+                self.has_checks = bool(checks)
                 return control._value(control.truth(again)), [*new, *checks]
 
-        results = placed(regions.loop(flag, start, once))
+        values = regions.loop(flag, start, once)
+        if self.has_checks:  # only TorchScript makes checks, and its loops count their rounds first
+            control._keep(values[0])
+        results = placed(values)
         control._entangle([results[n] for n in moving], [(leaves[n], *self._sources(n, leaves, last)) for n in moving])
         return tree_unflatten(results, structure)
 

@@ -1,10 +1,10 @@
-"""TorchScript's `if`, `for` and `while`. What is known is followed in Python, and the rest is left to generated code."""
+"""TorchScript's `if`, `for` and `while`. What is known is followed in Python; the rest is left to generated code."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -37,7 +37,12 @@ def run_if(run: Run, blocks: Sequence[Block], condition: Any) -> Sequence[Any]:
 
 
 def run_loop(run: Run, body: Block, limit: Any, keep_going: Any, carried: Sequence[Any]) -> Sequence[Any]:
-    tried = False
+    if tried := isinstance(limit, torch.SymInt):
+        # Read as data, since torch takes it for granted that a dynamic size is not zero.
+        sizes = ACTIVE.get().sizes
+        going = _both(keep_going, sizes.datum(sizes.value(limit)) > 0)
+        with nullcontext() if sizes.depends_on_data(limit) else _attempt():
+            return _loop(run, body, going, 0, limit, carried)
     # A `while` whose condition is known is followed for a few rounds, in case it ends.
     count, patience = 0, _MOST_UNROLLED if isinstance(limit, int) and limit == _NO_LIMIT else 0
     while True:
@@ -46,7 +51,7 @@ def run_loop(run: Run, body: Block, limit: Any, keep_going: Any, carried: Sequen
         if (control := ACTIVE.get(None)) and (going := control.truth(going)) is not False:
             if control.sizes.depends_on_data(going):
                 return _loop(run, body, going, count, limit, carried)
-            if is_long or (not isinstance(going, bool) and not tried):
+            if is_long or not (tried or isinstance(going, bool)):
                 tried = True
                 with _attempt():
                     return _loop(run, body, going, count, limit, carried)

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, broadcast_shapes, ops
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch import Tensor
 
 
 def _recurrent(x: Tensor, initial: Any, *options: Any) -> tuple[Tensor, ...]:
@@ -16,14 +15,7 @@ def _recurrent(x: Tensor, initial: Any, *options: Any) -> tuple[Tensor, ...]:
     return rows.transpose(0, 1) if batch_first else rows, *(state.new_empty(state.shape) for state in states)
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """To choose a kernel, PyTorch asks questions that a size that depends on data cannot answer."""
-    if free_unbacked_symbols([*q.shape, *k.shape]):
-        return q.new_empty(*broadcast_shapes(q.shape[:-3], k.shape[:-3]), *q.shape[-3:-1], v.shape[-1])
-    return ops.aten.scaled_dot_product_attention(q, k, v, *args, **kwargs)
-
-
-def _with_mask(x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+def _with_mask(x: Tensor, *options: Any) -> tuple[Tensor, ...]:
     return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
 
 
@@ -37,4 +29,4 @@ SHAPES: dict[str, Callable[..., Any]] = {
         ),
         _with_mask,
     ),
-} | {"scaled_dot_product_attention": _attention}
+}

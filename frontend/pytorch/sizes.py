@@ -1,13 +1,19 @@
 """Translates torch's symbolic numbers, which are sympy expressions, to the IR's sizes and conditions."""
 
 import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    free_unbacked_symbols,
+)
 
 from tcc.frontend.aten.assumptions import fixed, is_at_least, is_equal
 from tcc.frontend.aten.table import Refusal
@@ -26,14 +32,24 @@ _TYPICAL_DATUM = 2
 
 
 class _Environment(ShapeEnv):
-    """Notes each expression that is forced to a plain number, even while guards are suppressed."""
+    """Notes each expression that is forced to a plain number, even while guards are suppressed.
 
-    def __init__(self) -> None:
+    While they are, it also answers questions about data, at the typical values that `guess` gives its symbols.
+    """
+
+    def __init__(self, guess: Callable[[Any], int | None]) -> None:
         super().__init__(specialize_zero_one=False, duck_shape=False, allow_dynamic_output_shape_ops=True)
         self.forced: list[Any] = []
+        self.guess = guess
 
     def evaluate_expr(self, expr: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        result = super().evaluate_expr(expr, *args, **kwargs)
+        try:
+            result = super().evaluate_expr(expr, *args, **kwargs)
+        except GuardOnDataDependentSymNode:
+            guesses = {symbol: self.guess(symbol) for symbol in expr.free_symbols}
+            if not self._suppress_guards_tls() or isinstance(expr, sympy.Expr) or None in guesses.values():
+                raise
+            return expr.subs(guesses)
         if isinstance(result, sympy.Number) and expr.free_symbols:
             self.forced.append(sympy.Eq(expr, result, evaluate=False))
         return result
@@ -43,7 +59,7 @@ class Sizes:
     """The symbols of one trace: dynamic sizes, and numbers read out of tensors."""
 
     def __init__(self) -> None:
-        self.env = _Environment()
+        self.env = _Environment(self._guess)
         self.symbols: dict[Any, Dim] = {}
         self.positions: dict[tuple[Any, Dim], Any] = {}
         self.checks: list[Value] = []  # measures that are made only so that they may fail
@@ -57,14 +73,14 @@ class Sizes:
         if symbol not in self._declared:
             source = ConstantSource(f"size{len(self.symbols)}")
             made = self.env.create_symbol(symbol.typical, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
-            self.env.constrain_symbol_range(made, max(int(symbol.lo), 1), min(symbol.hi, 2**48))  # type: ignore[arg-type]
+            self.env.constrain_symbol_range(made, max(int(symbol.lo), 1), min(symbol.hi, 2**48))
             self.symbols[made] = symbol
             self._declared[symbol] = self.env.create_symintnode(made, hint=symbol.typical, source=source)
         return self._declared[symbol]
 
     def unguarded(self) -> AbstractContextManager[Any]:
         """For torch's shape rules, which ask about sizes to choose strides and back ends that mean nothing here."""
-        return self.env.suppress_guards() if self.symbols else nullcontext()
+        return self.env.suppress_guards() if self.symbols or self._data else nullcontext()
 
     def datum(self, value: Value) -> Any:
         """A symbolic Python number that stands for a 0-d tensor's value. `n` and `n + 1` share their symbol."""
@@ -127,6 +143,11 @@ class Sizes:
         """Turns the answers that the model got to its questions about sizes into assumptions."""
         for expr in (*(guard.expr for guard in self.env.guards), *self.env.forced):
             self._holds(expr)
+
+    def _guess(self, symbol: Any) -> int | None:
+        if symbol in self.symbols:
+            return typical(self.symbols[symbol])
+        return _TYPICAL_DATUM if symbol in self._data and self._data[symbol].dtype is INT64 else None
 
     def _dim(self, expr: Any) -> Dim:
         if expr not in self._dims:

@@ -52,7 +52,17 @@ def _close(first: Value, inputs: Values, *bodies: Values) -> tuple[list[Graph], 
 
 
 def branch(condition: Value, then: Callable[[], Values], otherwise: Callable[[], Values]) -> list[Value]:
-    regions, captured = _close(as_value(0), (), then(), otherwise())
+    return choose(condition, mark(), then(), otherwise())
+
+
+def mark() -> Value:
+    """A value that is younger than all so far, and older than all to come."""
+    return as_value(0)
+
+
+def choose(condition: Value, start: Value, then: Values, otherwise: Values) -> list[Value]:
+    """One of two lists. Of what was made after the mark `start`, only what that list needs is computed."""
+    regions, captured = _close(start, (), then, otherwise)
     return If(*regions).results(condition, *captured)
 
 

@@ -178,6 +178,30 @@ def test_an_assertion_on_data_is_checked():
         module(-torch.ones(4))
 
 
+def test_an_assertion_inside_a_branch_and_a_loop_is_checked():
+    def scan(x: Tensor):
+        for i in range(x.size(0)):
+            if x[i] > 0:
+                assert x[i] < 10
+        return x * 2
+
+    module = tcc.compile(torch.jit.script(scan), torch.rand(20))
+    assert_follows(module, scan, [torch.randn(20) - 20])
+    with pytest.raises(IndexError):
+        module(torch.arange(20.0))
+
+
+def test_a_loop_over_a_dynamic_size_may_have_no_rounds():
+    def count(x: Tensor):
+        total = torch.zeros(())
+        for i in range(x.size(0)):
+            total = total + torch.tensor(i) + 1
+        return total
+
+    module = tcc.compile(torch.jit.script(count), torch.ones(3), dynamic_shapes=[{0: Dim("size")}])
+    assert_follows(module, count, [torch.ones(size) for size in (0, 1, 6)])
+
+
 def grows(x: Tensor):
     while x.sum() < 100:
         x = torch.cat([x, x])

@@ -227,7 +227,6 @@ def branch(x):
 SHARED = torch.zeros(6)
 REFUSED = {
     "a branch on data": (branch, (SHARED,), r"test_capture.py:\d+ depends on the values"),
-    "a scripted branch": (torch.jit.script(branch), (SHARED,), r"test_capture.py:\d+ depends on the values"),
     "numpy": (lambda x: torch.from_numpy(x.numpy()), (SHARED,), r"to numpy at test_capture.py:\d+"),
     "overlapping inputs": (lambda a, b: a.add_(1) + b, (SHARED[:4], SHARED[2:]), "'a', which shares memory with .*'b'"),
     "an input that is a closure's": (lambda a: a.add_(1) + SHARED, (SHARED,), "shares memory"),
@@ -236,7 +235,6 @@ REFUSED = {
     "wrong example": (nn.Linear(3, 2), (SHARED,), "fails on its example inputs"),
     "an object as input": (lambda x, y: x, (SHARED, object()), "input 'y' is a object"),
     "an object as result": (lambda x: object(), (SHARED,), "result 'output'"),
-    "a mask as index": (lambda x: x[x > 0], (SHARED,), "depend on data"),
     "complex numbers": (lambda x: x * 1j, (SHARED,), "complex"),
     "a lossy write": (lambda x: x.long().add_(0.5), (SHARED,), "fails on its example inputs"),
 }

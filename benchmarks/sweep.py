@@ -1,0 +1,121 @@
+"""Compiles each model of the zoo, compares it with eager, and writes the table for the docs.
+
+python -m benchmarks.sweep [--table docs/models.md] [--resume] [NAME ...]
+"""
+
+import argparse
+import json
+import multiprocessing
+import sys
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+import torchvision
+import transformers
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.zoo import ZOO
+
+MATCHES, REFUSED, WRONG, CRASHED = "matches", "refused", "wrong", "crashed"
+TOLERANCE = 1e-4
+RESULTS = Path("build/sweep.json")
+Outcome = dict[str, Any]
+
+
+def judge(name: str, target: str = "c") -> Outcome:
+    import tcc
+    from tcc.comparison import assert_agrees
+
+    model, inputs = ZOO[name].build()
+    args, kwargs = (inputs, {}) if isinstance(inputs, tuple) else ((), inputs)
+    try:
+        module = tcc.compile(model, inputs, target=target)
+    except tcc.TccError as error:
+        return {"verdict": REFUSED, "note": str(error)}
+    with torch.no_grad():
+        ours, theirs = module(*args, **kwargs), model(*args, **kwargs)
+    if type(ours) is not type(theirs):
+        return {"verdict": WRONG, "note": f"returns {type(ours).__name__} for {type(theirs).__name__}"}
+    pairs = zip(tree_leaves(ours), tree_leaves(theirs), strict=True)
+    error = max(((a - b).abs().max() / b.abs().max()).item() for a, b in pairs)
+    outcome = {"verdict": MATCHES, "kernels": len(module.kernels), "error": error}
+    if not error <= TOLERANCE:
+        smallest = min(x.abs().max().item() for x in tree_leaves(theirs))
+        try:
+            assert_agrees(module, model, args, kwargs, rtol=0, atol=TOLERANCE * smallest)
+            outcome["note"] = "as close to float64 as eager is"
+        except AssertionError as mismatch:
+            outcome |= {"verdict": WRONG, "note": str(mismatch)}
+    return outcome
+
+
+def record(name: str) -> Outcome:
+    """Judges one model in a process of its own, so that a crash is a result, and keeps the outcome on disk."""
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            outcome = pool.submit(judge, name).result()
+    except Exception as error:
+        outcome = {"verdict": CRASHED, "note": f"{type(error).__name__}: {error}"}
+    RESULTS.parent.mkdir(exist_ok=True)
+    RESULTS.write_text(json.dumps(recorded() | {name: outcome}, indent=1))
+    return outcome
+
+
+def recorded() -> dict[str, Outcome]:
+    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+
+
+def table(outcomes: dict[str, Outcome]) -> str:
+    counts = Counter(outcomes.get(name, {"verdict": "not run"})["verdict"] for name in ZOO)
+    versions = ", ".join(
+        f"{x.__name__} {x.__version__.partition('+')[0]}" for x in (torch, torchvision, timm, transformers)
+    )
+    lines = [
+        "# Models",
+        "",
+        f"Of {len(ZOO)} models, {counts.pop(MATCHES, 0)} match eager PyTorch on the C target"
+        + "".join(f"; {verdict}: {count}" for verdict, count in counts.items())
+        + f". `make models` runs the sweep and writes this page. It used {versions}.",
+        "",
+        "Each model is its library's own class, given to `tcc.compile` as it is, with random weights. Parameters that "
+        "start as a constant are redrawn and batch norms are calibrated, so that no branch is silent. The image models "
+        "have their full depth and width. The transformers models have small configurations, and those that generate "
+        "have `use_cache=False`; [dynamic.md](dynamic.md) shows a cache.",
+        "",
+        "The error is the largest difference from eager, over the largest value of that output. A model matches if it "
+        f"returns eager's output class and the error is at most {TOLERANCE:g}, or if it is as close to a float64 run "
+        "as eager is.",
+    ]
+    for library in dict.fromkeys(entry.library for entry in ZOO.values()):
+        lines += ["", f"## {library}", "", "| model | setting | result | kernels | error |", "|---|---|---|--:|--:|"]
+        for name in sorted(name for name, entry in ZOO.items() if entry.library == library):
+            outcome = outcomes.get(name, {"verdict": "not run"})
+            note = " ".join(outcome.get("note", "").replace("|", "/").split())[:200]
+            error = f"{outcome['error']:.0e}" if "error" in outcome else ""
+            cells = f"`{name}`", ZOO[name].setting, outcome["verdict"] + (note and f": {note}")
+            lines.append(f"| {' | '.join(cells)} | {outcome.get('kernels', '')} | {error} |")
+    return "\n".join([*lines, ""])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="the models to run; all by default")
+    parser.add_argument("--resume", action="store_true", help=f"skip those that match in {RESULTS}")
+    parser.add_argument("--table", type=Path, help="the Markdown file to write")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(ZOO):
+        parser.error(f"there is no model {min(unknown)}; choose from {', '.join(ZOO)}")
+    for name in options.names or ZOO:
+        if not (options.resume and recorded().get(name, {}).get("verdict") == MATCHES):
+            print(name, *record(name).values(), flush=True)
+    if options.table:
+        options.table.write_text(table(recorded()))
+    sys.exit(any(recorded()[name]["verdict"] in (WRONG, CRASHED) for name in options.names or ZOO))
+
+
+if __name__ == "__main__":
+    main()
