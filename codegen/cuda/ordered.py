@@ -19,7 +19,7 @@ from tcc.relay_ir.ops.reductions import Scan
 from tcc.relay_ir.ops.views import expand, full, iota
 from tcc.relay_ir.primitives import identity
 from tcc.relay_ir.symbolic import Dim, bounds, ceil_div, product, typical
-from tcc.relay_ir.terms import Term, as_index, checked_index, guard, nonnegative, scalar
+from tcc.relay_ir.terms import Term, as_index, checked_index, guard, nonnegative, scalar, with_checks
 
 _SHORT = 32  # an axis that one thread may walk
 _MANY_LINES = PROCESSORS * 128
@@ -99,7 +99,8 @@ def schedule_scatter(b: CudaBuilder, access: Access, op: Scatter) -> None:
         return replaced(index, op.axis, checked_index(indices.broadcast(index), base.shape[op.axis]))
 
     def write(index: Index) -> Write:
-        return access.write(root, target(index), updates[index])
+        buffer, offset, term = access.write(root, target(index), updates[index])
+        return Write(buffer, offset, with_checks(term, [target(index)[op.axis]], buffer[offset]))
 
     is_atomic = base.dtype in _ATOMIC.get(op.combine or "", ()) and not _suits_one_thread(updates.shape, op.axis)
     space = updates.shape if last or is_atomic else replaced(updates.shape, op.axis, 1)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tcc.calls.library import Context
 from tcc.calls.runner import Runner
-from tcc.calls.tensors import Ints, Kind, Layout, Torch, draw_seed
+from tcc.calls.tensors import NUMPY, Ints, Kind, Layout, Torch, draw_seed
 from tcc.relay_ir.errors import TccError
 
 _ALIGNMENT = 16
@@ -62,7 +62,8 @@ class DeviceRunner(Runner):
         return [tensor.to(self._device, non_blocking=True) for tensor in tensors]
 
     def _kind_of(self, tensors: Sequence[Any], names: Sequence[str]) -> tuple[Kind, list[Any]]:
-        return self._kind, super()._kind_of(tensors, names)[1]
+        kind, adopted = super()._kind_of(tensors, names)
+        return kind if kind is NUMPY else self._kind, adopted
 
     def _seed(self) -> tuple[Any, int]:
         seed = self._kind.empty((1,), self._kind.dtype("int64")).fill_(int(draw_seed()[0]))

@@ -3,6 +3,7 @@
 import importlib
 
 import pytest
+import torch
 
 import tcc
 from tests import open_cases
@@ -37,6 +38,17 @@ def test_everyday_operators():
 def test_recurrent_layers_loop_on_the_host():
     layer = table("tests.frontend.test_operators").RECURRENT["lstm"]().eval()
     agrees(tcc.compile(layer, randn(2, 5, 3), target=TARGET), layer, (randn(2, 5, 3),))
+
+
+@pytest.mark.parametrize("part", range(BUILDS))
+def test_entries_of_the_operator_database(part):
+    """`python -m tests.sweeps.opinfo --target cuda-sim` runs all of them."""
+    opinfo, chosen = table("tests.sweeps.opinfo"), table("tests.sweeps.test_opinfo")
+    names = (chosen.IN_C + chosen.IN_THE_INTERPRETER).split()[part::BUILDS]
+    with torch.no_grad():
+        samples = [x for name in names for x in opinfo.fixed_samples(opinfo.ENTRIES[name], torch.float32, 3, "samples")]
+        outcome = opinfo._check_samples(", ".join(names), samples, TARGET)
+    assert outcome.status == "passes", outcome.detail
 
 
 def test_random_graphs():

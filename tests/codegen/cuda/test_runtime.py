@@ -62,12 +62,20 @@ def test_a_saved_module_loads_and_is_profiled(tmp_path):
     torch.testing.assert_close(results, [model(x * n).detach() for n in range(6)])
 
 
-def test_a_bad_index_is_an_error_and_the_module_goes_on():
+@pytest.mark.parametrize(
+    "function",
+    [
+        lookup,
+        lambda table, at: table[:1].index_add(0, at // 9, table[at % 9]),
+        lambda table, at: table[:1].index_copy(0, at // 9, table[at % 9]),
+    ],
+)
+def test_a_bad_index_is_an_error_and_the_module_goes_on(function):
     table, at = randn(9, 4), integers(9, 50)
-    module = tcc.compile(lookup, (table, at), target=TARGET)
+    module = tcc.compile(function, (table, at), target=TARGET)
     with pytest.raises(IndexError):
         module(table, at + 5)
-    agrees(module, lookup, (table, at))
+    agrees(module, function, (table, at))
 
 
 def test_exhausted_memory_is_an_error_and_the_module_goes_on():
