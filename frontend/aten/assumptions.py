@@ -24,7 +24,8 @@ def collecting(assumptions: Assumptions) -> Iterator[None]:
 def tentative() -> Iterator[None]:
     """What is assumed inside is forgotten if it ends in an exception."""
     made = _made.get()
-    with collecting(inner := {}):
+    inner: Assumptions = {}
+    with collecting(inner):
         yield
     made.update(inner)
 

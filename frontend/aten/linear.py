@@ -1,7 +1,7 @@
 """Matrix products, convolution and attention. A bias is an ordinary addition, which passes fuse into the product."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tcc.frontend.aten.arithmetic import scaled
 from tcc.frontend.aten.assumptions import fixed, is_at_least
@@ -12,7 +12,7 @@ from tcc.relay_ir.ops import linear as ops
 from tcc.relay_ir.ops.pointwise import exp, log
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.resampling import repeat_each
-from tcc.relay_ir.ops.views import along, iota, transpose
+from tcc.relay_ir.ops.views import along, iota, narrow, transpose
 from tcc.relay_ir.symbolic import Dim
 
 kept("matmul", "mm", "bmm", "mv", "dot", "vdot")(lambda a, b, out_dtype=None: ops.matmul(a, b))
@@ -40,6 +40,12 @@ def addbmm(addend: Value, a: Value, b: Value, beta: Number = 1, alpha: Number = 
     return _accumulate(addend, fold("add", ops.matmul(a, b), [0]), beta, alpha)
 
 
+def with_fixed_axes(x: Value, axes: Iterable[int]) -> Value:
+    for axis in axes:
+        x = narrow(x, axis, 0, fixed(x.shape[axis]))
+    return x
+
+
 @kept("convolution", "_convolution")
 def convolution(
     x: Value,
@@ -56,6 +62,7 @@ def convolution(
     steps, pads, gaps, extra = (
         [fixed(n) for n in per_axis(option, x.rank - 2)] for option in (stride, padding, dilation, output_padding)
     )
+    x, weight = with_fixed_axes(x, [1]), with_fixed_axes(weight, range(weight.rank))
     if transposed:
         crop = [(pad, pad - more) for pad, more in zip(pads, extra, strict=True)]
         result = ops.conv_transpose(x, weight, steps, crop, gaps, fixed(groups))

@@ -65,7 +65,8 @@ def recurrent(
         raise Refusal("dropout between layers")
     x, initial = transpose(x, 0, 1) if batch_first else x, [initial] if isinstance(initial, Value) else initial
     directions = 1 + bidirectional
-    each, finals = len(weights) // (layers * directions), []
+    each = len(weights) // (layers * directions)
+    finals: list[list[Value]] = []
     for layer in range(layers):
         runs = [
             _run(cell, x, [select(s, 0, n) for s in initial], weights[n * each :][:each], biased, n % directions == 1)

@@ -2,7 +2,7 @@
 
 A rule takes the operator's arguments with tensors as `Value`s and sizes as `Dim`s. Keyword options that the result's
 type already tells, such as `dtype` and `device`, are left out; a rule that has the keyword `out` gets that type,
-and one with `outs` the types of all results.
+and one with `outs` the types of all results. One with `random_key` gets a key that no other call has.
 What it returns is cast to PyTorch's result dtype, and may differ from the result's shape by axes of size 1.
 """
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from tcc.frontend.aten.assumptions import is_at_least, is_equal
 from tcc.relay_ir.graph import Node
 from tcc.relay_ir.indexing import position
-from tcc.relay_ir.ops.measures import measured
+from tcc.relay_ir.ops.measures import measured, symbols_of
 from tcc.relay_ir.ops.movement import Gather
 from tcc.relay_ir.ops.views import Reshape, Slice, Strided, Windows
 from tcc.relay_ir.program import Condition
@@ -21,7 +21,7 @@ def assume_valid(nodes: Iterable[Node], in_region: bool = False) -> None:
             assume_valid(region.nodes, in_region=True)
         op, shape = node.op, node.types[0].shape
         source = node.operands[0].shape if node.operands else ()
-        if not free(*shape, *source, *vars(op).values()):
+        if not free(*source) and not symbols_of(node):
             continue
         for size in shape:
             is_at_least(size, 0)

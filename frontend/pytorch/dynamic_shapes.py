@@ -57,8 +57,8 @@ class Declaration:
             return example
         if isinstance(entry, torch.export.Dim):
             root = getattr(entry, "root", entry)
-            offset = entry.fn(0) if root is not entry else 0
-            scale = entry.fn(1) - offset if root is not entry else 1
+            derive = getattr(entry, "fn", int)
+            offset, scale = derive(0), derive(1) - derive(0)
             if (example - offset) % scale:
                 raise _error(f"gives {where} as {entry.__name__}, which the example's {example} is not")
             return self._symbol(root.__name__, root.min, root.max, (example - offset) // scale, where) * scale + offset

@@ -80,7 +80,8 @@ def _bags(gradient: Tensor, indices: Tensor, offsets: Tensor, padding: int) -> t
 
 @rewrite("_embedding_bag_backward")
 def embedding_bag_backward(gradient: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> Tensor:
-    _, _, maxima, rows, by_frequency, mode, sparse, weights, padding = (*options, -1)[:9]
+    _, _, maxima, rows, by_frequency, mode, sparse, weights = options[:8]
+    padding = options[8] if len(options) > 8 else -1
     if sparse or by_frequency:
         return NotImplemented
     bag, counted = _bags(gradient, indices, offsets, padding)

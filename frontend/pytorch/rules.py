@@ -21,7 +21,6 @@ from tcc.relay_ir.ops.views import narrow, reshape
 from tcc.relay_ir.symbolic import Dim, digest, free, typical, weight
 
 _IMPLIED = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
-_NUMBERS = (bool, int, float, *SYMBOLIC)
 
 
 @cache
@@ -84,7 +83,7 @@ class Call:
             value = self.sizes.value(arg)
         elif isinstance(arg, SYMBOLIC):
             return self.sizes.dim(arg) if isinstance(arg, torch.SymInt) else arg.node.pytype(arg)
-        elif isinstance(arg, _NUMBERS) and role == "operand" and dtype:
+        elif isinstance(arg, int | float) and role == "operand" and dtype:
             return as_value(arg, dtype if self.rule.operands is Operands.COMPARED else dtype.widened).widened()
         else:
             return arg

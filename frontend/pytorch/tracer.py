@@ -30,9 +30,9 @@ from tcc.relay_ir.dtypes import INT64
 from tcc.relay_ir.errors import UnsupportedOpError
 from tcc.relay_ir.graph import Graph, Input, TensorType, Value, located, placeholder
 from tcc.relay_ir.interpreter import interpret
+from tcc.relay_ir.ops.measures import symbols_of
 from tcc.relay_ir.ops.random import next_key
 from tcc.relay_ir.ops.views import reshape
-from tcc.relay_ir.symbolic import free
 
 aten = torch.ops.aten
 Arguments = Sequence[Any]
@@ -312,7 +312,7 @@ class Tracer(TorchDispatchMode):
         value = reshape(self.handle(x).read(), ())
         graph = Graph((), (value,))
         for node in graph.nodes:
-            if isinstance(node.op, Input) or free(*node.types[0].shape, *vars(node.op).values()):
+            if isinstance(node.op, Input) or symbols_of(node):
                 return self.sizes.datum(value)
         (array,) = interpret(graph, [])
         return float(array) if value.dtype.is_float else array.item()

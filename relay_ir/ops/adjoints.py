@@ -11,12 +11,13 @@ from tcc.relay_ir.dtypes import INT64
 from tcc.relay_ir.graph import Graph, Value, constant
 from tcc.relay_ir.indexing import replaced
 from tcc.relay_ir.interpreter import interpret
+from tcc.relay_ir.ops.measures import symbols_of
 from tcc.relay_ir.ops.movement import Gather, Scatter, pad, take
 from tcc.relay_ir.ops.pointwise import clamp
 from tcc.relay_ir.ops.pooling import Window
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.views import along, expand, full, iota, move_axis, reshape, select, squeeze, unsqueeze
-from tcc.relay_ir.symbolic import Dim, ceil_div, free
+from tcc.relay_ir.symbolic import Dim, ceil_div
 
 _MOST_UNROLLED = 4
 
@@ -70,7 +71,7 @@ def spread(gradient: Value, axis: int, positions: Value, weights: Value, length:
     """The transpose of `weighted_sum` over an axis of this length. The tables must not depend on data."""
     weights = expand(weights, positions.shape)
     tables = Graph((), (positions.cast(INT64), weights))
-    if any(free(*node.types[0].shape, *vars(node.op).values()) for node in tables.nodes) or not isinstance(length, int):
+    if any(map(symbols_of, tables.nodes)) or not isinstance(length, int):
         terms = unsqueeze(gradient, axis + 1) * reshape(weights, weights.shape + (1,) * (gradient.rank - 1 - axis))
         zeros = full(replaced(gradient.shape, axis, length), 0, gradient.dtype)
         updates = reshape(terms, replaced(gradient.shape, axis, positions.numel))

@@ -33,7 +33,10 @@ class Interpreted:
         for name in signature.arguments:
             trees.describe(given[name], name, lambda _, leaf: inputs.append(leaf) if torch.is_tensor(leaf) else None)
         sizes = self._sizes(inputs)
-        outputs = interpret(program.graph, [*map(to_array, inputs), *self.state], sizes)
+        measures = program.graph.measures
+        graph = program.graph.with_outputs([*measures, *program.graph.outputs])
+        outputs = interpret(graph, [*map(to_array, inputs), *self.state], sizes)
+        sizes |= {measure.op.symbol: int(outputs.pop(0)) for measure in measures}
         for number, new in zip(program.updates[::-1], outputs[::-1], strict=False):
             if number < len(inputs):
                 inputs[number].copy_(_tensor(new))
