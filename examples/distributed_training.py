@@ -14,10 +14,21 @@ from torch.nn.parallel import DistributedDataParallel
 STEPS = 20
 
 
+class Classifier(nn.Module):
+    """Not a bare nn.Sequential: inside DistributedDataParallel, torch.compile skips torch's own modules."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.hidden, self.head = nn.Linear(16, 32), nn.Linear(32, 4)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(nn.functional.hardswish(self.hidden(x)))
+
+
 def make_problem() -> tuple[nn.Module, Tensor, Tensor]:
     torch.manual_seed(0)
     x = torch.randn(96, 16)
-    return nn.Sequential(nn.Linear(16, 32), nn.Hardswish(), nn.Linear(32, 4)), x, x[:, :4].argmax(1)
+    return Classifier(), x, x[:, :4].argmax(1)
 
 
 def train(model: nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor, labels: Tensor) -> list[float]:

@@ -5,12 +5,12 @@ Both runs make the same Python calls to torch, however differently the dispatche
 
 import sys
 import traceback
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -32,11 +32,20 @@ class Point(NamedTuple):
     layer: str
     call: str
     number: int
+    among: int
+    """How many such tensors the run makes. Two runs differ in that, and so have no point in common, inside a loop."""
 
 
 def captured_points(source: Source) -> tuple[Program, dict[Point, Value]]:
-    recorder = _Recorder(source, lambda tensor: ACTIVE.get().tracer.handle(tensor).read())
-    return capture(replace(source, function=recorder.run_model, dynamic_shapes=None)), recorder.points
+    def value(tensor: torch.Tensor) -> Value | None:
+        tracer = ACTIVE.get().tracer
+        # The tracer calls torch too, to make the tensors that stand for a region's inputs.
+        is_scaffold = (tensor.is_meta or isinstance(tensor, FakeTensor)) and id(tensor) not in tracer.handles
+        return None if is_scaffold else tracer.handle(tensor).read()
+
+    recorder = _Recorder(source, value)
+    program = capture(replace(source, function=recorder.run_model, eager=recorder.run_model, dynamic_shapes=None))
+    return program, recorder.points()
 
 
 def eager_points(source: Source) -> dict[Point, torch.Tensor]:
@@ -44,7 +53,7 @@ def eager_points(source: Source) -> dict[Point, torch.Tensor]:
     recorder = _Recorder(source, lambda tensor: tensor.detach().to("cpu", copy=True))
     with torch.no_grad():
         recorder.run_model(*source.args, **source.kwargs)
-    return recorder.points
+    return recorder.points()
 
 
 class _Recorder(TorchFunctionMode):
@@ -53,11 +62,18 @@ class _Recorder(TorchFunctionMode):
         self.source, self.keep, self.names = source, keep, Snapshot()
         if source.module is not None:
             self.names.watch(source.module)
-        self.points: dict[Point, Any] = {}
-        self.counts = Counter[tuple[str, str]]()
+        self.made: dict[tuple[str, str], list[Any]] = {}
+
+    def points(self) -> dict[Point, Any]:
+        return {
+            Point(*place, number, len(kept)): each
+            for place, kept in self.made.items()
+            for number, each in enumerate(kept)
+            if each is not None
+        }
 
     def run_model(self, *args: Any, **kwargs: Any) -> Any:
-        self.points, self.counts = {}, Counter()
+        self.made = {}
         with self:
             result = self.source.function(*args, **kwargs)
         trees.describe(result, "output", lambda label, leaf: self._note(END, label, leaf))
@@ -78,5 +94,4 @@ class _Recorder(TorchFunctionMode):
 
     def _note(self, layer: str, call: str, leaf: Any) -> None:
         if isinstance(leaf, torch.Tensor):
-            self.points[Point(layer, call, self.counts[layer, call])] = self.keep(leaf)
-            self.counts[layer, call] += 1
+            self.made.setdefault((layer, call), []).append(self.keep(leaf))

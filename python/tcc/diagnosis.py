@@ -44,7 +44,8 @@ def diagnose(
         return _diagnose(model, eager, inputs, target, rtol, atol)
     except Exception as error:
         # The disagreement is what matters, and nothing that goes wrong here may hide it.
-        return f"The fault could not be traced to a layer: {type(error).__name__}: {str(error).partition('.')[0]}."
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        return f"The fault could not be traced to a layer: {reason}"
 
 
 def _diagnose(model: Any, eager: Any, inputs: Inputs, target: str, rtol: float | None, atol: float | None) -> str:
@@ -69,7 +70,7 @@ def _diagnose(model: Any, eager: Any, inputs: Inputs, target: str, rtol: float |
             return search.explain(is_wrong)
     return (
         "A fresh build of the model's graph, with fixed sizes, gives the right values. Look at what else differs: "
-        "the weights of a saved module, dynamic sizes, or the way in which results are returned."
+        "the weights or precision of a saved module, dynamic sizes, or the way in which results are returned."
     )
 
 

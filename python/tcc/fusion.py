@@ -7,7 +7,7 @@ from itertools import pairwise
 from tcc.codegen.access import Access
 from tcc.codegen.plan import Branch, Launch, Repeat, Step, make_plan
 from tcc.relay_ir.errors import TccError
-from tcc.relay_ir.graph import Constant, Input, Node, Value
+from tcc.relay_ir.graph import Input, Node, Value
 from tcc.relay_ir.passes.fuse import Group, is_free
 from tcc.relay_ir.program import Program
 
@@ -121,7 +121,7 @@ def _path(starts: list[Fused], ends: list[Fused]) -> list[Fused]:
 
 
 def draw(kernels: Sequence[Fused]) -> str:
-    """Each kernel is a box around its operators. Weights and numbers are left out."""
+    """Each kernel is a box around its operators. Views, weights and numbers are left out."""
     lines = ["digraph model {", 'graph [fontname="sans", fontsize=11, labeljust=l, ranksep=0.25];']
     lines += ['node [fontname="sans", fontsize=10, shape=box, style="rounded,filled", fillcolor=white, height=0.3];']
     lines += ['edge [fontname="sans", fontsize=9, arrowsize=0.6];']
@@ -130,16 +130,17 @@ def draw(kernels: Sequence[Fused]) -> str:
     lines += [f"{names[x]} [label={_quoted(x.label, str(x.type))}, fillcolor=lightyellow];" for x in inputs]
     for number, kernel in enumerate(kernels):
         roots = [root.node for root in kernel.group.roots]
-        nodes = [node for node in kernel.group.nodes if node in roots or _is_shown(node)]
+        nodes = [node for node in kernel.group.nodes if node in roots or not is_free(node)]
+        hidden = set(kernel.group.nodes) - set(nodes)
         names |= {(kernel, node): f"n{number}_{n}" for n, node in enumerate(nodes)}
         lines += [f"subgraph cluster{number} {{", f"label={_quoted(kernel.name)}; style=filled; fillcolor=gray93;"]
         for node in nodes:
             fill = "lightblue" if node is kernel.group.anchor else "white"
-            label = _quoted(node.op.name, *[node.location] * (not is_free(node)))
+            label = _quoted(node.op.name, node.location)
             lines.append(f"{names[kernel, node]} [label={label}, fillcolor={fill}];")
         lines.append("}")
         for node in nodes:
-            for x in dict.fromkeys(node.operands):
+            for x in dict.fromkeys(_behind(node, hidden)):
                 if (kernel, x.node) in names:
                     lines.append(f"{names[kernel, x.node]} -> {names[kernel, node]};")
                 for source in (source for source, read in kernel.sources if read == x):
@@ -147,7 +148,7 @@ def draw(kernels: Sequence[Fused]) -> str:
                         tail, label = names[source], _quoted()
                     else:
                         stored = x if x in source.group.roots else source.group.roots[0]
-                        tail, label = names[source, stored.node], _quoted(f" {stored.type}", f" {source.group.reason}")
+                        tail, label = names[source, stored.node], _quoted(str(stored.type), source.reason(kernel))
                     lines.append(f"{tail} -> {names[kernel, node]} [label={label}, penwidth=1.6];")
         if not kernel.readers:
             lines.append(f"output{number} [label={_quoted(str(kernel.group.roots[0].type))}, fillcolor=lightyellow];")
@@ -155,8 +156,10 @@ def draw(kernels: Sequence[Fused]) -> str:
     return "\n".join([*lines, "}", ""])
 
 
-def _is_shown(node: Node) -> bool:
-    return not all(isinstance(x.op, Constant) or not (x.operands or isinstance(x.op, Input)) for x in node.operands)
+def _behind(node: Node, hidden: set[Node]) -> Iterator[Value]:
+    """The node's operands, with each hidden one replaced by its own."""
+    for x in node.operands:
+        yield from _behind(x.node, hidden) if x.node in hidden else [x]
 
 
 def _one_line(text: str) -> str:

@@ -74,6 +74,37 @@ def test_a_planted_fault_is_traced(plant, form, model, monkeypatch):
         tcc.verify_model(form(*model), model[1], targets="c")
 
 
+class Mixed(nn.Module):
+    """Has state, a write through a view, several results of one call, and anchors that a target rewrites."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.attention = nn.Conv2d(16, 16, 3, padding=1), nn.MultiheadAttention(16, 2, batch_first=True)
+        self.act, self.total = nn.Tanh(), nn.Buffer(torch.ones(16))
+
+    def forward(self, x):
+        x = self.conv(x).flatten(2).mT
+        x[:, 1] = self.total.add_(1)
+        return self.act(self.attention(x, x, x)[0].topk(3).values).sum(1), x
+
+
+class Looping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.act = nn.Tanh()
+
+    def forward(self, x):
+        while bool(x.abs().sum() > 2):
+            x = x * 0.5
+        return self.act(x * 9) + 1
+
+
+@pytest.mark.parametrize(("make", "shape"), [(Mixed, (1, 16, 8, 8)), (lambda: torch.jit.script(Looping()), (7,))])
+def test_a_fault_is_traced_past_state_and_loops(make, shape, monkeypatch):
+    with pytest.raises(AssertionError, match=in_a_kernel(monkeypatch)):
+        tcc.verify_model(make(), torch.randn(shape), targets="c")
+
+
 def test_the_command_line_traces_it_too(model, monkeypatch, tmp_path, cli):
     torch.jit.trace(*model).save(tmp_path / "model.pt")
     in_a_pass(monkeypatch)
