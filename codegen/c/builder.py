@@ -68,6 +68,8 @@ class CpuBuilder(Builder):
     def width_along(self, loop: Symbol, roots: Sequence[Term]) -> int:
         """As many lanes as the widest value that varies along the loop allows."""
         varying = walk(roots, lambda term: loop in term.free and term.op not in ("load", "index", "nonnegative"))
+        if any(term.op == "threefry0" for term in varying):  # its rounds outweigh a few integers in pairs of registers
+            varying = [term for term in varying if term.dtype.is_float]
         return min((self.width(term.dtype) for term in varying if loop in term.free), default=self.width(FLOAT32))
 
     def sweep(self, extent: Dim, write: Callable[[Dim], Write], multiple_of: int = 1) -> None:

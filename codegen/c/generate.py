@@ -18,7 +18,7 @@ from tcc.codegen.c.matmul import PackedMatmul, schedule_matmul
 from tcc.codegen.c.pointwise import schedule_pointwise
 from tcc.codegen.c.prepare import prepare
 from tcc.codegen.c.printer import CPrinter
-from tcc.codegen.c.serial import Top, schedule_scan, schedule_scatter, schedule_sort
+from tcc.codegen.c.serial import Shuffle, Top, schedule_scan, schedule_scatter, schedule_shuffle, schedule_sort
 from tcc.codegen.c.winograd import Winograd, schedule_winograd
 from tcc.codegen.loops import Function
 from tcc.codegen.plan import Plan, make_plan
@@ -44,6 +44,7 @@ SCHEDULES: dict[type, Callable[[CpuBuilder, Access, Any], None]] = {
     Scatter: schedule_scatter,
     Sort: schedule_sort,
     Top: schedule_sort,
+    Shuffle: schedule_shuffle,
 }
 
 _LINES_PER_PART = 600

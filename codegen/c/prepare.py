@@ -9,7 +9,7 @@ from tcc.codegen.c.cpu import Cpu
 from tcc.codegen.c.depthwise import WIDEST_KERNEL, Depthwise
 from tcc.codegen.c.dots import choose_dot, dot_product, store_shorts
 from tcc.codegen.c.matmul import packed_matmul
-from tcc.codegen.c.serial import Top
+from tcc.codegen.c.serial import Shuffle, Top
 from tcc.codegen.c.tiles import Dot
 from tcc.codegen.c.winograd import choose_sizes, winograd_conv
 from tcc.codegen.unfolding import unfold_conv, windows
@@ -17,6 +17,7 @@ from tcc.relay_ir.graph import Constant, Graph, Node, Value
 from tcc.relay_ir.ops.linear import Attention, Conv, Matmul, channels_last
 from tcc.relay_ir.ops.movement import Copy, pad
 from tcc.relay_ir.ops.ordering import Sort
+from tcc.relay_ir.ops.random import Sample
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.views import Slice, View, reshape, squeeze, transpose, unsqueeze
 from tcc.relay_ir.passes.layout import Layouts
@@ -31,8 +32,10 @@ def prepare(graph: Graph, cpu: Cpu) -> Graph:
     graph = store_shorts(graph, cpu)
     layouts, sizes = Layouts(graph), choose_sizes(graph, cpu) if cpu.winograd else {}
 
-    def rule(old: Node, new: Node) -> Value | None:
+    def rule(old: Node, new: Node) -> Value | list[Value] | None:
         op = new.op
+        if isinstance(op, Sort) and _only_permutes(graph, old):
+            return [Value(new), Shuffle()(*new.operands)]
         if isinstance(op, Slice):
             return _top(op, *new.operands)
         if dot := choose_dot(cpu, new):
@@ -46,6 +49,13 @@ def prepare(graph: Graph, cpu: Cpu) -> Graph:
         return None
 
     return rewrite(graph, rule, functools.partial(prepare, cpu=cpu))
+
+
+def _only_permutes(graph: Graph, sort: Node) -> bool:
+    """Whether it orders random bits that nothing else reads."""
+    (keys,) = sort.operands
+    is_noise = isinstance(keys.op, Sample) and keys.op.distribution == "bits" and keys.rank == 1
+    return is_noise and graph.users[keys] == [sort] and not graph.users[Value(sort)]
 
 
 def _top(op: Slice, x: Value) -> Value | None:

@@ -1,4 +1,4 @@
-"""Scan, scatter and sort: each walks one axis in order, while threads and lanes share the other axes."""
+"""Scan, scatter, sort and shuffle: each walks one axis in order, while threads and lanes share the other axes."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tcc.codegen.access import Access
+from tcc.codegen.access import Access, Write
 from tcc.codegen.c.builder import SHORTEST_VECTOR, CpuBuilder
 from tcc.codegen.loops import Address, Buffer
 from tcc.relay_ir.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
-from tcc.relay_ir.graph import TensorType
+from tcc.relay_ir.graph import Op, TensorType
 from tcc.relay_ir.indexing import Index, Shape, counters, replaced
 from tcc.relay_ir.ops.movement import Scatter
 from tcc.relay_ir.ops.ordering import Sort
@@ -35,6 +35,25 @@ class Top(Sort):
 
     def evaluate(self, x: np.ndarray) -> list[np.ndarray]:
         return [each.take(range(typical(self.count)), self.axis) for each in super().evaluate(x)]
+
+
+@dataclass(frozen=True)
+class Shuffle(Op):
+    """A uniform permutation from a vector of random bits, by Fisher and Yates: on a CPU, far quicker than a sort."""
+
+    def infer(self, bits: TensorType) -> TensorType:
+        return TensorType(INT64, bits.shape)
+
+
+def schedule_shuffle(b: CpuBuilder, access: Access, op: Shuffle) -> None:
+    (bits,), (root,) = access.operands(), access.group.roots
+    (length,), drawn = bits.shape, b.scratch("drawn", UINT64, bits.shape[0])
+    b.sweep(length, lambda i: Write(drawn, i, bits[(i,)]))
+    with b.loop(length) as i:
+        other = as_index(b.let(Term("remainder", UINT64, drawn[i], scalar(i + 1, UINT64))), 0)
+        buffer, offset, step = access.write(root, (other,), scalar(i))
+        b.store(*access.write(root, (i,), buffer[offset]))
+        b.store(buffer, offset, step)
 
 
 def schedule_scan(b: CpuBuilder, access: Access, op: Scan) -> None:

@@ -44,7 +44,8 @@ def schedule_transposing(b: CpuBuilder, loops: Sequence[Symbol], stores: Sequenc
                 for store in stores:
                     b.store(*substitute(store, place | {across: row + n, along: column + lane}, known).operands)
         inner_rows, inner_columns = rows // width * width, columns // width * width
-        edges = [(0, inner_rows, inner_columns, columns % width)] * (along.extent % width != 0)
+        edges: list[tuple[Dim, ...]] = []
+        edges += [(0, inner_rows, inner_columns, columns % width)] * (along.extent % width != 0)
         edges += [(inner_rows, rows % width, 0, columns)] * (across.extent % width != 0)
         for top, height, left, breadth in edges:
             with b.loop(height) as i:

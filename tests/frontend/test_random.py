@@ -131,6 +131,15 @@ def test_results_keep_to_their_ranges():
     assert sorted(picks.tolist()) == [0, 2, 3, 4, 5]
 
 
+def test_every_permutation_is_equally_likely():
+    module = tcc.compile(lambda: torch.randperm(4), ())
+    torch.manual_seed(0)
+    digits = 4 ** torch.arange(4)
+    ours, theirs = (torch.stack([draw() for _ in range(6000)]) @ digits for draw in (module, lambda: torch.randperm(4)))
+    assert ours.unique().equal(theirs.unique())
+    assert_same_distribution(ours, theirs)
+
+
 def test_a_draw_is_the_same_wherever_it_is_read():
     def model(x):
         noise = torch.randn_like(x)

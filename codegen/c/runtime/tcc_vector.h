@@ -89,7 +89,7 @@ TCC_VECTOR(tcc_eight_ints, int32_t, 8);
 
 /* The first lanes alone. Memory beyond them is not touched. */
 #if TCC_AVX512
-#define TCC_MASKED(T) (sizeof(T) >= 16)
+#define TCC_MASKED(T) (sizeof(T) >= 16 && sizeof(T) <= 64)
 #define TCC_FIRST(bytes) ((1ull << (bytes)) - 1)
 #define TCC_LOAD_MASKED(v, memory, bytes) \
     __asm__("vmovdqu8 %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(memory), "Yk"(TCC_FIRST(bytes)))
@@ -97,7 +97,7 @@ TCC_VECTOR(tcc_eight_ints, int32_t, 8);
     __asm__("vmovdqu8 %1, %0%{%2%}" : "+m"(memory) : "v"(v), "Yk"(TCC_FIRST(bytes)))
 #elif TCC_AVX
 static const int32_t tcc_ones_then_zeros[16] __attribute__((unused)) = {-1, -1, -1, -1, -1, -1, -1, -1};
-#define TCC_MASKED(T) (sizeof(T) >= 16 && sizeof((T){0}[0]) >= 4)
+#define TCC_MASKED(T) (sizeof(T) >= 16 && sizeof(T) <= 32 && sizeof((T){0}[0]) >= 4)
 #define TCC_FIRST(v, bytes) TCC_AT(__typeof__(v), tcc_ones_then_zeros + 8 - (bytes) / 4)
 #define TCC_LOAD_MASKED(v, memory, bytes) \
     __asm__("vpmaskmovd %1, %2, %0" : "=x"(v) : "m"(memory), "x"(TCC_FIRST(v, bytes)))
