@@ -108,6 +108,12 @@ def grid_sampler(x: Tensor, *args: Any) -> Tensor:
     return (aten.grid_sampler_2d if x.dim() == 4 else aten.grid_sampler_3d)(x, *args)
 
 
+@rewrite("unique_consecutive")
+def unique_consecutive(x: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None) -> Any:
+    """PyTorch's shape rule is wrong for a negative `dim`."""
+    return aten.unique_consecutive(x, inverse, counts, dim + x.dim()) if dim is not None and dim < 0 else NotImplemented
+
+
 @rewrite("embedding_renorm_")
 def embedding_renorm(table: Tensor, indices: Tensor, limit: float, order: float) -> Tensor:
     used = table.new_zeros(table.shape[0], 1, dtype=torch.bool).index_fill(0, indices.flatten().long(), True)

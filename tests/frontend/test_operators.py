@@ -106,6 +106,7 @@ ROWS = {
         ),
         *(randn(2, 9), torch.tensor([0.25, 0.03]), torch.tensor([0, -2]).int()),
     ),
+    "unique, last axis": (lambda x: (x.unique_consecutive(dim=-1), x.unique(dim=-1)), integers(2, 2, 9)),
     "shifts": (
         lambda x, n: (x << n, x >> n),
         torch.tensor([5, -5, 5, -5, 5]).char(),
