@@ -76,7 +76,7 @@ class LastWriteScatter(Scatter):
     def name(self) -> str:
         return "scatter"
 
-    def infer(self, base: TensorType, *others: TensorType) -> TensorType:  # type: ignore[override]
+    def infer(self, base: TensorType, *others: TensorType) -> TensorType:
         return base
 
 

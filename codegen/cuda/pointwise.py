@@ -56,7 +56,7 @@ def _store(b: CudaBuilder, stores: Sequence[Term]) -> None:
     """All values come first, since a result may lie over an operand."""
     values = [b.let(store.operands[2]) for store in stores]
     for store, value in zip(stores, values, strict=True):
-        b.store(*store.operands[:2], value)
+        b.store(store.operands[0], store.operands[1], value)
 
 
 def _by_rows(b: CudaBuilder, space: Sequence[Symbol], stores: Sequence[Term]) -> bool:

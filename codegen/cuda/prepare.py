@@ -36,7 +36,7 @@ def prepare(graph: Graph, gpu: Gpu) -> Graph:
             a, b = new.operands
             return gpu_matmul(gpu, a, _depth_last(b) if isinstance(b.op, Constant) else b)
         if isinstance(op, Conv):
-            return _convolution(gpu, op, *new.operands, layouts.strides(old.operands[0])[1] == 1)
+            return _convolution(gpu, op, new.operands[0], new.operands[1], layouts.strides(old.operands[0])[1] == 1)
         if isinstance(op, Attention):
             return gpu_attention(gpu, op, *new.operands)
         if isinstance(op, Scatter):

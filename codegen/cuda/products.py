@@ -15,7 +15,7 @@ from tcc.codegen.cuda.printer import WORD_BYTES
 from tcc.codegen.cuda.tiles import Tile
 from tcc.codegen.loops import Address, Buffer
 from tcc.relay_ir.dtypes import INT8, INT32, UINT32, DType
-from tcc.relay_ir.symbolic import Dim, counter, substitute
+from tcc.relay_ir.symbolic import Dim, counter
 from tcc.relay_ir.terms import Term, nonnegative
 
 _SUMS_PADDING = 8
@@ -68,8 +68,8 @@ class Product:
             edges = zip((m, n), shape, (self.rows, self.columns), strict=True)
             first, second = (nonnegative(0 if size % tile == 0 else size - 1 - i) for i, size, tile in edges)
             with b.when(first & second), b.lane(width, width) as lane:
-                write = finish(m, n + lane, staged[row * pitch + column + lane])
-                b.store(write.buffer, *(x if width > 1 else substitute(x, {lane: 0}) for x in write[1:]))
+                step = lane if width > 1 else 0
+                b.store(*finish(m, n + step, staged[row * pitch + column + step]))
 
 
 def staged_bytes(dtype: DType, rows: int, columns: int) -> int:

@@ -132,7 +132,7 @@ def _recorded(dtype: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> 
     return Recorded(tuple(shape), tuple(strides), dtype)
 
 
-def _move_code_to_cpu(model: torch.jit.ScriptModule) -> None:
+def _move_code_to_cpu(model: Any) -> None:
     """`map_location` moves the tensors, but not the devices that tracing on a GPU wrote into the code."""
     for module in model.modules():
         for name in module._c._method_names():

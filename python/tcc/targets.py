@@ -79,5 +79,5 @@ def find_target(name: str, arch: str | None = None) -> Target:
             raise TccError("arch names GPUs, but the target is 'c'.\nChoose the target 'cuda', or leave arch out.")
         return target
     gpu = find_gpu(arch)
-    passes, generate, build = (partial(step, gpu) for step in (target.passes, target.generate, target.build))
+    passes, generate, build = partial(target.passes, gpu), partial(target.generate, gpu), partial(target.build, gpu)
     return replace(target, passes=passes, generate=generate, build=build, arch=gpu.name)
