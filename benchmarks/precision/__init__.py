@@ -1,0 +1,1 @@
+"""What lower precision costs in accuracy, and gains in speed."""

@@ -1,0 +1,84 @@
+"""Times int8 beside ONNX Runtime's, and distilgpt2's decoding in each precision. Prints a Markdown table.
+
+The engines of a row take turns, so that they share whatever else the machine is doing.
+"""
+
+import argparse
+import statistics
+import time
+import timeit
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import tcc
+from benchmarks.models import MODELS
+from benchmarks.precision.rival import dead_leaves, quantized
+from examples import generate
+from tcc.onnx_testing import runtime_session
+
+_CALLS = 5
+_PROMPT, _TOKENS = 8, 24
+_PAUSE_SECONDS = 0.1  # long enough for the other engine's threads to stop spinning
+
+Row = tuple[str, str, float, float, float]  # what, beside what, its seconds, the other's, the speed-up wanted
+
+
+def _take_turns(timings: list[Callable[[], float]], rounds: int) -> list[float]:
+    def after_pause(timing: Callable[[], float]) -> float:
+        time.sleep(_PAUSE_SECONDS)
+        return timing()
+
+    return list(map(statistics.median, zip(*([*map(after_pause, timings)] for _ in range(rounds)), strict=True)))
+
+
+def _time(call: Callable[[], Any]) -> float:
+    return statistics.median(timeit.repeat(call, number=1, repeat=_CALLS))
+
+
+def against_onnxruntime(name: str, threads: int, rounds: int) -> Iterator[Row]:
+    model, (x,) = MODELS[name]()
+    calibration = dead_leaves(2, seed=0) if x.is_floating_point() else None
+    session = runtime_session(quantized(name, model, x, calibration), threads)
+    module = tcc.compile(model, x, precision="int8", calibration=calibration, threads=threads)
+    calls = partial(module, x), partial(session.run, None, {"x": x.numpy()})
+    ours, theirs = _take_turns([partial(_time, call) for call in calls], rounds)
+    yield f"`{name}`, {'static' if calibration else 'dynamic'} int8", "ONNX Runtime's int8", ours, theirs, 1
+
+
+def decoding(threads: int, rounds: int) -> Iterator[Row]:
+    def per_token(decoder: tcc.Module) -> float:
+        decoder.reset()
+        token = decoder(torch.arange(1000, 1000 + _PROMPT)[None])
+        start = time.perf_counter()
+        for _ in range(_TOKENS):
+            token = decoder(token)
+        return (time.perf_counter() - start) / _TOKENS
+
+    model = AutoModelForCausalLM.from_pretrained(generate.NAME)
+    decoders = [generate.compile_decoder(model, precision=each, threads=threads) for each in (None, "bf16", "int8")]
+    plain, half, byte = _take_turns([partial(per_token, decoder) for decoder in decoders], rounds)
+    yield "`distilgpt2`, one token in bf16", "tcc's float32", half, plain, 1.5
+    yield "`distilgpt2`, one token in int8", "tcc's float32", byte, plain, 2.5
+
+
+CASES = {name: partial(against_onnxruntime, name) for name in ("bert_base", "resnet50")} | {"distilgpt2": decoding}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+    print("| case | ms | beside | ms | speed-up | aim |\n|---|--:|---|--:|--:|--:|")
+    for name in options.only:
+        for what, other, ours, theirs, aim in CASES[name](options.threads, options.rounds):
+            print(f"| {what} | {ours * 1e3:.2f} | {other} | {theirs * 1e3:.2f} | {theirs / ours:.2f}× | {aim}× |")
+
+
+if __name__ == "__main__":
+    main()
