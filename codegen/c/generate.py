@@ -80,7 +80,7 @@ class _Source(Source[_Definition]):
 
     def __init__(self, cpu: Cpu, sizes: Sequence[Symbol]) -> None:
         super().__init__()
-        self.cpu, self.printer = cpu, CPrinter(sizes, cpu.vector_bytes == 32 and "avx2" in cpu.features)
+        self.cpu, self.printer = cpu, CPrinter(sizes, cpu)
         self.helpers: dict[str, Function] = {}
 
     def launch(self, number: int, definition: _Definition, access: Access) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from tcc.codegen.c.cpu import Cpu
 from tcc.codegen.loops import Apply, Assign, Literal, Register, Statement, Store
 from tcc.codegen.printer import INFIX, Printer
 from tcc.relay_ir.dtypes import BOOL, FLOAT32, INT32, UINT8, UINT16, DType
@@ -20,9 +21,9 @@ FUNCTIONS = (
 
 
 class CPrinter(Printer):
-    def __init__(self, sizes: Sequence[Symbol], is_avx2: bool = False) -> None:
+    def __init__(self, sizes: Sequence[Symbol], cpu: Cpu) -> None:
         super().__init__(sizes)
-        self.is_avx2 = is_avx2
+        self.vector_bytes, self.is_avx2 = cpu.vector_bytes, cpu.vector_bytes == 32 and "avx2" in cpu.features
         self.typedefs: dict[str, str] = {}
 
     def type(self, dtype: DType, lanes: int = 1) -> str:
@@ -58,7 +59,7 @@ class CPrinter(Printer):
                 )
                 if count is None:
                     return f"TCC_AT({kind}, {self.text(address)}) = {text}"
-                return f"TCC_STORE_SOME({kind}, {self.text(address)}, {self.dim(count)}, {text})"
+                return f"TCC_STORE_{self._some(stored, value.lanes)}({kind}, {self.text(address)}, {self.dim(count)}, {text})"
         return super().statement(statement)
 
     def apply(self, value: Apply, result: Register) -> str:
@@ -78,7 +79,7 @@ class CPrinter(Printer):
             return f"TCC_SHUFFLE({kind}, {', '.join(args)})"
         if op.startswith("load"):
             stored = UINT8 if dtype is BOOL else dtype
-            macro = {"load": "AT", "load_some": "LOAD_SOME", "load_strided": "STRIDED"}[op]
+            macro = {"load": "AT", "load_some": f"LOAD_{self._some(stored, lanes)}", "load_strided": "STRIDED"}[op]
             args = [self.type(stored, lanes), *[str(lanes)] * (op == "load_strided"), *args]
             return self._convert(f"TCC_{macro}({', '.join(args)})", stored, dtype, lanes)
         if op in INFIX:
@@ -118,6 +119,9 @@ class CPrinter(Printer):
             case "fma", [a, b, c] if not dtype.is_float:
                 return f"{a} * {b} + {c}"
         return f"tcc_{op}_{kind}({', '.join(args)})"
+
+    def _some(self, dtype: DType, lanes: int) -> str:
+        return "SOME" if dtype.size * lanes <= self.vector_bytes else "LANES"
 
     def _splat(self, scalar: str, dtype: DType, lanes: int) -> str:
         return f"TCC_SPLAT({self.type(dtype, lanes)}, {'-' * (dtype is BOOL)}{scalar})"

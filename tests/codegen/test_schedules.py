@@ -1,10 +1,13 @@
 """The special paths of the pointwise and serial schedules, each at sizes that leave a tail."""
 
+import platform
+import shutil
+
 import pytest
 import torch
 
 import tcc
-from tcc.codegen.c.cpu import missing_features
+from tcc.codegen.c.cpu import CPUS, missing_features
 from tests.frontend.agreement import assert_agrees
 from tests.sweeps.graphs import WIDE, compiler
 
@@ -97,3 +100,27 @@ def test_a_row_that_is_reduced_and_stored_is_computed_once():
 def test_float16_converts_on_the_portable_path():
     x = numbers(130, torch.float16)
     assert compiler(WIDE.name)(lambda x: 1 - x, (x,))(x).equal(1 - x)
+
+
+@pytest.mark.parametrize(("cc", "cpu"), [("clang", None), ("clang", "x86-64-v4"), ("gcc", "x86-64-v4")])
+def test_the_special_paths_build_with_each_compiler(cc, cpu, monkeypatch):
+    if not shutil.which(cc) or (cpu and platform.machine() != "x86_64"):
+        pytest.skip(f"needs {cc} for {cpu or 'this machine'}")
+    monkeypatch.setenv("CC", cc)
+
+    def model(x, half, byte):
+        exact = x.t().contiguous(), half[:, ::2] * 2, half.repeat_interleave(2, 1), byte + 0.5, (x * 9).byte()
+        return (
+            *exact,
+            x.pow(x).lgamma(),
+            x.softmax(1),
+            x.argmax(1),
+            torch.randint(5, (37,)) < 5,
+            torch.randperm(9).sum(),
+        )
+
+    x = torch.rand(37, 45, generator=torch.Generator().manual_seed(0))
+    inputs = x, x.half(), (x * 200).byte()
+    module = tcc.compile(model, inputs, cpu=cpu)
+    if not (cpu and missing_features(CPUS[cpu].features)):
+        assert_agrees(module, model, inputs)

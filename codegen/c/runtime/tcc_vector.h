@@ -89,7 +89,7 @@ TCC_VECTOR(tcc_eight_ints, int32_t, 8);
 
 /* The first lanes alone. Memory beyond them is not touched. */
 #if TCC_AVX512
-#define TCC_MASKED(T) (sizeof(T) >= 16 && sizeof(T) <= 64)
+#define TCC_MASKED(T) (sizeof(T) >= 16)
 #define TCC_FIRST(bytes) ((1ull << (bytes)) - 1)
 #define TCC_LOAD_MASKED(v, memory, bytes) \
     __asm__("vmovdqu8 %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(memory), "Yk"(TCC_FIRST(bytes)))
@@ -97,7 +97,7 @@ TCC_VECTOR(tcc_eight_ints, int32_t, 8);
     __asm__("vmovdqu8 %1, %0%{%2%}" : "+m"(memory) : "v"(v), "Yk"(TCC_FIRST(bytes)))
 #elif TCC_AVX
 static const int32_t tcc_ones_then_zeros[16] __attribute__((unused)) = {-1, -1, -1, -1, -1, -1, -1, -1};
-#define TCC_MASKED(T) (sizeof(T) >= 16 && sizeof(T) <= 32 && sizeof((T){0}[0]) >= 4)
+#define TCC_MASKED(T) (sizeof(T) >= 16 && sizeof((T){0}[0]) >= 4)
 #define TCC_FIRST(v, bytes) TCC_AT(__typeof__(v), tcc_ones_then_zeros + 8 - (bytes) / 4)
 #define TCC_LOAD_MASKED(v, memory, bytes) \
     __asm__("vpmaskmovd %1, %2, %0" : "=x"(v) : "m"(memory), "x"(TCC_FIRST(v, bytes)))
@@ -121,6 +121,11 @@ static const int32_t tcc_ones_then_zeros[16] __attribute__((unused)) = {-1, -1, 
     if (TCC_MASKED(T)) TCC_STORE_MASKED(some_, TCC_AT(T, address), (count) * sizeof some_[0]); \
     else TCC_FIRST_LANES(some_, count) (address)[l] = some_[l];                                \
 })
+
+/* For a vector that is wider than a register, which no instruction takes. */
+#define TCC_LOAD_LANES(T, address, count) ({ T some_ = {0}; TCC_FIRST_LANES(some_, count) some_[l] = (address)[l]; some_; })
+#define TCC_STORE_LANES(T, address, count, value) \
+    ({ const T some_ = (value); TCC_FIRST_LANES(some_, count) (address)[l] = some_[l]; })
 
 /* Single instructions. `above` and `below` give their second operand if either is NaN. */
 #if TCC_AVX
