@@ -10,9 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from tcc.frontend.pytorch.control import UNSET
-from tcc.frontend.pytorch.script_numbers import Number, scalar
+from tcc.frontend.pytorch.script_numbers import SYMBOLIC, Number, scalar
 
 # TorchScript holds these as integers: their places in c10's enumerations.
 DTYPES = (
@@ -43,7 +44,12 @@ def _extreme(pick: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 
 def _tensor(data: Any, dtype: int | None = None, device: Any = None, requires_grad: bool = False) -> torch.Tensor:
-    return torch.as_tensor(data, dtype=None if dtype is None else DTYPES[dtype], device=device)
+    wanted = None if dtype is None else DTYPES[dtype]
+    if isinstance(data, list) and any(isinstance(leaf, SYMBOLIC) for leaf in tree_leaves(data)):
+        return torch.stack([_tensor(item, dtype, device) for item in data])
+    if isinstance(data, SYMBOLIC):
+        return torch.scalar_tensor(data, dtype=wanted or torch.tensor(data.node.pytype()).dtype, device=device)
+    return torch.as_tensor(data, dtype=wanted, device=device)
 
 
 def _truth(x: Any) -> Any:
