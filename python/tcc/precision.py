@@ -15,7 +15,7 @@ from tcc.relay_ir.ops.linear import Attention, Conv, Matmul
 from tcc.relay_ir.ops.movement import concat
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.views import full, reshape
-from tcc.relay_ir.passes.precision import PRECISIONS, Precision, is_named, lower_precision, weights_of
+from tcc.relay_ir.passes.precision import PRECISIONS, Precision, expose_weights, is_named, lower_precision, weights_of
 from tcc.relay_ir.passes.precision_int8 import Quantizer, Range
 from tcc.relay_ir.program import Program, Result, Slot
 
@@ -41,6 +41,7 @@ class Lowering:
     keep: tuple[str, ...]
 
     def apply(self, program: Program, target: str, cpu: Cpu, build: Build) -> Program:
+        program = replace(program, graph=expose_weights(program.graph))
         precision = self.precision(program, target, cpu)
         return replace(program, graph=lower_precision(program.graph, precision, self.ranges(program, precision, build)))
 

@@ -12,9 +12,11 @@ import numpy as np
 from tcc.relay_ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, DType
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.graph import Constant, Elementwise, Graph, Node, Value, constant
+from tcc.relay_ir.ops.control import If, While
 from tcc.relay_ir.ops.linear import Conv, Matmul
 from tcc.relay_ir.ops.movement import Gather
 from tcc.relay_ir.ops.views import select
+from tcc.relay_ir.passes.fold_constants import fold_constants
 from tcc.relay_ir.passes.precision_int8 import Quantizer, Range, suits_int8
 from tcc.relay_ir.passes.rewrite import rewrite
 
@@ -61,6 +63,29 @@ def weights_of(node: Node) -> Value | None:
     else:
         return None
     return weights if isinstance(weights.op, Constant) and weights.dtype.widened is FLOAT32 else None
+
+
+def expose_weights(graph: Graph) -> Graph:
+    """Moves the matrices that a branch or a loop is given into its regions, whose layers then have constant weights."""
+
+    def rule(old: Node, new: Node) -> list[Value] | None:
+        if not isinstance(new.op, If | While):
+            return None
+        skipped, fixed = (1, 1) if isinstance(new.op, If) else (0, len(new.types))
+        moved = {n: x for n, x in enumerate(new.operands) if n >= fixed and isinstance(x.op, Constant) and x.rank > 1}
+        regions = [_given(each, {each.inputs[n - skipped]: x for n, x in moved.items()}) for each in new.op.regions]
+        return new.op.with_regions(*regions).results(*(x for n, x in enumerate(new.operands) if n not in moved))
+
+    return rewrite(graph, rule, lambda region: region) if any(node.op.regions for node in graph.nodes) else graph
+
+
+def _given(region: Graph, known: Mapping[Value, Value]) -> Graph:
+    def rule(old: Node, new: Node) -> list[Value]:
+        return Node(new.op, tuple(known.get(x, x) for x in new.operands), new.types).results
+
+    region = rewrite(region, rule, lambda inner: inner)
+    inputs, outputs = (x for x in region.inputs if x not in known), (known.get(x, x) for x in region.outputs)
+    return expose_weights(fold_constants(Graph(tuple(inputs), tuple(outputs), region.measures)))
 
 
 def lower_precision(

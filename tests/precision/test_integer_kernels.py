@@ -14,6 +14,7 @@ from torch.export import Dim
 import tcc
 from tcc.codegen.c.cpu import CPUS, missing_features
 from tcc.codegen.c.toolchain import FLAGS, runtime_files
+from tcc.standalone import save_standalone
 
 
 def simulated(name):
@@ -93,6 +94,21 @@ def test_sums_of_extreme_codes_are_exact(machine, monkeypatch):
     assert ("dot_small_bytes" in module.source) == (not has_vnni and "x86" in machine)
     for actual, expected in zip(module(*inputs), together(functions, torch.int64)(*inputs), strict=True):
         np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "compiler", "emulator"),
+    [("native", "clang", ""), ("aarch64", "aarch64-linux-gnu-gcc", "qemu-aarch64 -L /usr/aarch64-linux-gnu")],
+    ids=["clang", "aarch64"],
+)
+def test_other_compilers_and_an_emulated_cpu_are_exact_too(cpu, compiler, emulator, tmp_path, monkeypatch):
+    if not all(map(shutil.which, [compiler, *emulator.split()[:1]])):
+        pytest.skip(f"needs {compiler} {emulator}")
+    monkeypatch.setenv("CC", compiler)
+    functions, inputs = zip(*cases()[:5], strict=True)
+    module = tcc.compile(together(functions), inputs, cpu=cpu)
+    save_standalone(module, tmp_path, inputs, {}, [y.int() for y in together(functions, torch.int64)(*inputs)])
+    subprocess.run(["make", "-s", "check", f"CC={compiler}", f"RUN={emulator}"], cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize("machine", ["x86-64-v3", "simulated x86-64-v3-vnni", "cuda-sim"])

@@ -108,6 +108,14 @@ def test_a_half_precision_model_keeps_its_dtypes_in_int8():
     assert error(actual, model(x)) < 0.02
 
 
+def test_the_weights_of_a_loop_are_lowered():
+    model, x = nn.LSTM(16, 128), torch.randn(40, 2, 16)
+    module = tcc.compile(model, x, precision="int8", dynamic_shapes=[{0: Dim("length")}])
+    assert "while" in module.ir
+    assert error(module(x)[0], model(x)[0]) < 0.02
+    assert module.weights_bytes < 0.3 * sum(x.nbytes for x in model.parameters())
+
+
 @pytest.mark.parametrize("calibrated", [False, True])
 def test_zero_activations_and_channels_give_no_nan(calibrated):
     model = nn.Sequential(nn.Conv2d(2, 4, 1, bias=False), nn.Flatten(), nn.Linear(16, 3))
