@@ -99,7 +99,8 @@ def crowd(folder, count=8):
         tcc.compile(model(40), X).save(folder / "m.tcc")
 
     cache.trim(0)
-    assert not any([os.waitpid(child, 0)[1] for child in [fork(build) for _ in range(count)]])
+    children = [fork(build) for _ in range(count)]
+    assert [os.waitpid(child, 0)[1] for child in children] == [0] * count
     torch.testing.assert_close(tcc.load(folder / "m.tcc")(X), model(40)(X))
     assert sorted(path.suffix for path in cache.entries()) == [".o", ".so"]
     return "one library was built"

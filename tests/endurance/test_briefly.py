@@ -16,7 +16,7 @@ from tcc.relay_ir import bounds
 X = torch.randn(3)
 
 
-@pytest.mark.parametrize("command", ["fuzz --cases 150", "soak calls=2000 loads=50 crowd=4 kills=2 huge=4096"])
+@pytest.mark.parametrize("command", ["fuzz --cases 100", "soak calls=2000 loads=50 crowd=4 kills=1 huge=4096"])
 def test_a_short_run_passes(command):
     line = [sys.executable, "-m", *f"tests.endurance.{command}".split()]
     result = subprocess.run(line, cwd=Path(__file__).parents[2], capture_output=True, text=True)

@@ -1,0 +1,48 @@
+"""A module that an earlier release saved still opens and runs. Never make an archive in `saved` again: add one."""
+
+import platform
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import tcc
+from tcc.store import VERSION, check_checksums
+
+SAVED = Path(__file__).with_name("saved")
+
+
+class Counter(nn.Module):
+    """Uses much of the manifest: a dynamic size, a constant argument, state, a write, a view and a nested result."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.calls = nn.Linear(4, 3), nn.Buffer(torch.zeros(()))
+        self.layer.load_state_dict({"weight": torch.linspace(-1, 1, 12).reshape(3, 4), "bias": torch.arange(3.0)})
+
+    def forward(self, x, scale=2):
+        y = nn.functional.hardswish(self.layer(x.mul_(scale))) + self.calls.add_(1)
+        return {"y": y, "rest": (x[:, 1:], y.argmax(1))}
+
+
+def save_this_version():
+    shapes = {"x": {0: torch.export.Dim("batch")}, "scale": None}
+    module = tcc.compile(Counter(), (torch.ones(5, 4), 2), dynamic_shapes=shapes, cpu="x86-64-v2")
+    with tempfile.TemporaryDirectory() as folder:
+        module.save(folder)
+        shutil.make_archive(str(SAVED / f"version-{VERSION}"), "zip", folder)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the libraries are for x86-64 with glibc 2.34")
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_every_version_of_the_format_opens_and_runs(version, tmp_path):
+    shutil.unpack_archive(SAVED / f"version-{version}.zip", tmp_path)
+    check_checksums(tmp_path)
+    module, model = tcc.load(tmp_path), Counter()
+    assert module.inputs == [("x", "float32", ("batch", 4))] and module.kernels and module.source
+    for batch in (5, 2):
+        x = torch.linspace(-3, 3, batch * 4).reshape(batch, 4)
+        torch.testing.assert_close((module(ours := x.clone(), 2), ours), (model(x), x))
