@@ -53,7 +53,7 @@ INDEX_FAULT, DIVISION_FAULT = 1, 2
 
 class Lanes(NamedTuple):
     width: int
-    count: Dim  # how many are in use; fewer than the width only in a loop's tail
+    in_use: Dim  # fewer than the width only in a loop's tail
 
 
 @dataclass
@@ -336,7 +336,11 @@ class Builder:
 
     def _indexed(self, term: Term, lane: Symbol | None) -> Atom:
         *buffer, dim = term.operands
-        first = self.index(substitute(dim, {lane: 0})) if lane is None or stride_of(dim, lane) is not None else None
+        first = (
+            self.index(substitute(dim, {lane: 0} if lane else {}))
+            if not lane or stride_of(dim, lane) is not None
+            else None
+        )
         where = Address(buffer[0], first) if buffer and first is not None else first
         if lane is None:
             return self._let(term.dtype, 1, Apply(term.op, (where,)))
@@ -355,11 +359,11 @@ class Builder:
 
     def _guard(self, term: Term, lane: Symbol | None) -> Atom:
         condition, then, otherwise = term.operands
-        if lane in condition.free:
+        if lane and lane in condition.free:
             # Most vectors lie wholly on one side of an edge.
             edges = _conjuncts(condition)
             if all(lane not in x.free or (x.op == "nonnegative" and stride_of(x.operands[0], lane)) for x in edges):
-                ends = [[substitute(x, {lane: end}) for end in (0, self.lanes[lane].count - 1)] for x in edges]
+                ends = [[substitute(x, {lane: end}) for end in (0, self.lanes[lane].in_use - 1)] for x in edges]
                 inside, touches = all_of(a & b for a, b in ends), all_of(a | b for a, b in ends)
                 mixed = Term("by_lane", term.dtype, term)
                 return self.value(guard(inside, then, guard(touches, mixed, otherwise)), self.lanes[lane].width)

@@ -21,7 +21,7 @@ class Buffer(Interned):
     dtype: DType
     written: bool
 
-    def _setup(self, name: str, dtype: DType, written: bool) -> None:  # type: ignore[override]
+    def _setup(self, name: str, dtype: DType, written: bool) -> None:
         self.name, self.dtype, self.written = name, dtype, written
         self.symbol = Symbol(name, 0, None, 0)
         self.free = frozenset([self.symbol, VOLATILE] if written else [self.symbol])

@@ -27,8 +27,21 @@ from tcc.relay_ir.dtypes import BOOL, FLOAT32, DType
 from tcc.relay_ir.symbolic import Binary, Dim, Sum, Symbol, bounds, terms
 
 INFIX = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "/", "remainder": "%",
-    "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>",
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "quotient": "/",
+    "remainder": "%",
+    "lt": "<",
+    "le": "<=",
+    "eq": "==",
+    "ne": "!=",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "shl": "<<",
+    "shr": ">>",
 }
 
 

@@ -14,7 +14,7 @@ from tcc.relay_ir.indexing import counters, dense_strides, position
 from tcc.relay_ir.ops.control import If, While
 from tcc.relay_ir.ops.measures import Measure
 from tcc.relay_ir.primitives import PRIMITIVES, identity
-from tcc.relay_ir.symbolic import Binary, Dim, Symbol, counter, stride_of, subexpressions, substitute, terms
+from tcc.relay_ir.symbolic import Binary, Dim, Symbol, counter, stride_of, subexpressions, substitute, terms, typical
 from tcc.relay_ir.terms import Datum, Term, load, walk
 
 Sizes = Mapping[Symbol, int]
@@ -79,7 +79,7 @@ class _Grid:
 
     def index(self, dim: Dim) -> Any:
         if isinstance(dim, Symbol):
-            return np.arange(dim.extent).reshape([-1 if axis is dim else 1 for axis in self.axes])  # type: ignore[call-overload]
+            return np.arange(typical(dim.extent)).reshape([-1 if axis is dim else 1 for axis in self.axes])
         if isinstance(dim, Binary):
             return _INDEX_OPS[dim.op](self.index(dim.a), self.index(dim.b))
         if isinstance(dim, Datum):
@@ -129,7 +129,7 @@ class _Grid:
         def spread(term: Term) -> np.ndarray:
             array = self.term(term)
             return np.broadcast_to(
-                array, [a.extent if a in over else n for a, n in zip(self.axes, array.shape, strict=True)]
+                array, [typical(a.extent) if a in over else n for a, n in zip(self.axes, array.shape, strict=True)]
             )
 
         reduced = tuple(self.axes.index(axis) for axis in over)
@@ -155,7 +155,8 @@ class _Grid:
                     if dense:
                         first, steps = np.ascontiguousarray(array).ravel()[start:], [n * array.itemsize for n in steps]
                     else:
-                        first = array[(*(slice(substitute(i, dict.fromkeys(self.axes, 0)), None) for i in index), ...)]
+                        corner: Any = (*(slice(substitute(i, dict.fromkeys(self.axes, 0)), None) for i in index), ...)
+                        first = array[corner]
                     bits = first.view(f"u{array.itemsize}")  # as_strided does not know bfloat16
                     return np.lib.stride_tricks.as_strided(bits, shape, steps, writeable=False).view(array.dtype)
         return array[tuple(np.clip(self.index(i), 0, size - 1) for i, size in zip(index, array.shape, strict=True))]

@@ -111,7 +111,7 @@ class Symbol(Expr):
     last: Dim | None
     typical: int
 
-    def _setup(self, name: str, lo: float, last: Dim | None, typical: int) -> None:  # type: ignore[override]
+    def _setup(self, name: str, lo: float, last: Dim | None, typical: int) -> None:
         self.name, self.lo, self.last, self.typical = name, lo, last, typical
         self.hi = math.inf if last is None else bounds(last)[1]
         self.free = frozenset([self]) | free(last)
@@ -166,7 +166,7 @@ class Binary(Expr):
     a: Dim
     b: Dim
 
-    def _setup(self, op: str, a: Dim, b: Dim) -> None:  # type: ignore[override]
+    def _setup(self, op: str, a: Dim, b: Dim) -> None:
         self.op, self.a, self.b = op, a, b
         (alo, ahi), (blo, bhi) = bounds(a), bounds(b)
         if op == "//":

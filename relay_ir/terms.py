@@ -46,7 +46,7 @@ class Term(Interned, Arithmetic):
     height: int  # how deeply reductions nest inside
     digest: int
 
-    def _setup(self, op: str, dtype: DType, *operands: Any) -> None:  # type: ignore[override]
+    def _setup(self, op: str, dtype: DType, *operands: Any) -> None:
         self.op, self.dtype, self.operands = op, dtype, operands
         self.free = free(*operands)
         self.height = max((child.height for child in self.children()), default=0)
@@ -114,7 +114,7 @@ class Datum(Expr):
 
     term: Term
 
-    def _setup(self, term: Term, lo: float, hi: float) -> None:  # type: ignore[override]
+    def _setup(self, term: Term, lo: float, hi: float) -> None:
         self.term, self.lo, self.hi = term, lo, hi
         self.free, self.digest = term.free, term.digest
 

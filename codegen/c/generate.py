@@ -62,7 +62,7 @@ def generate(program: Program, cpu: Cpu) -> Artifact:
     source = _Source(cpu, plan.sizes)
     run = source.run_function(plan, program)
     known = dict.fromkeys(x.scratch_bytes for x in source.definitions.values() if not measured(x.scratch_bytes))
-    scratch_bytes = functools.reduce(maximum, known, 0)
+    scratch_bytes = functools.reduce(maximum, [0, *known])
     parts = source.parts()
     text = source.text(parts, run, arena_bytes, scratch_bytes, plan)
     kernels = tuple(source.kernels)

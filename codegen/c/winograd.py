@@ -194,13 +194,13 @@ def _read_patch(b: CpuBuilder, op: Winograd, x: Operand, corner: Index, patch: B
         for c in b.vectors(channels, op.tile.lanes):
             pixels = [(top + i, left + j) for i in range(side)]
             column = [guard(within(at, x.shape[2:]), wide(x[(image, c, *at)]), scalar(0, FLOAT32)) for at in pixels]
-            for i, value in enumerate(_transform_input(column)):
-                b.store(patch, (i * side + j) * channels + c, value)
+            for n, value in enumerate(_transform_input(column)):
+                b.store(patch, (n * side + j) * channels + c, value)
     with b.loop(side, "row") as i:
         for c in b.vectors(channels, op.tile.lanes):
             row = [b.let(patch[(i * side + j) * channels + c]) for j in range(side)]
-            for j, value in enumerate(_transform_input(row)):
-                b.store(patch, (i * side + j) * channels + c, value)
+            for n, value in enumerate(_transform_input(row)):
+                b.store(patch, (i * side + n) * channels + c, value)
 
 
 def _write_patch(b: CpuBuilder, access: Access, op: Winograd, patch: Buffer, corner: Index, channel: Dim) -> None:
@@ -209,8 +209,8 @@ def _write_patch(b: CpuBuilder, access: Access, op: Winograd, patch: Buffer, cor
     side, columns = op.size + 2, op.tile.columns
     for c in b.vectors(side * columns, op.tile.lanes):
         column = [b.let(patch[i * side * columns + c]) for i in range(side)]
-        for i, value in enumerate(_transform_output(column)):
-            b.store(patch, i * side * columns + c, value)
+        for n, value in enumerate(_transform_output(column)):
+            b.store(patch, n * side * columns + c, value)
     probe = counter("channel", op.outputs)
     lanes = b.width_along(probe, [access.finish((0, probe, 0, 0), patch[probe]).term])
     count = columns if op.outputs % columns == 0 else minimum(columns, op.outputs - channel)

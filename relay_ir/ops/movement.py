@@ -117,7 +117,7 @@ class Scatter(Op):
         return base
 
     def evaluate(self, base: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
-        where = list(np.indices(updates.shape, sparse=True))
+        where: list[np.ndarray] = list(np.indices(updates.shape, sparse=True))
         where[self.axis] = np.broadcast_to(indices, updates.shape)
         if ((where[self.axis] < 0) | (where[self.axis] >= base.shape[self.axis])).any():
             raise IndexOutOfRangeError
