@@ -59,7 +59,8 @@ class CPrinter(Printer):
                 )
                 if count is None:
                     return f"TCC_AT({kind}, {self.text(address)}) = {text}"
-                return f"TCC_STORE_{self._some(stored, value.lanes)}({kind}, {self.text(address)}, {self.dim(count)}, {text})"
+                macro = f"TCC_STORE_{self._some(stored, value.lanes)}"
+                return f"{macro}({kind}, {self.text(address)}, {self.dim(count)}, {text})"
         return super().statement(statement)
 
     def apply(self, value: Apply, result: Register) -> str:
