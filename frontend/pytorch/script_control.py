@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -37,12 +37,7 @@ def run_if(run: Run, blocks: Sequence[Block], condition: Any) -> Sequence[Any]:
 
 
 def run_loop(run: Run, body: Block, limit: Any, keep_going: Any, carried: Sequence[Any]) -> Sequence[Any]:
-    if tried := isinstance(limit, torch.SymInt):
-        # Read as data, since torch takes it for granted that a dynamic size is not zero.
-        sizes = ACTIVE.get().sizes
-        going = _both(keep_going, sizes.datum(sizes.value(limit)) > 0)
-        with nullcontext() if sizes.depends_on_data(limit) else _attempt():
-            return _loop(run, body, going, 0, limit, carried)
+    tried = False
     # A `while` whose condition is known is followed for a few rounds, in case it ends.
     count, patience = 0, _MOST_UNROLLED if isinstance(limit, int) and limit == _NO_LIMIT else 0
     while True:

@@ -72,8 +72,12 @@ class Sizes:
         """The symbol as a `SymInt`."""
         if symbol not in self._declared:
             source = ConstantSource(f"size{len(self.symbols)}")
-            made = self.env.create_symbol(symbol.typical, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
-            self.env.constrain_symbol_range(made, max(int(symbol.lo), 1), min(symbol.hi, 2**48))
+            # Were torch to take the size for positive, it would decide `size == 0` without recording the question.
+            positive = symbol.lo > 0 or None
+            made = self.env.create_symbol(
+                symbol.typical, source, DimDynamic.DYNAMIC, positive=positive, do_not_specialize_zero_one=True
+            )
+            self.env.constrain_symbol_range(made, int(symbol.lo), min(symbol.hi, 2**48))
             self.symbols[made] = symbol
             self._declared[symbol] = self.env.create_symintnode(made, hint=symbol.typical, source=source)
         return self._declared[symbol]

@@ -62,7 +62,7 @@ class CompiledGraph:
         return self._general if self._general and self._general.accepts(*tensors) else None
 
     def _compile_general(self, args: list[Any]) -> Module | None:
-        tensors = [x for x in self._declared if isinstance(x, torch.Tensor)]
+        tensors: list[Any] = [x for x in self._declared if isinstance(x, torch.Tensor)]
         axes = [{axis: size.node.expr for axis, size in enumerate(x.shape) if _symbolic(size)} for x in tensors]
         homes = {size: (number, axis) for number, each in enumerate(axes) for axis, size in each.items()}
         numbers = {n: x.node.expr for n, x in enumerate(self._declared) if not torch.is_tensor(x) and _symbolic(x)}

@@ -202,6 +202,15 @@ def test_a_loop_over_a_dynamic_size_may_have_no_rounds():
     assert_follows(module, count, [torch.ones(size) for size in (0, 1, 6)])
 
 
+def test_a_plain_branch_on_an_empty_input_is_not_frozen():
+    module = tcc.compile(
+        lambda x: x.sum() if x.shape[0] else x.new_ones(()), torch.ones(3), dynamic_shapes=[[Dim("n")]]
+    )
+    assert module(torch.ones(2)) == 2
+    with pytest.raises(tcc.TccError, match="n is 0"):
+        module(torch.ones(0))
+
+
 def grows(x: Tensor):
     while x.sum() < 100:
         x = torch.cat([x, x])
