@@ -43,7 +43,8 @@ def prepare(graph: Graph, cpu: Cpu) -> Graph:
         if isinstance(op, Matmul):
             return _matmul(cpu, *new.operands)
         if isinstance(op, Conv):
-            return _convolution(cpu, op, *new.operands, layouts.strides(old.operands[0])[1] == 1, sizes.get(old))
+            x, w = new.operands
+            return _convolution(cpu, op, x, w, layouts.strides(old.operands[0])[1] == 1, sizes.get(old))
         if isinstance(op, Attention):
             return op(*new.operands[:3], *map(_along_queries, new.operands[3:]))
         return None

@@ -193,7 +193,7 @@ def multiply(
         arguments = [rows.table, rows.taps, rows.depth // tile.group, panels, count, out, out_stride]
         arguments += [rows.step] * (rows.step != 1) + ([ahead, pace] if ahead else [])
         with b.when(scalar(True, BOOL) if rows.count == height else scalar(rows.count).eq(height)):
-            b.call(name, *arguments)  # type: ignore[arg-type]
+            b.call(name, *arguments)
 
 
 def _multiply_add(tile: Tile, element: Term, columns: Address, lane: Symbol, total: Term) -> Term:

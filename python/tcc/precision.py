@@ -62,7 +62,7 @@ class Lowering:
 def check_lowering(name: Any, calibration: Any, keep: Any) -> Lowering | None:
     if name is not None and (not isinstance(name, str) or name not in PRECISIONS):
         raise TccError(f"tcc has no precision {name!r}.\nChoose one of {', '.join(PRECISIONS)}, or leave it out.")
-    if calibration is not None and PRECISIONS.get(name) is not INT8:
+    if calibration is not None and name != "int8":
         raise TccError("calibration sets the scales of int8 activations.\nChoose the precision int8, or leave it out.")
     is_one_input = isinstance(calibration, str | os.PathLike | Mapping) or hasattr(calibration, "shape")
     if calibration is not None and (is_one_input or not _is_iterable(calibration)):

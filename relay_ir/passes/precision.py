@@ -143,7 +143,7 @@ def _residuals(graph: Graph, ranges: Mapping[Node, Range]) -> dict[Value, Range]
     found = {}
     for node, bounds in ranges.items():
         x = node.operands[0]
-        others = [user for user in graph.users[x] if not (user in ranges and isinstance(user.op, Conv))]
+        others = [user for user in graph.users[x] if not (user and user in ranges and isinstance(user.op, Conv))]
         if x.operands and x.dtype is FLOAT32 and all(user and user.op == Elementwise("add") for user in others):
             found[x] = bounds
     return found

@@ -77,16 +77,16 @@ class Quantizer:
         return steps.cast(FLOAT32) * scale
 
     def _weights_of(self, node: Node) -> _Weights:
-        return self._weights(node.operands[0 if isinstance(node.op, Gather) else 1], type(node.op))
+        return self._weights(node.operands[0 if isinstance(node.op, Gather) else 1], node.op.name)
 
 
-def _quantize_weights(weights: Value, kind: type, small_pairs: bool) -> _Weights:
+def _quantize_weights(weights: Value, kind: str, small_pairs: bool) -> _Weights:
     """Language models add a nearly constant weight times a huge activation to every logit, which would use up the
     range of both. Such offsets are multiplied apart, in float32, and each input is scaled to what remains of them."""
     assert isinstance(weights.op, Constant)
     array = weights.op.array.astype(np.float32, copy=False)
-    if kind is not Matmul:
-        return _Weights(*_symmetric(array, tuple(range(1, array.ndim)), small_pairs and kind is Conv))
+    if kind != "matmul":
+        return _Weights(*_symmetric(array, tuple(range(1, array.ndim)), small_pairs and kind == "conv"))
     if array.ndim == 2 and array.shape[1] >= _FEWEST_OUTPUTS:
         with np.errstate(all="ignore"):
             means = array.mean(1, keepdims=True)

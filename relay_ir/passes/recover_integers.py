@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tcc.relay_ir.dtypes import FLOAT32, INT8, INT32, UINT8
 from tcc.relay_ir.graph import Cast, Elementwise, Graph, Node, Value, as_value
+from tcc.relay_ir.indexing import Shape
 from tcc.relay_ir.ops.linear import Conv, Matmul
 from tcc.relay_ir.ops.views import Permute, Reshape, View, along, expand, reshape
 from tcc.relay_ir.passes.rewrite import rewrite
@@ -23,6 +24,7 @@ def recover_integers(graph: Graph) -> Graph:
         if not (right := _scaled(new.operands[1])):
             return None
         (x, x_scale), (w, w_scale) = left, right
+        summed: Shape
         if isinstance(op, Matmul):
             depth, summed = x.shape[-1], (x_scale.shape[-1], w_scale.shape[-2])
         else:
