@@ -47,7 +47,8 @@ class PythonCalls(TorchFunctionMode):
         func = _REPLACEMENTS.get(func, func)
         try:
             # Autograd is what splits composites such as attention, before any dispatch mode sees them.
-            with nullcontext() if torch.is_grad_enabled() else torch._C._AutoDispatchBelowAutograd():
+            # Its record of views is quadratic in the length of a chain.
+            with nullcontext() if torch.is_grad_enabled() else torch._C._AutoDispatchBelowADInplaceOrView():
                 return func(*args, **kwargs or {})
         except GuardOnDataDependentSymNode:
             if getattr(func, "__module__", None) != "torch.nn.functional":
