@@ -126,6 +126,12 @@ def test_both_operands_and_all_sizes_may_come_at_run_time(machine, monkeypatch):
         np.testing.assert_array_equal(module(a, zeros, b), (a.long() - zeros.long()) @ b.long())
 
 
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_nvcc_takes_the_integer_mma():
+    module = tcc.compile(torch.nn.Linear(64, 32), torch.randn(32, 64), arch="sm_80", precision="int8")
+    assert "tcc_mma_int8" in module.source
+
+
 def test_integers_that_may_be_wide_are_not_narrowed():
     def multiply(a, b):
         return (a.int() - 100) @ b.int(), (a.int() * 3) @ b.int(), a.int() @ b.int()
