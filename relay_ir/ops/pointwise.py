@@ -107,7 +107,7 @@ def hardsigmoid(x: Value) -> Value:
 
 
 def hardswish(x: Value) -> Value:
-    return x * clamp(x + 3, 0, 6) / 6
+    return x * clamp(x + 3, 0, 6) * (1 / 6)
 
 
 def gelu(x: Value, approximate: str = "none") -> Value:
