@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tcc.relay_ir.dtypes import FLOAT64
 from tcc.relay_ir.graph import Graph, Node, Value
 from tcc.relay_ir.ops.reductions import PartialReduce, Reduce, count, fold
 from tcc.relay_ir.passes.layout import Layouts
@@ -25,7 +26,10 @@ def split_reductions(graph: Graph) -> Graph:
         while typical(count(x, axes[1:])) >= _PIECE:
             del axes[0]
         piece = max(1, _PIECE // typical(count(x, axes[1:])))
-        return fold(new.op.combine, PartialReduce(new.op.combine, tuple(axes), piece)(x), new.op.axes)
+        # Pieces do not help a product, whose relative errors add up in any order.
+        wide = x.cast(FLOAT64) if new.op.combine == "mul" and x.dtype.is_float else x
+        pieces = PartialReduce(new.op.combine, tuple(axes), piece)(wide)
+        return fold(new.op.combine, pieces, new.op.axes).cast(x.dtype)
 
     return rewrite(graph, rule, split_reductions)
 

@@ -102,3 +102,8 @@ def test_the_arena_reuses_memory_that_is_dead():
         return tcc.compile(nn.Sequential(*(nn.Linear(64, 64) for _ in range(depth))), torch.randn(32, 64)).arena_bytes
 
     assert arena(9) == arena(3)
+
+
+def test_a_long_product_stays_accurate():
+    x = (torch.randn(1 << 20, generator=torch.Generator().manual_seed(0)) / 1000).exp()
+    torch.testing.assert_close(tcc.compile(torch.prod, x)(x), x.double().prod().float(), rtol=1e-6, atol=0)
