@@ -16,6 +16,7 @@ from tcc.relay_ir.passes.rewrite import rewrite
 from tcc.relay_ir.symbolic import Dim, at_most
 
 Make = Callable[..., Value]  # (op, *operands), simplified in turn
+_DEEPEST_SPLAT = 16  # views; every view asks, so a longer walk would be quadratic along a chain
 _RULES: list[tuple[Any, Callable[..., Value | None]]] = []
 
 
@@ -38,7 +39,9 @@ def simplify(graph: Graph) -> Graph:
 
 def splat(x: Value) -> Value | None:
     """The scalar that fills the whole tensor, if one plainly does."""
-    while isinstance(x.op, View):
+    for _ in range(_DEEPEST_SPLAT):
+        if not isinstance(x.op, View):
+            break
         x = x.operands[0]
     return x if isinstance(x.op, Scalar) else None
 
