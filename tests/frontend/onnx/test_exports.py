@@ -42,4 +42,4 @@ def test_export_matches_eager_with_as_few_kernels(opset):
     module = tcc.compile(export(model, x, opset))
     assert_close(module(x.numpy()), [model(x).numpy()])
     assert len(module.kernels) == len(tcc.compile(model, x).kernels)
-    assert "causal=True" in module.ir
+    assert " = attention(" in module.ir
