@@ -70,7 +70,7 @@ def convolution(
         result = ops.conv(x, weight, steps, [(pad, pad) for pad in pads], gaps, fixed(groups))
     for size in result.shape[2:]:
         is_at_least(size, 1)
-    return result if bias is None else result + along(bias.cast(result.dtype), 1, result.rank)
+    return result if bias is None else result + along(with_fixed_axes(bias, [0]).cast(result.dtype), 1, result.rank)
 
 
 def _bias(mask: Value | None, q: Value) -> Value | None:

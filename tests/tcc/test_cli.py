@@ -1,5 +1,6 @@
 """The command line as a user meets it: files in, files out, one clear error, and the right exit status."""
 
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -163,7 +164,12 @@ def test_a_build_that_is_cut_short_leaves_the_previous_module(mishap, status, me
     Path("cc.sh").write_text(f'case "$*" in *-c*model.c*) {mishap}; exit 1;; esac; exec cc "$@"')
     monkeypatch.setenv("CC", "sh cc.sh")
     monkeypatch.setenv("TCC_CACHE_DIR", "cache")
-    found, _, err = cli("convert model.pt")
+    # A suite that is started in the background inherits an ignored SIGINT.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        found, _, err = cli("convert model.pt")
+    finally:
+        signal.signal(signal.SIGINT, handler)
     assert (found, message in err) == (status, True), err
     assert cli("verify model.tcc model.pt")[0] == 0
 
