@@ -87,8 +87,7 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error(f"no such model: {', '.join(sorted(unknown))}")
     if options.target == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU; --target cuda-sim rehearses without one")
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cuda.matmul.allow_tf32 = False
 
     machine = torch.cuda.get_device_name() if options.target == "cuda" else "A rehearsal on the simulator"
     print(f"{machine}, torch {torch.__version__}, median milliseconds\n")
@@ -102,7 +101,7 @@ def main(arguments: list[str] | None = None) -> int:
             faults.append(f"{name} needs the package {error.name}")
             continue
         for dtype in options.dtypes:
-            with torch.no_grad():
+            with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
                 times, found = _heat(built, getattr(torch, dtype), options)
             results[dtype].append(times)
             faults += [f"{name}, {dtype}: {fault}" for fault in found]

@@ -167,3 +167,13 @@ def test_a_declared_size_is_never_fixed_in_silence(model):
 def test_a_wrong_declaration_is_explained(shapes, message):
     with pytest.raises(TccError, match=message):
         Interpreted(lambda x, n: x * n, (torch.randn(3, 5), 2), shapes)
+
+
+def test_a_convolution_fixes_only_its_channels_and_kernel():
+    def inputs(batch, channels, length):
+        return torch.randn(batch, channels, length), torch.randn(3, channels, 2), torch.randn(3)
+
+    compiled = Interpreted(F.conv1d, inputs(2, 4, 9), [[Dim.AUTO] * x.dim() for x in inputs(2, 4, 9)])
+    assert_agrees(compiled, F.conv1d, inputs(5, 4, 6))
+    with pytest.raises(TccError):
+        compiled(*inputs(2, 5, 9))

@@ -36,7 +36,7 @@ SLICE = [
     *((name, "bfloat16", "c", "samples") for name in ("add", "softmax", "matmul")),
     *((name, "float32", "interpreter", "gradients") for name in GRADIENTS.split()),
     *((name, "float32", "interpreter", "extremes") for name in ("igamma", "nn.functional.multi_margin_loss")),
-    *((name, "float32", "interpreter", "sizes") for name in ("diagonal", "roll", "nn.functional.conv1d")),
+    *((name, "float32", "interpreter", "sizes") for name in ("diagonal", "roll")),
 ]
 
 

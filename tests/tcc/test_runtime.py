@@ -1,4 +1,4 @@
-"""The C runtime under a model written by hand: threads, state, faults, forks, and what is left behind."""
+"""The C runtime under a model written directly in C: threads, state, faults, forks, and what is left behind."""
 
 import gc
 import os
@@ -20,6 +20,7 @@ from tcc.codegen.c.toolchain import RUNTIME, find_compiler
 from tcc.compiler import build_module
 from tcc.relay_ir.dtypes import INT64
 from tcc.relay_ir.graph import Graph, Op, TensorType, placeholder
+from tcc.relay_ir.ops.measures import measure
 from tcc.relay_ir.program import Program, Result, Signature, Slot
 from tcc.relay_ir.symbolic import Symbol
 from tcc.targets import TARGETS
@@ -36,9 +37,9 @@ class Selection(Op):
 
 
 def build(threads):
-    n, odd = Symbol("n", 0, None, 10), Symbol("odd", 0, None, 5)
+    n = Symbol("n", 0, None, 10)
     inputs = placeholder("x", INT64, [n]), placeholder("rounds", INT64, []), placeholder("calls", INT64, [])
-    outputs = inputs[0], Selection(odd)(inputs[0]), inputs[2]
+    outputs = inputs[0], Selection(measure(inputs[1], 5))(inputs[0]), inputs[2]
     results = tuple(Result(f"output{i}", INT64, y.shape, (1,) * y.rank, 0, i) for i, y in enumerate(outputs))
     arguments = {"x": Slot(0), "rounds": Slot(1, is_number=True)}
     signature = Signature(arguments, ("x", "rounds"), {}, results, (Slot(0), Slot(1), Slot(2, is_number=True)))
