@@ -82,7 +82,7 @@ def main() -> None:
     rows["CPU time of an idle module in one second"] = f"{(time.process_time() - used) * 1e3:.2f} ms"
 
     matmuls = [(kernel.flops, seconds) for kernel, seconds in module.profile(*inputs) if "matmul" in kernel.name]
-    speed, peak = sum(x for x, _ in matmuls) / sum(x for _, x in matmuls), measure_limits(THREADS, 1 << 20)[0]
+    speed, peak = sum(x for x, _ in matmuls) / sum(x for _, x in matmuls), measure_limits(THREADS, 1 << 20).flops
     rows["BERT-base's matmuls, with their epilogues"] = (
         f"{speed / 1e9:.0f} GFLOP/s, {speed / peak:.0%} of {peak / 1e9:.0f}"
     )

@@ -19,6 +19,7 @@ from tcc.relay_ir.terms import Term, nonnegative, reduce
 
 _ENOUGH_TASKS = 12
 _ENOUGH_ROWS = 160
+_SHALLOW = 32
 _DYNAMIC_ROWS = 96  # what a tile is chosen for, at the least, when the number of rows is not known
 
 
@@ -129,9 +130,15 @@ def schedule_matmul(b: CpuBuilder, access: Access, op: PackedMatmul) -> None:
             ahead = Address(start.buffer, start.offset + width * depth + turn * (width * depth // band))
             streams = blocks != 1 or (batch != [] and product(batch) != 1 and not grouped_last)
             count = minimum(per_block, panel_count - block * per_block)
+            first = strips.span(strip)[0]
+            if blocks != 1 and typical(depth) <= _SHALLOW:
+                # Writing takes longer than multiplying here, and pieces of rows are too short for the CPU to foresee.
+                with b.loop(rows.count, "r") as r, b.loop(width // 16, "line") as line:
+                    target = access.finish((*image, first + r, block * width + line * 16), sums[0])
+                    b.call("tcc_prefetch", Address(target.buffer, target.offset))
             multiply(b, tile, rows, start, count, Address(sums), width, ahead if streams else None, pace)
 
-            first, columns = strips.span(strip)[0], minimum(width, op.columns - block * width)
+            columns = minimum(width, op.columns - block * width)
             with b.loop(rows.count, "r") as r:
                 b.sweep(
                     width if op.columns % width == 0 else columns,

@@ -17,7 +17,7 @@ from tcc.codegen.loops import Address, Buffer, Function
 from tcc.relay_ir.dtypes import BOOL, INT8, INT32, INT64, UINT8, DType
 from tcc.relay_ir.indexing import flatten_index
 from tcc.relay_ir.spaces import arrange, estimate
-from tcc.relay_ir.symbolic import Dim, Symbol, bounds, counter, product, stride_of, substitute
+from tcc.relay_ir.symbolic import Dim, Symbol, bounds, counter, maximum, minimum, product, stride_of, substitute
 from tcc.relay_ir.terms import Term, scalar
 
 _MOST_ROWS = 8  # each takes a general register
@@ -90,10 +90,12 @@ class Strips:
     rows: Dim
     most: int
     possible: range | None = None  # what `rows` can be, where it is not a constant
+    paired: bool = False  # whether a count above 1 is made even, so that two threads get equal shares
 
     @property
     def count(self) -> Dim:
-        return (self.rows + self.most - 1) // self.most
+        fewest = (self.rows + self.most - 1) // self.most
+        return maximum(0, minimum((fewest + 1) // 2 * 2, 2 * fewest - 1)) if self.paired else fewest
 
     @property
     def heights(self) -> range:

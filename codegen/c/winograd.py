@@ -180,7 +180,7 @@ def _blocks(cpu: Cpu, patches: Dim, tile: Tile, patch_floats: int) -> Strips:
     """A block fills half of L2, but has at least two strips, so that each weight fetched is used twice."""
     most = min(4, max(2, cpu.l2_bytes // 2 // (4 * patch_floats * tile.rows))) * tile.rows
     if not isinstance(patches, int):
-        return Strips(patches, most)
+        return Strips(patches, most * 3 // 2, paired=True)
     count = max(1, round(patches / most))
     count += count % 2 if count > 1 else 0
     return Strips(patches, -(-patches // count))
