@@ -57,17 +57,18 @@ class Winograd(Anchor):
 def choose_sizes(graph: Graph, cpu: Cpu) -> dict[Node, int]:
     """The convolutions that gain, as far as the weights may grow. Those that gain most for their bytes come first."""
     offers = []
-    for node in graph.nodes:
-        if _suits(node):
-            direct = _cycles(cpu, node, 1)
-            cycles, size = min((_cycles(cpu, node, size), size) for size in _POINTS)
-            growth = node.operands[1].typical_numel * 4 * ((size + 2) ** 2 - 9) // 9
-            if cycles < 0.9 * direct:
-                offers.append(((cycles - direct) / growth, node.serial, node, size, growth))
+    for node in filter(_suits, graph.nodes):
+        # A layer that cannot afford the larger patch may still afford the smaller, so each step is offered apart.
+        before, positions, cycles = 1, 9, 0.9 * _cycles(cpu, node, 1)
+        for size in _POINTS:
+            if (fewer := _cycles(cpu, node, size)) < cycles:
+                growth = node.operands[1].typical_numel * 4 * ((size + 2) ** 2 - positions) // 9
+                offers.append(((fewer - cycles) / growth, node.serial, size, before, node, growth))
+                before, positions, cycles = size, (size + 2) ** 2, fewer
     weights = sum(node.op.array.nbytes for node in graph.nodes if isinstance(node.op, Constant))
-    allowed, chosen = max(_MOST_GROWTH_BYTES, weights // 2), {}
-    for _, _, node, size, growth in sorted(offers):
-        if growth <= allowed:
+    allowed, chosen = max(_MOST_GROWTH_BYTES, weights // 2), dict[Node, int]()
+    for _, _, size, before, node, growth in sorted(offers) * 2:  # twice, for a step that ranks above the one before it
+        if growth <= allowed and chosen.get(node, 1) == before:
             chosen[node], allowed = size, allowed - growth
     return chosen
 
