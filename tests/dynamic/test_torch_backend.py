@@ -77,10 +77,11 @@ class Transformer(nn.Module):
         (Transformer, lambda: (ids := torch.randint(11, (4, 6)), ids)),
     ],
 )
-def test_training_follows_eager(network, batch, modules):
+def test_training_follows_eager(network, batch, modules, target):
     eager, (x, labels) = network(), batch()
     ours = copy.deepcopy(eager)
-    runs = [(model, torch.optim.SGD(model.parameters(), 0.2)) for model in (torch.compile(ours, backend="tcc"), eager)]
+    compiled = torch.compile(ours, backend="tcc", options={"target": target})
+    runs = [(model, torch.optim.SGD(model.parameters(), 0.2)) for model in (compiled, eager)]
     curve = []
     for _ in range(10):
         losses = []
