@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from tcc.codegen.artifact import Kernel
 from tcc.codegen.loops import Buffer
-from tcc.codegen.plan import Allocation, Launch, moved_index
+from tcc.codegen.plan import Allocation, Launch
 from tcc.relay_ir.graph import Node, Operand, Value
 from tcc.relay_ir.indexing import Index
 from tcc.relay_ir.ops.linear import Anchor
+from tcc.relay_ir.ops.views import moved_index
 from tcc.relay_ir.passes.fuse import is_free
 from tcc.relay_ir.symbolic import Dim, typical
 from tcc.relay_ir.terms import Term
@@ -48,10 +49,14 @@ class Access:
         nodes = tuple((node.op, *(numbers.get(x, x.op) for x in node.operands)) for node in inner)
         return nodes, tuple((numbers.get(x, x.op), x.type, place.offset) for x, place in self.places.items())
 
-    def operands(self) -> list[Operand]:
-        """Those of the anchor."""
+    def operands(self, node: Node | None = None) -> list[Operand]:
+        """Those of the anchor, or of its feeder."""
         terms: dict[tuple[Value, Index], Term] = {}
-        return [self._operand(x, terms, None) for x in self.anchor.operands]
+        return [self._operand(x, terms, None) for x in (node or self.anchor).operands]
+
+    def fed(self, index: Index, element: Term) -> Term:
+        """The anchor's first operand at an index, given the element of the feeder's result that it comes from."""
+        return self._term(self.anchor.operands[0], {}, element, index)
 
     def write(self, root: Value, index: Index, term: Term) -> Write:
         return Write(self.buffers[root], self.places[root].at(index), term)
@@ -79,7 +84,7 @@ class Access:
         return Operand(value.dtype, value.shape, functools.partial(self._term, value, terms, element))
 
     def _term(self, value: Value, terms: dict[tuple[Value, Index], Term], element: Term | None, index: Index) -> Term:
-        if element is not None and value.node is self.group.anchor:
+        if element is not None and value.node in (self.group.anchor, self.group.feeder):
             return element
         if (value, index) not in terms:
             if value in self.launch.reads:

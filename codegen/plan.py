@@ -9,17 +9,18 @@ import numpy as np
 
 from tcc.codegen.artifact import ALIGNMENT
 from tcc.codegen.hazards import has_work, overwritten
-from tcc.relay_ir.graph import Constant, Graph, Input, Node, Value, located
+from tcc.relay_ir.graph import Constant, Graph, Input, Value, located
 from tcc.relay_ir.indexing import Index, Shape, counters, dense_strides, position, replaced
 from tcc.relay_ir.ops.control import If, While
+from tcc.relay_ir.ops.linear import Anchor
 from tcc.relay_ir.ops.measures import Measure, defined_by, defined_in, measured
 from tcc.relay_ir.ops.movement import Concat, Copy, Patch
-from tcc.relay_ir.ops.views import Bijection, Reshape
+from tcc.relay_ir.ops.views import Bijection, Reshape, moved_index
 from tcc.relay_ir.passes.fuse import Group, fuse
 from tcc.relay_ir.passes.isolate import isolate, written_in_place
 from tcc.relay_ir.passes.layout import Layouts
 from tcc.relay_ir.program import Program
-from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, recombine, substitute, weight
+from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, product, recombine, substitute, weight
 
 _HEAVIEST_OFFSET = 128  # along a chain of reshapes and transposes, it would grow exponentially
 
@@ -93,6 +94,8 @@ class Plan:
 
     sizes: tuple[Symbol, ...] = ()
     """Those that the caller gives, those that it is told, and then those that stay inside."""
+    crowding_pitch: int = 0
+    """Rows that are a multiple of this many bytes apart compete for the target's cache. Zero if none do."""
     steps: list[Step] = field(default_factory=list)
     weights: list[tuple[int, np.ndarray]] = field(default_factory=list)
     weights_bytes: int = 0
@@ -109,12 +112,12 @@ def aligned(size: Dim) -> Dim:
     return ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
-def make_plan(program: Program) -> Plan:
+def make_plan(program: Program, crowding_pitch: int = 0) -> Plan:
     # The caller's buffers are dense, so a last reshape changes nothing in them.
     returned = len(program.graph.outputs) - len(program.updates)
     unshaped = [y.operands[0] if isinstance(y.op, Reshape) else y for y in program.graph.outputs[:returned]]
     graph = isolate(program.graph.with_outputs([*unshaped, *program.graph.outputs[returned:]]))
-    plan = Plan(tuple(dict.fromkeys([*program.sizes, *program.reported_sizes, *defined_in(graph)])))
+    plan = Plan(tuple(dict.fromkeys([*program.sizes, *program.reported_sizes, *defined_in(graph)])), crowding_pitch)
     given = graph.inputs[: len(graph.inputs) - len(program.state)]
     homes = [Allocation("inputs", number, _bytes(x)) for number, x in enumerate(given)]
     homes += [plan.add_weights(array, "state") for array in program.state]
@@ -140,6 +143,7 @@ class _Region:
         self.plan, self.graph, self.layouts = plan, graph, Layouts(graph)
         self.places = dict(zip(graph.inputs, inputs, strict=True))
         self.shared: set[Allocation] = set()  # those in which an update replaces an input
+        self.tiled: set[Value] = set()  # what the kernels of anchors read
         self.earliest: dict[Value, int] = {}  # the serial number of the node before which a place must not be written
 
     def steps(self, outputs: Sequence[Place], updates: Sequence[Place] = ()) -> list[Step]:
@@ -147,6 +151,8 @@ class _Region:
         what is still to be read: then they are copied there when all else is done."""
         given, fused = self.places | dict(zip(self.graph.outputs, outputs, strict=False)), fuse(self.graph)
         self.shared = {place.allocation for place in updates}
+        anchored = [group for group in fused if group.anchor and isinstance(group.anchor.op, Anchor)]
+        self.tiled = {x for group in anchored for node in group.nodes for x in node.operands}
         while True:
             self.places, self.earliest, groups = dict(given), {}, list(fused)
             for value, place in zip(self.graph.outputs[len(outputs) :], updates, strict=True):
@@ -168,8 +174,7 @@ class _Region:
             self._forward(group)
         for value in group.roots:
             if value not in self.places:
-                home = Allocation("reserved" if measured(*value.shape) else "arena", 0, aligned(_bytes(value)))
-                self.places[value] = Place.strided(home, value.shape, self._strides(value))
+                self.places[value] = self._new_place(value)
         op = group.anchor and group.anchor.op
         if isinstance(op, Concat):
             start: Dim = 0
@@ -186,6 +191,16 @@ class _Region:
         elif group.anchor:
             for first, result in zip(written_in_place(group.anchor), group.roots, strict=False):
                 self._place_inside(first, result, counters("p", first.shape))
+
+    def _new_place(self, value: Value) -> Place:
+        """An anchor reads many rows at once. Where they would all fall in a few sets of the cache, each gets a gap."""
+        room, order = list(value.shape), self.layouts.order(value)
+        axes, pitch, size = [axis for axis in order if room[axis] != 1], self.plan.crowding_pitch, value.dtype.size
+        if pitch and len(axes) > 1 and value in self.tiled and room[axes[-1]] * size % pitch == 0:
+            room[axes[-1]] += ALIGNMENT // size
+        region = "reserved" if measured(*value.shape) else "arena"
+        home = Allocation(region, 0, aligned(product(room) * value.dtype.size))
+        return Place.strided(home, value.shape, dense_strides(room, order))
 
     def _forward(self, group: Group) -> None:
         """A kernel that only rearranges a value that nothing else reads is spared: the value is made in its place.
@@ -235,11 +250,3 @@ class _Region:
         inside = set(group.nodes)
         reads = {x: self._place(x) for node in group.nodes for x in node.operands if x.node not in inside}
         return Launch(group, reads, {root: self.places[root] for root in group.roots})
-
-
-def moved_index(chain: Sequence[Node], index: Index) -> Index:
-    """Where an element ends up after a chain of nodes that are pointwise or one-to-one views."""
-    for node in chain:
-        if isinstance(node.op, Bijection):
-            index = node.op.inverse(node.operands[0].shape).source(index, node.types[0].shape)
-    return index

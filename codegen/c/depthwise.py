@@ -1,109 +1,172 @@
-"""Depthwise convolution over two axes, with lanes along the channels and a register tile along each row."""
+"""Depthwise convolution over two axes, with lanes along the channels and a register tile along each row.
+
+It reads its input where it lies, or from a ring of a few padded lines in scratch memory. The ring can be filled by the
+dense convolution that makes the input, which then never leaves the cache.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tcc.codegen.access import Access, Write
 from tcc.codegen.c.builder import CpuBuilder
+from tcc.codegen.c.matmul import PackedMatmul
+from tcc.codegen.c.tiles import Strips, multiply, point_at_rows
 from tcc.codegen.loops import Address, Buffer
-from tcc.relay_ir.graph import Operand
+from tcc.relay_ir.graph import Node
+from tcc.relay_ir.indexing import Index, counters, flatten_index
 from tcc.relay_ir.ops.linear import Conv, wide
+from tcc.relay_ir.ops.views import moved_index
 from tcc.relay_ir.symbolic import Dim, ceil_div, minimum, typical
-from tcc.relay_ir.terms import Term, guard, scalar, within
+from tcc.relay_ir.terms import Term, guard, nonnegative, scalar, within
 
 WIDEST_KERNEL = 13
 """Along a row, where the taps are unrolled."""
-_CHANNEL_BLOCK = 128
-_STAGED_TAPS = 25  # for each input, from which a compact copy of the inputs pays
-_STAGED_BLOCK = 16
-_STAGED_ROWS = 28
+_BLOCK, _RING_BLOCK, _FED_BLOCK = 128, 16, 64  # channels in a task
+_RING_BAND = 28  # rows in a task
+# Neighbouring pixels lie a whole row of channels apart, so the inputs and weights of a kernel with this many taps for
+# each input would crowd into a few sets of the cache.
+_RING_TAPS = 25
+
+_Plane = Callable[[Dim, Dim, Dim], Term]  # (line, column, channel), each counted from the task's first
 
 
 @dataclass(frozen=True)
 class Depthwise(Conv):
     """A convolution with one input and one output channel in each group."""
 
+    spills: bool = False  # whether its input is too large to wait in the cache
+
+    def takes_in(self, chain: Sequence[Node]) -> bool:
+        """A matmul whose rows are the pixels, and whose columns are the channels."""
+        made, taken = chain[0].types[0], chain[-1].types[0]
+        fits = made.dtype is taken.dtype.widened and made.shape[::2] == (1, taken.shape[1])
+        if not (self.spills and fits and isinstance(chain[0].op, PackedMatmul) and len(made.shape) == 3):
+            return False
+        image, channel, *pixel = index = counters("i", taken.shape)
+        row = flatten_index((image, *pixel), (taken.shape[0], *taken.shape[2:]))
+        return moved_index(chain, (0, row, channel)) == index
+
 
 def schedule_depthwise(b: CpuBuilder, access: Access, op: Depthwise) -> None:
-    """A task is a band of rows in a block of channels.
-
-    Neighbouring pixels lie a whole row of channels apart, so a large kernel's inputs and weights would crowd into a
-    few sets of the cache. They are then first copied to scratch memory, with the padding.
-    """
-    x, w = access.operands()
+    """A task is a band of rows in a block of channels."""
     dtype, (images, channels, height, length) = access.anchor.types[0]
-    tall, broad = map(typical, w.shape[2:])
-    lanes = b.width(dtype)
-    pixels = _tile_length(length, max(4, min(8 if b.cpu.registers < 32 else 14, b.cpu.registers - broad - 2)))
-    tiles = ceil_div(length, pixels)
-    staged = tall * broad >= _STAGED_TAPS * op.stride[0] * op.stride[1]
-    block = ceil_div(typical(channels), ceil_div(typical(channels), _CHANNEL_BLOCK) * lanes) * lanes
-    block, band = (_STAGED_BLOCK, minimum(height, _STAGED_ROWS)) if staged else (block, 1)
-    multiple_of = lanes if channels % lanes == 0 else 1
-    sums = b.scratch("sums", dtype, pixels * block)
+    taps, feeder = typical(access.anchor.operands[1].numel // channels), access.group.feeder
+    has_ring = feeder is not None or taps >= _RING_TAPS * op.stride[0] * op.stride[1]
+    if feeder and isinstance(feeder.op, PackedMatmul):
+        block = _even_block(channels, _FED_BLOCK, feeder.op.tile.columns)
+    else:
+        block = _RING_BLOCK if has_ring else _even_block(channels, _BLOCK, b.width(dtype))
+    band = minimum(height, _RING_BAND) if has_ring else 1
 
-    cycles = typical(band * length * block) * tall * broad / lanes
+    cycles = typical(band * length * block) * taps / b.width(dtype)
     for image, which, part in b.tasks([images, ceil_div(height, band), ceil_div(channels, block)], cycles):
-        count = block if channels % block == 0 else minimum(block, channels - part * block)
-        rows = band if height % band == 0 else minimum(band, height - which * band)
-        top = which * band * op.stride[0] - op.padding[0][0]
-        inputs = _plane(x, (image, part * block), top, -op.padding[1][0], by_channel=1, any_row=staged)
-        weights = _plane(w, (part * block, 0), 0, 0, by_channel=0)
-        if staged:
-            most, reach = _reach(op, 0, band, tall), _reach(op, 1, tiles * pixels, broad)
-            copies = b.scratch("inputs", dtype, most * reach * block), b.scratch("weights", dtype, tall * broad * block)
-            inputs = _stage(b, inputs, copies[0], _reach(op, 0, rows, tall), reach, count, multiple_of)
-            weights = _stage(b, weights, copies[1], tall, broad, count, multiple_of)
+        task = _Task(b, access, op, (image, part * block, which * band), block)
+        if has_ring:
+            task.through_ring(band if height % band == 0 else minimum(band, height - which * band))
+        else:
+            task.convolve(0, task.input, task.weight)
 
-        with b.loop(rows, "row") as row, b.loop(tiles, "tile") as tile:
-            for c in b.vectors(count, lanes, multiple_of > 1):
-                totals = [b.variable(scalar(0, dtype), c) for _ in range(pixels)]
-                with b.loop(tall, "tap") as i:
-                    line = row * op.stride[0] + i * op.dilation[0]
-                    # In the order of the inputs, so that each is loaded once and then done with.
-                    uses = sorted(
-                        (p * op.stride[1] + j * op.dilation[1], p, j) for p in range(pixels) for j in range(broad)
-                    )
-                    inside = within([] if staged else [top + line], [] if staged else x.shape[2:3])
-                    with b.when(inside):
-                        for offset, pixel, j in uses:
-                            value = inputs(line, tile * pixels * op.stride[1] + offset, c)
-                            b.assign(totals[pixel], Term.apply("fma", value, weights(i, j, c), totals[pixel]))
+
+class _Task:
+    def __init__(self, b: CpuBuilder, access: Access, op: Depthwise, corner: Index, block: int) -> None:
+        self.b, self.access, self.op, self.block = b, access, op, block
+        self.image, self.first_channel, self.first_row = corner
+        self.x, self.w = access.operands()
+        self.dtype, (_, channels, _, self.length) = access.anchor.types[0]
+        self.tall, self.broad = map(typical, self.w.shape[2:])
+        self.top = self.first_row * op.stride[0] - op.padding[0][0]
+        self.channels = block if channels % block == 0 else minimum(block, channels - self.first_channel)
+        self.lanes = b.width(self.dtype)
+        self.is_whole = channels % self.lanes == 0
+        most = 8 if b.cpu.registers < 32 else 14
+        self.pixels = _tile_length(self.length, max(4, min(most, b.cpu.registers - self.broad - 2)))
+
+    def input(self, line: Dim, column: Dim, channel: Dim) -> Term:
+        column -= self.op.padding[1][0]
+        element = wide(self.x[(self.image, self.first_channel + channel, self.top + line, column)])
+        return guard(within([column], self.x.shape[3:]), element, scalar(0, self.dtype))
+
+    def weight(self, line: Dim, column: Dim, channel: Dim) -> Term:
+        return wide(self.w[(self.first_channel + channel, 0, line, column)])
+
+    def convolve(self, row: Dim, inputs: _Plane, weights: _Plane) -> None:
+        b, op, pixels, length = self.b, self.op, self.pixels, self.length
+        sums = b.scratch("sums", self.dtype, pixels * self.block)
+        # In the order of the inputs, so that each is loaded once and then done with.
+        uses = sorted((p * op.stride[1] + j * op.dilation[1], p, j) for p in range(pixels) for j in range(self.broad))
+        with b.loop(ceil_div(length, pixels), "tile") as tile:
+            for c in b.vectors(self.channels, self.lanes, self.is_whole):
+                totals = [b.variable(scalar(0, self.dtype), c) for _ in range(pixels)]
+                with (
+                    b.loop(self.tall, "tap") as i,
+                    b.when(self._exists(line := row * op.stride[0] + i * op.dilation[0])),
+                ):
+                    for offset, pixel, j in uses:
+                        value = inputs(line, tile * pixels * op.stride[1] + offset, c)
+                        b.assign(totals[pixel], Term.apply("fma", value, weights(i, j, c), totals[pixel]))
                 for pixel, total in enumerate(totals):
-                    b.store(sums, pixel * block + c, total)
+                    b.store(sums, pixel * self.block + c, total)
             with b.loop(pixels if length % pixels == 0 else minimum(pixels, length - tile * pixels), "p") as p:
-                at = which * band + row, tile * pixels + p
-                b.sweep(
-                    count, lambda c: access.finish((image, part * block + c, *at), sums[p * block + c]), multiple_of
+                image, first, at = self.image, self.first_channel, (self.first_row + row, tile * pixels + p)
+                self._sweep(lambda c: self.access.finish((image, first + c, *at), sums[p * self.block + c]))
+
+    def through_ring(self, rows: Dim) -> None:
+        """Each line of the input takes the place of one that is done with, and a row is made once its lines are in."""
+        b, op, block, broad = self.b, self.op, self.block, self.broad
+        span, left, right = (self.tall - 1) * op.dilation[0] + 1, op.padding[1][0], op.padding[1][0] + self.x.shape[3]
+        pitch = right + op.padding[1][1] + -self.length % self.pixels * op.stride[1]
+        ring = b.scratch("ring", self.dtype, span * pitch * block)
+        weights = b.scratch("weights", self.dtype, self.tall * broad * block)
+        for i, j in b.nest([self.tall, broad]):
+            self._sweep(lambda c: Write(weights, (i * broad + j) * block + c, self.weight(i, j, c)))
+        with b.loop(span, "slot") as i:
+            for start, stop in ((0, left), (right, pitch)):
+                at = (i * pitch + start) * block
+                b.sweep((stop - start) * block, lambda n: Write(ring, at + n, scalar(0, self.dtype)), self.lanes)
+
+        with b.loop((rows - 1) * op.stride[0] + span, "line") as line:
+            with b.when(self._exists(line)):
+                slot = b.pointer("slot", self.dtype, Address(ring, (line % span * pitch + left) * block), written=True)
+                self._fill(slot, self.top + line)
+            oldest = line - (span - 1)
+            with b.when(nonnegative(oldest) & nonnegative(-(oldest % op.stride[0]))):
+                # Nothing is written through these two, so what is loaded from them can be shared.
+                filled, copied = (b.pointer("ready", self.dtype, Address(memory)) for memory in (ring, weights))
+                self.convolve(
+                    oldest // op.stride[0],
+                    lambda i, j, c: filled[(i % span * pitch + j) * block + c],
+                    lambda i, j, c: copied[(i * broad + j) * block + c],
                 )
 
+    def _fill(self, slot: Buffer, line: Dim) -> None:
+        b, feeder, block, (height, length) = self.b, self.access.group.feeder, self.block, self.x.shape[2:]
+        image, first = self.image, self.first_channel
+        if not (feeder and isinstance(feeder.op, PackedMatmul)):
+            with b.loop(length, "column") as j:
+                self._sweep(lambda c: Write(slot, j * block + c, wide(self.x[(image, first + c, line, j)])))
+            return
+        (a, panels), tile = self.access.operands(feeder), feeder.op.tile
+        strips, depth, start = Strips(length, tile.rows), a.shape[-1], (image * height + line) * length
+        weights = Address(*panels[(0, first // tile.columns, 0, 0)].operands)
+        with b.loop(strips.count, "strip") as strip:
+            rows = point_at_rows(b, tile, strips, strip, depth, depth, lambda m, k: a[(0, start + m, k)])
+            left = strips.span(strip)[0]
+            multiply(b, tile, rows, weights, ceil_div(self.channels, tile.columns), Address(slot, left * block), block)
+            with b.loop(rows.count, "r") as r:
+                at, fed = (left + r) * block, self.access.fed
+                self._sweep(lambda c: Write(slot, at + c, wide(fed((image, first + c, line, left + r), slot[at + c]))))
 
-_Plane = Callable[[Dim, Dim, Dim], Term]  # (row, column, channel), each counted from the task's first
+    def _exists(self, line: Dim) -> Term:
+        return within([self.top + line], self.x.shape[2:3])
+
+    def _sweep(self, write: Callable[[Dim], Write]) -> None:
+        self.b.sweep(self.channels, write, self.lanes if self.is_whole else 1)
 
 
-def _plane(x: Operand, leading: tuple[Dim, Dim], top: Dim, left: Dim, by_channel: int, any_row: bool = False) -> _Plane:
-    def read(row: Dim, column: Dim, channel: Dim) -> Term:
-        first = [i + channel if axis == by_channel else i for axis, i in enumerate(leading)]
-        element = wide(x[(*first, top + row, left + column)])
-        inside = within((left + column, top + row if any_row else 0), (x.shape[3], x.shape[2] if any_row else 1))
-        return guard(inside, element, scalar(0, element.dtype))
-
-    return read
-
-
-def _stage(
-    b: CpuBuilder, plane: _Plane, copy: Buffer, rows: Dim, columns: Dim, channels: Dim, multiple_of: int
-) -> _Plane:
-    with b.loop(rows, "row") as i, b.loop(columns, "column") as j:
-        b.sweep(channels, lambda c: Write(copy, (i * columns + j) * _STAGED_BLOCK + c, plane(i, j, c)), multiple_of)
-    copied = b.pointer("copied", copy.dtype, Address(copy))
-    return lambda row, column, channel: copied[(row * columns + column) * _STAGED_BLOCK + channel]
-
-
-def _reach(op: Conv, axis: int, outputs: Dim, kernel: int) -> Dim:
-    return (outputs - 1) * op.stride[axis] + (kernel - 1) * op.dilation[axis] + 1
+def _even_block(channels: Dim, most: int, unit: int) -> int:
+    return typical(ceil_div(typical(channels), ceil_div(typical(channels), most) * unit)) * unit
 
 
 def _tile_length(length: Dim, most: int) -> int:

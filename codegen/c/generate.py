@@ -47,6 +47,7 @@ SCHEDULES: dict[type, Callable[[CpuBuilder, Access, Any], None]] = {
     Shuffle: schedule_shuffle,
 }
 
+_CROWDING_PITCH = 1024  # a quarter of one way of L1
 _LINES_PER_PART = 600
 _STEPS_PER_FUNCTION = 64
 _MOST_PARTS = 8
@@ -57,7 +58,7 @@ def passes(cpu: Cpu) -> list[Pass]:
 
 
 def generate(program: Program, cpu: Cpu) -> Artifact:
-    plan = make_plan(optimize(program, passes(cpu)))
+    plan = make_plan(optimize(program, passes(cpu)), _CROWDING_PITCH)
     arena_bytes = pack_arena(plan.steps)
     source = _Source(cpu, plan.sizes)
     run = source.run_function(plan, program)

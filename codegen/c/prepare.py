@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import astuple, replace
+from dataclasses import replace
 
 from tcc.codegen.c.cpu import Cpu
 from tcc.codegen.c.depthwise import WIDEST_KERNEL, Depthwise
@@ -25,6 +25,8 @@ from tcc.relay_ir.passes.rewrite import rewrite
 from tcc.relay_ir.symbolic import free, typical
 
 _FEW_CHANNELS = 16
+_FEW_LINES = 12
+_CACHED_L2S = 2  # a tensor is shared among the threads' caches
 _DEEPEST_PRODUCT = 1 << 14
 
 
@@ -100,7 +102,7 @@ def _convolution(
     if winograd:
         return winograd_conv(cpu, op, winograd, x if is_channels_last else relaid(x), w)
     if op.groups == x.shape[1] == w.shape[0] != 1:
-        return _depthwise(op, x if is_channels_last else relaid(x), Copy((*range(1, w.rank), 0))(w))
+        return _depthwise(cpu, op, x if is_channels_last else relaid(x), Copy((*range(1, w.rank), 0))(w))
     if typical(x.shape[1]) < _FEW_CHANNELS and any(map(any, op.padding)):
         # With the padding in memory, a whole row of the kernel is one contiguous run, and not several short ones.
         x, op = relaid(pad(x, op.padding)), replace(op, padding=((0, 0),) * len(op.padding))
@@ -109,7 +111,7 @@ def _convolution(
     return unfold_conv(op, x, w, functools.partial(packed_matmul, cpu, is_conv=True, dot=dot))
 
 
-def _depthwise(op: Conv, x: Value, w: Value) -> Value:
+def _depthwise(cpu: Cpu, op: Conv, x: Value, w: Value) -> Value:
     kernel = w.shape[2:]
     if len(kernel) > 2 or free(*kernel) or typical(kernel[-1]) > WIDEST_KERNEL:
         products = windows(op, x, kernel).widened() * reshape(w, (w.shape[0], *[1] * len(kernel), *kernel)).widened()
@@ -117,5 +119,9 @@ def _depthwise(op: Conv, x: Value, w: Value) -> Value:
         return squeeze(fold("add", products, taps), taps)
     if len(kernel) == 1:
         over_rows = Conv((1, *op.stride), ((0, 0), *op.padding), (1, *op.dilation), op.groups)
-        return squeeze(_depthwise(over_rows, unsqueeze(x, 2), unsqueeze(w, 2)), [2])
-    return Depthwise(*astuple(op))(x, w)
+        return squeeze(_depthwise(cpu, over_rows, unsqueeze(x, 2), unsqueeze(w, 2)), [2])
+    # A ring is filled a line at a time: short lines waste its tiles, and with few lines it holds nearly all.
+    spills = (
+        x.typical_numel * x.dtype.size > _CACHED_L2S * cpu.l2_bytes and min(map(typical, x.shape[2:])) >= _FEW_LINES
+    )
+    return Depthwise(op.stride, op.padding, op.dilation, op.groups, spills)(x, w)

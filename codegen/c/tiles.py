@@ -17,12 +17,26 @@ from tcc.codegen.loops import Address, Buffer, Function
 from tcc.relay_ir.dtypes import BOOL, INT8, INT32, INT64, UINT8, DType
 from tcc.relay_ir.indexing import flatten_index
 from tcc.relay_ir.spaces import arrange, estimate
-from tcc.relay_ir.symbolic import Dim, Symbol, bounds, counter, maximum, minimum, product, stride_of, substitute
+from tcc.relay_ir.symbolic import (
+    Dim,
+    Symbol,
+    bounds,
+    ceil_div,
+    counter,
+    maximum,
+    minimum,
+    product,
+    stride_of,
+    substitute,
+    typical,
+)
 from tcc.relay_ir.terms import Term, scalar
 
 _MOST_ROWS = 8  # each takes a general register
 _SHORTEST_RUN = 8  # of contiguous elements, below which a row is better copied
 _LATENCY = 4
+_LINE = 64
+_STRETCH = 16  # steps along the depth from one prefetch to the next
 
 
 @dataclass(frozen=True)
@@ -190,10 +204,14 @@ def multiply(
     pace: Dim = 0,
 ) -> None:
     """Multiplies the rows by `count` panels. Meanwhile it prefetches from `ahead`, `pace` bytes for each step."""
+    steps, lines = rows.depth // tile.group, ceil_div(_STRETCH * pace, _LINE)
+    # Where the pace is slow, asking for each line just once leaves more of the load ports to the products.
+    is_slow = ahead and steps % _STRETCH == 0 and isinstance(lines, int) and lines <= _STRETCH // 4
+    stretch, lines = (_STRETCH, typical(lines)) if is_slow else (1, int(ahead is not None))
     for height in rows.heights:
-        name = _tile_function(b, tile, height, rows.step == 1, ahead is not None)
-        arguments = [rows.table, rows.taps, rows.depth // tile.group, panels, count, out, out_stride]
-        arguments += [rows.step] * (rows.step != 1) + ([ahead, pace] if ahead else [])
+        name = _tile_function(b, tile, height, rows.step == 1, stretch, lines)
+        arguments = [rows.table, rows.taps, steps // stretch, panels, count, out, out_stride]
+        arguments += [rows.step] * (rows.step != 1) + ([ahead, pace * stretch] if ahead else [])
         with b.when(scalar(True, BOOL) if rows.count == height else scalar(rows.count).eq(height)):
             b.call(name, *arguments)
 
@@ -207,9 +225,11 @@ def _multiply_add(tile: Tile, element: Term, columns: Address, lane: Symbol, tot
     return Term(tile.dot.name, tile.dtype, total, element, column)
 
 
-def _tile_function(kernel: CpuBuilder, tile: Tile, height: int, contiguous: bool, prefetches: bool) -> str:
+def _tile_function(kernel: CpuBuilder, tile: Tile, height: int, contiguous: bool, stretch: int, lines: int) -> str:
+    """Its depth is counted in stretches of steps. Before each it prefetches some lines, and moves on by `pace`."""
     kind = f"{tile.panel_dtype}_{tile.dot.name}" if tile.dot else tile.panel_dtype
-    name = f"tile_{height}x{tile.columns}_{kind}{'_strided' * (not contiguous)}{'_prefetching' * prefetches}"
+    name = f"tile_{height}x{tile.columns}_{kind}{'_strided' * (not contiguous)}"
+    name += f"_prefetching_{lines}_in_{stretch}" * (lines > 0)
     if name in kernel.helpers:
         return name
     b = CpuBuilder(kernel.cpu, {})
@@ -229,26 +249,27 @@ def _tile_function(kernel: CpuBuilder, tile: Tile, height: int, contiguous: bool
                 b.pointer("row", INT32 if tile.dot else tile.dtype, table[tap * tile.rows + r]) for r in range(height)
             ]
             done = (panel * taps + tap) * depth
-            columns = b.pointer("columns", tile.panel_dtype, Address(panels, done * tile.columns * tile.group))
+            columns = b.pointer(
+                "columns", tile.panel_dtype, Address(panels, done * stretch * tile.columns * tile.group)
+            )
             if tile.dot:
                 words = DType(f"int{8 * tile.panel_dtype.size * tile.group}")
                 columns = b.pointer("words", words, Term("address", INT64, columns, 0))
-            later = (
-                b.pointer("later", UINT8, Term("address", INT64, ahead, 0) + scalar(done * pace))
-                if prefetches
-                else None
-            )
-            with b.loop(depth, "k", unroll=2) as k:
-                if later:
-                    b.call("tcc_prefetch", Address(later, k * pace))
-                for row, row_sums in zip(rows, sums, strict=True):
-                    for n, total in enumerate(row_sums):
-                        element, at = row[k if contiguous else k * step], k * tile.columns + n * tile.lanes
-                        b.assign(total, _multiply_add(tile, element, Address(columns, at), lane, total))
+            if lines:
+                later = b.pointer("later", UINT8, Term("address", INT64, ahead, 0) + scalar(done * pace))
+            with b.loop(depth, "k", unroll=2 * (stretch == 1)) as turn:
+                for line in range(lines):
+                    b.call("tcc_prefetch", Address(later, turn * pace + line * _LINE))
+                with b.loop(stretch, "k", unroll=2) as within:
+                    k = turn * stretch + within
+                    for row, row_sums in zip(rows, sums, strict=True):
+                        for n, total in enumerate(row_sums):
+                            element, at = row[k if contiguous else k * step], k * tile.columns + n * tile.lanes
+                            b.assign(total, _multiply_add(tile, element, Address(columns, at), lane, total))
         for r, row_sums in enumerate(sums):
             for n, total in enumerate(row_sums):
                 b.store(out, r * out_stride + panel * tile.columns + n * tile.lanes + lane, total)
     parameters: list[Buffer | Symbol] = [table, taps, depth, panels, count, out, out_stride]
-    parameters += [step] * (not contiguous) + [ahead, pace] * prefetches
+    parameters += [step] * (not contiguous) + [ahead, pace] * (lines > 0)
     kernel.helpers[name] = Function(name, tuple(parameters), b.body)
     return name

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import TypeVar
 
-from tcc.relay_ir.graph import Op, Operand, TensorType, Value, broadcast_shapes, require
+from tcc.relay_ir.graph import Node, Op, Operand, TensorType, Value, broadcast_shapes, require
 from tcc.relay_ir.indexing import Index, Shape
 from tcc.relay_ir.ops.movement import dilate, pad
 from tcc.relay_ir.ops.views import expand, flip, permute, reshape, squeeze, unsqueeze
@@ -30,6 +30,10 @@ class Anchor(Op):
 
     def fuses_operand(self, number: int) -> bool:
         """Whether the schedule reads this operand so few times that it may as well compute it."""
+        return False
+
+    def takes_in(self, chain: Sequence[Node]) -> bool:
+        """Whether the schedule can itself run another anchor and its epilogue, which make its first operand."""
         return False
 
     def order(self, rank: int) -> tuple[int, ...]:
@@ -73,6 +77,7 @@ class Conv(Anchor):
 
     def infer(self, x: TensorType, w: TensorType) -> TensorType:
         fits = len(x.shape) == len(w.shape) == len(self.stride) + 2
+        fits &= all(amount >= 0 for pair in self.padding for amount in pair)
         require(fits and x.shape[1] == w.shape[1] * self.groups and w.shape[0] % self.groups == 0, self, x, w)
         shape = (x.shape[0], w.shape[0], *self.output_size(x.shape[2:], w.shape[2:]))
         return TensorType(result_dtype("mul", [x.dtype.widened, w.dtype.widened]), shape)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tcc.relay_ir.dtypes import INT64, DType, Number
-from tcc.relay_ir.graph import Op, Operand, TensorType, Value, as_value, broadcast_shapes, require
+from tcc.relay_ir.graph import Node, Op, Operand, TensorType, Value, as_value, broadcast_shapes, require
 from tcc.relay_ir.indexing import Index, Shape, broadcast_index, position, replaced, reshape_index, unflatten_index
 from tcc.relay_ir.symbolic import Dim, Expr, product, typical
 from tcc.relay_ir.terms import Term, scalar
@@ -23,6 +23,14 @@ class Bijection(View):
     """A view that shows every element exactly once."""
 
     inverse: Callable[[Shape], Bijection]  # given the operand's shape
+
+
+def moved_index(chain: Sequence[Node], index: Index) -> Index:
+    """Where an element ends up after a chain of nodes that are pointwise or one-to-one views."""
+    for node in chain:
+        if isinstance(node.op, Bijection):
+            index = node.op.inverse(node.operands[0].shape).source(index, node.types[0].shape)
+    return index
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ class Group:
     reason: str  # why the first root is stored, and not fused into its users
     nodes: list[Node] = field(default_factory=list)
     rows: frozenset[Symbol] | None = None
+    feeder: Node | None = None  # a second anchor, whose results the first one's schedule makes as it needs them
 
     @property
     def position(self) -> int:
@@ -76,11 +77,15 @@ class _Fusion:
         self.graph = graph
         self.epilogues: dict[Node, Node] = {}  # each node of an anchor's chain, to the chain's last
         self.anchors: dict[Node, Node] = {}  # a chain's last node, to its anchor
+        self.feeders: dict[Node, Node] = {}  # an anchor, to the one that it takes in
         for node in reversed(graph.nodes):
             if isinstance(node.op, Anchor):
                 chain = self._epilogue(node)
                 self.epilogues |= dict.fromkeys(chain, chain[-1])
-                self.anchors[chain[-1]] = node
+                if reader := self._taker(chain):
+                    self.feeders[reader] = node
+                else:
+                    self.anchors[chain[-1]] = node
         self.statistics: set[Value] = set()  # reductions, and what is computed from them at their own size
         for node in graph.nodes:
             inherits = isinstance(node.op, Pointwise | View) and node not in self.epilogues
@@ -118,6 +123,12 @@ class _Fusion:
                 length = len(chain)
         return chain[:length]
 
+    def _taker(self, chain: list[Node]) -> Node | None:
+        reader, *others = self.graph.users[Value(chain[-1])]
+        if others or reader is None or Value(chain[-1]) in reader.operands[1:]:
+            return None
+        return reader if isinstance(reader.op, Anchor) and reader.op.takes_in(chain) else None
+
     def _visit(self, node: Node) -> None:
         scheduled = not (hasattr(node.op, "element") or isinstance(node.op, Anchor))
         value = Value(node)
@@ -127,14 +138,15 @@ class _Fusion:
             group = None if scheduled or node in self.anchors else self._sibling(value, reads)
             if group is None:
                 scheduled |= isinstance(node.op, Concat | Patch)
-                group = Group([], node if scheduled else self.anchors.get(node), reason)
+                anchor = node if scheduled else self.anchors.get(node)
+                group = Group([], anchor, reason, feeder=anchor and self.feeders.get(anchor))
                 self.groups.append(group)
             group.roots += node.results
             reads = {(group, counters("i", value.shape)): _Read(value.typical_numel)}
         for group in {group for group, _ in reads}:
             group.nodes.append(node)
         for (group, index), read in reads.items():
-            if node is group.anchor:
+            if node in (group.anchor, group.feeder):
                 self._read_by_schedule(node, group)
             else:
                 self._read_by_term(node, group, index, read)
@@ -211,7 +223,7 @@ class _Fusion:
             if node.op.regions or number < len(written_in_place(node)):
                 self.demanded[x] = f"{node.op.name} needs it in memory"
             else:
-                fused = not isinstance(node.op, Anchor) or node.op.fuses_operand(number)
+                fused = not isinstance(node.op, Anchor) or (node is group.anchor and node.op.fuses_operand(number))
                 self._note(x, group, counters(f"a{number}_", x.shape), _Read(x.typical_numel if fused else _MANY))
 
     def _read_by_term(self, node: Node, group: Group, index: Index, read: _Read) -> None:

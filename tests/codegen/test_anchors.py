@@ -11,6 +11,7 @@ from torch import nn
 from torch.export import Dim
 
 import tcc
+import tcc.codegen.c.prepare
 from tcc.codegen.c.cpu import CPUS, missing_features
 from tcc.codegen.c.toolchain import runtime_files
 from tests.frontend.agreement import assert_agrees
@@ -62,6 +63,24 @@ def depthwise_convolutions():
     yield nn.Conv3d(9, 9, 3, padding=1, groups=9), (1, 9, 3, 4, 5)
 
 
+def expanding_convolutions():
+    """A dense convolution and a depthwise one, which take turns line by line where the cache is small."""
+    for dense, channels, depthwise, size in [
+        ((8, 1), 48, (3, 1, 1), (30, 14)),
+        ((5, 1), 70, (3, 2, 1), (61, 23)),
+        ((3, 3, 2, 1), 21, (5, 1, 2), (40, 51)),
+        ((24, 3, 1, 2, 2), 15, (3, 3, 4, 2), (17, 33)),
+        ((16, 1), 256, ((2, 7), (3, 1), (0, 5)), (13, 12)),
+    ]:
+        inputs, *window = dense
+        layers = (
+            nn.Conv2d(inputs, channels, *window),
+            nn.SiLU(),
+            nn.Conv2d(channels, channels, *depthwise, groups=channels),
+        )
+        yield nn.Sequential(*layers), (2, inputs, *size)
+
+
 def winograd_convolutions():
     yield nn.Conv2d(32, 32, 3, padding=1), (1, 32, 32, 32)
     yield nn.Conv2d(35, 43, 3, padding=1), (2, 35, 29, 27)
@@ -74,6 +93,7 @@ def linear_layers():
     for rows, depth, columns in [(1, 1, 1), (1, 300, 131), (2, 17, 8), (7, 64, 24), (49, 5, 65), (211, 700, 150)]:
         yield nn.Linear(depth, columns), (rows, depth)
     yield nn.Linear(3000, 90), (3, 11, 3000)
+    yield nn.Sequential(nn.Linear(32, 256), nn.ReLU(), nn.Linear(256, 1024), nn.Linear(1024, 9)), (131, 32)
 
 
 def case(layers, epilogue=nn.Hardswish):
@@ -87,6 +107,29 @@ def case(layers, epilogue=nn.Hardswish):
 def test_layers_match_eager(layers, cpu):
     model, inputs = case(layers)
     assert_agrees(compiler(cpu, "c")(model, inputs), model, inputs, rtol=1e-4, atol=3e-5)
+
+
+@pytest.fixture
+def small_caches(monkeypatch):
+    monkeypatch.setattr(tcc.codegen.c.prepare, "_CACHED_L2S", 0)
+
+
+@pytest.mark.parametrize("cpu", WIDTHS)
+def test_a_depthwise_convolution_makes_its_own_input(cpu, small_caches):
+    model, inputs = case(expanding_convolutions)
+    module = compiler(cpu, "c")(model, inputs)
+    assert not [kernel.name for kernel in module.kernels if kernel.name.startswith("conv")]
+    assert_agrees(module, model, inputs, rtol=1e-4, atol=3e-5)
+
+
+def test_an_input_that_others_read_or_that_is_turned_is_stored(small_caches):
+    def model(x):
+        shared = dense(x).relu()
+        return depthwise(shared) + shared, depthwise(dense(x + 1).transpose(2, 3).tanh())
+
+    torch.manual_seed(0)
+    dense, depthwise, x = nn.Conv2d(4, 16, 1), nn.Conv2d(16, 16, 3, padding=1, groups=16), torch.randn(1, 4, 16, 16)
+    assert_agrees(tcc.compile(model, x), model, (x,))
 
 
 @pytest.mark.parametrize("threads", [1, 3, 7])
@@ -103,14 +146,16 @@ def test_without_winograd_a_nan_spreads_only_as_in_eager():
     assert_agrees(tcc.compile(model, x, winograd=False), model, (x,))
 
 
-def test_convolutions_take_any_batch_and_size():
+def test_convolutions_take_any_batch_and_size(small_caches):
     torch.manual_seed(0)
     model = nn.Sequential(
         nn.Conv2d(3, 32, 3, 2, 1),
         nn.Conv2d(32, 40, 3, padding=1),
         nn.Conv2d(40, 40, 3, padding=1, groups=40),
         nn.Conv2d(40, 40, 7, padding=3, groups=40),
-        nn.Conv2d(40, 900, 1),
+        nn.Conv2d(40, 256, 1),
+        nn.Conv2d(256, 256, 3, 2, 1, groups=256),
+        nn.Conv2d(256, 900, 1),
     ).eval()
     sizes = {0: Dim("batch"), 2: Dim("height"), 3: Dim("width")}
     module = tcc.compile(model, torch.randn(2, 3, 48, 40), dynamic_shapes=(sizes,))
