@@ -2,6 +2,7 @@
 
 Everything is transposed, with queries along the lanes. Keys and values are then rows of the register tile and are
 read where they lie, the softmax needs no sums across lanes, and its result is already packed for the second product.
+A panel that would be mostly empty, as in decoding, is done a query at a time, with lanes along the depth.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from tcc.codegen.c.tiles import Strips, multiply, point_at_rows, tile_of
 from tcc.codegen.loops import Address
 from tcc.relay_ir.ops.linear import Attention, wide
 from tcc.relay_ir.symbolic import Dim, ceil_div, minimum, typical
-from tcc.relay_ir.terms import Term, scalar
+from tcc.relay_ir.terms import Term, nonnegative, reduce, scalar
 
 
 def schedule_attention(b: CpuBuilder, access: Access, op: Attention) -> None:
@@ -27,9 +28,21 @@ def schedule_attention(b: CpuBuilder, access: Access, op: Attention) -> None:
     panel, scores = b.scratch("queries", dtype, depth * width), b.scratch("scores", dtype, all_keys * width)
     mixed, scales = b.scratch("mixed", dtype, outputs * width), b.scratch("scales", dtype, width)
 
-    def task(head: list[Dim], first: Dim) -> None:
-        count = width if queries % width == 0 else minimum(width, queries - first)
-        keys = minimum(all_keys, first + width) if op.causal else all_keys
+    def one_query(head: list[Dim], query: Dim, keys: Dim) -> None:
+        b.sweep(depth, lambda d: Write(panel, d, wide(q[(*head, query, d)])))
+        with b.loop(keys, "key") as s:
+            dot = reduce("add", [depth], lambda d: panel[d[0]] * wide(k.broadcast((*head, s, *d))))
+            b.store(scores, s, op.logit(dot, (*head, query, s), *bias))
+        shift = b.let(reduce("max", [keys], lambda s: scores[s[0]]))
+        b.sweep(keys, lambda s: Write(scores, s, op.unless_void(shift, narrow_exp(scores[s] - shift))))
+        total = b.let(reduce("add", [keys], lambda s: scores[s[0]]))
+        b.sweep(outputs, lambda e: Write(mixed, e, scalar(0, dtype)))
+        with b.loop(keys, "key") as s:
+            weight = b.let(scores[s])
+            b.sweep(outputs, lambda e: Write(mixed, e, Term.apply("fma", weight, wide(v.broadcast((*head, s, e))), mixed[e])))
+        b.sweep(outputs, lambda e: access.finish((*head, query, e), mixed[e] * total.eq(0).where(0, 1 / total)))
+
+    def whole_panel(head: list[Dim], first: Dim, count: Dim, keys: Dim) -> None:
         with b.loop(width, "q") as j:
             query = j + first if count == width else minimum(j + first, queries - 1)
             b.sweep(depth, lambda d: Write(panel, d * width + j, wide(q[(*head, query, d)])))
@@ -64,4 +77,12 @@ def schedule_attention(b: CpuBuilder, access: Access, op: Attention) -> None:
     for *head, part in b.tasks(
         [*batch, ceil_div(queries, width)], typical(all_keys * (depth + outputs)) * tile.vectors / 2
     ):
-        task(head, part * width)
+        first = part * width
+        count = width if queries % width == 0 else minimum(width, queries - first)
+        keys = minimum(all_keys, first + width) if op.causal else all_keys
+        may_be_few = not isinstance(queries, int) or 0 < queries % width <= width // 4
+        is_few = nonnegative(width // 4 - count if may_be_few else -1)
+        with b.when(is_few), b.loop(count, "q") as j:
+            one_query(head, first + j, keys)
+        with b.when(~is_few):
+            whole_panel(head, first, count, keys)
