@@ -12,6 +12,7 @@ import math
 from tcc.codegen.access import Access, Write
 from tcc.codegen.c.builder import CpuBuilder, narrow_exp
 from tcc.codegen.c.tiles import Strips, multiply, point_at_rows, tile_of
+from tcc.codegen.c.transposing import copy_transposed
 from tcc.codegen.loops import Address
 from tcc.relay_ir.ops.linear import Attention, wide
 from tcc.relay_ir.symbolic import Dim, ceil_div, minimum, typical
@@ -39,13 +40,17 @@ def schedule_attention(b: CpuBuilder, access: Access, op: Attention) -> None:
         b.sweep(outputs, lambda e: Write(mixed, e, scalar(0, dtype)))
         with b.loop(keys, "key") as s:
             weight = b.let(scores[s])
-            b.sweep(outputs, lambda e: Write(mixed, e, Term.apply("fma", weight, wide(v.broadcast((*head, s, e))), mixed[e])))
+            b.sweep(
+                outputs,
+                lambda e: Write(mixed, e, Term.apply("fma", weight, wide(v.broadcast((*head, s, e))), mixed[e])),
+            )
         b.sweep(outputs, lambda e: access.finish((*head, query, e), mixed[e] * total.eq(0).where(0, 1 / total)))
 
     def whole_panel(head: list[Dim], first: Dim, count: Dim, keys: Dim) -> None:
-        with b.loop(width, "q") as j:
-            query = j + first if count == width else minimum(j + first, queries - 1)
-            b.sweep(depth, lambda d: Write(panel, d * width + j, wide(q[(*head, query, d)])))
+        def query(j: Dim, d: Dim) -> Term:
+            return wide(q[(*head, first + j if count == width else minimum(first + j, queries - 1), d)])
+
+        copy_transposed(b, panel, width, depth, query)
 
         strips = Strips(keys, tile.rows)
         with b.loop(strips.count, "strip") as strip:
@@ -70,9 +75,11 @@ def schedule_attention(b: CpuBuilder, access: Access, op: Attention) -> None:
             rows = point_at_rows(b, tile, strips, strip, keys, all_keys, lambda e, s: v.broadcast((*head, s, e)))
             multiply(b, tile, rows, Address(scores), 1, Address(mixed, strips.span(strip)[0] * width), width)
 
+        results = b.scratch("results", dtype, width * outputs)
+        copy_transposed(b, results, outputs, width, lambda e, j: mixed[e * width + j])
         with b.loop(count, "q") as j:
             scale = b.let(scales[j])
-            b.sweep(outputs, lambda e: access.finish((*head, first + j, e), mixed[e * width + j] * scale))
+            b.sweep(outputs, lambda e: access.finish((*head, first + j, e), results[j * outputs + e] * scale))
 
     for *head, part in b.tasks(
         [*batch, ceil_div(queries, width)], typical(all_keys * (depth + outputs)) * tile.vectors / 2

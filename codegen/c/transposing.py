@@ -5,12 +5,14 @@ It works in blocks that stay in cache, and within them loads squares of vectors 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from tcc.codegen.access import Write
 from tcc.codegen.c.builder import CpuBuilder
+from tcc.codegen.loops import Buffer
 from tcc.relay_ir.dtypes import BOOL
 from tcc.relay_ir.spaces import estimate, main_offset, pace, substitute_all
-from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, minimum, stride_of, substitute
+from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, counter, minimum, stride_of, substitute
 from tcc.relay_ir.terms import Term, walk
 
 _BLOCK = 64
@@ -54,6 +56,20 @@ def schedule_transposing(b: CpuBuilder, loops: Sequence[Symbol], stores: Sequenc
                     for store in substitute_all(stores, here):
                         b.store(*store.operands)
     return True
+
+
+def copy_transposed(b: CpuBuilder, target: Buffer, rows: Dim, columns: Dim, read: Callable[[Dim, Dim], Term]) -> None:
+    """Stores the transpose of a small matrix densely. It is read along its rows."""
+    probe = counter(b.name("x"), columns)
+    width = b.width_along(probe, [read(0, probe)])
+    if rows % width != 0 or columns % width != 0:
+        with b.loop(rows) as i:
+            b.sweep(columns, lambda j: Write(target, j * rows + i, read(i, j)))
+        return
+    with b.loop(rows // width) as i, b.loop(columns // width, "j") as j, b.lane(width, width) as lane:
+        square = [b.let(read(i * width + n, j * width + lane)) for n in range(width)]
+        for n, vector in enumerate(_transposed(b, lane, square)):
+            b.store(target, (j * width + n) * rows + i * width + lane, vector)
 
 
 def _extent(loop: Symbol, block: Dim) -> Dim:
