@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from tcc.codegen.artifact import Kernel
 from tcc.codegen.loops import Buffer
 from tcc.codegen.plan import Allocation, Launch
 from tcc.relay_ir.graph import Node, Operand, Value
-from tcc.relay_ir.indexing import Index
+from tcc.relay_ir.indexing import Index, replaced
 from tcc.relay_ir.ops.linear import Anchor
 from tcc.relay_ir.ops.views import moved_index
 from tcc.relay_ir.passes.fuse import is_free
 from tcc.relay_ir.symbolic import Dim, typical
-from tcc.relay_ir.terms import Term
+from tcc.relay_ir.terms import Term, checked_index, with_checks
 
 _NAME_PARTS = 4
 
@@ -24,6 +24,15 @@ class Write(NamedTuple):
     buffer: Buffer
     offset: Dim
     term: Term
+
+    def combined(self, primitive: str | None) -> Write:
+        """Merges the term with what is there already, if a primitive is given."""
+        return self._replace(term=Term.apply(primitive, self.buffer[self.offset], self.term)) if primitive else self
+
+
+def as_stores(writes: Sequence[Write]) -> list[Term]:
+    """As terms, so that loops can be arranged over their offsets and values alike."""
+    return [Term("store", write.term.dtype, *write) for write in writes]
 
 
 class Access:
@@ -71,6 +80,13 @@ class Access:
         (root,) = self.group.roots
         index = moved_index(self._chain, index)
         return self.write(root, index, self._term(root, {}, element, index))
+
+    def scattered(self, axis: int, index: Index) -> tuple[Index, Write]:
+        """Where a scatter's update goes, and the write that replaces what is there."""
+        (base, indices, updates, *_), (root,) = self.operands(), self.group.roots
+        target = replaced(index, axis, checked_index(indices.broadcast(index), base.shape[axis]))
+        buffer, offset, term = self.write(root, target, updates[index])
+        return target, Write(buffer, offset, with_checks(term, [target[axis]], buffer[offset]))
 
     @functools.cached_property
     def _chain(self) -> list[Node]:

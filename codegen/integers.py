@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from tcc.relay_ir.dtypes import INT8, INT32, UINT8, DType
 from tcc.relay_ir.graph import Bitcast, Cast, Constant, Elementwise, Node, Value, as_value
-from tcc.relay_ir.ops.linear import Conv, Matmul
+from tcc.relay_ir.ops.linear import Conv, Matmul, is_channelwise
 from tcc.relay_ir.ops.movement import Overlay, pad
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.views import View, along, reshape
@@ -22,10 +22,7 @@ Multiply = Callable[[Matmul | Conv, Value, Value], Value]
 
 
 def is_integer_product(node: Node) -> bool:
-    """Depthwise convolutions are left out: they have no depth along which to pack."""
-    if not isinstance(node.op, Matmul | Conv) or node.types[0].dtype is not INT32:
-        return False
-    return not (isinstance(node.op, Conv) and node.op.groups != 1 and node.operands[1].shape[1] == 1)
+    return isinstance(node.op, Matmul | Conv) and node.types[0].dtype is INT32 and not is_channelwise(node)
 
 
 def fits(x: Value, dtype: DType) -> bool:

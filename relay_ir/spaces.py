@@ -21,6 +21,7 @@ from tcc.relay_ir.symbolic import (
 from tcc.relay_ir.terms import Term, walk
 
 Changes = dict[Symbol, Dim]
+Key = Callable[[Symbol], tuple[float, ...]]  # sorts loops from the outermost inwards
 
 
 def is_affine(dim: Dim) -> bool:
@@ -93,7 +94,7 @@ def estimate(dim: Dim) -> int:
 def arrange(
     loops: Sequence[Symbol],
     roots: Sequence[Term],
-    rank: Callable[[Sequence[Term]], Callable[[Symbol], tuple[float, ...]]] | None = None,
+    rank: Callable[[Sequence[Term]], Key] | None = None,
 ) -> tuple[list[Symbol], list[Term]]:
     """The loops split, sorted and merged for the terms, and the terms over those new loops.
 
@@ -115,6 +116,18 @@ def arrange(
         else:
             merged.append(inner)
     return merged, substitute_all(roots, changes)
+
+
+def by_reads(bodies: Sequence[Term]) -> Key:
+    """For `arrange`: the order of the largest operand in memory."""
+    offset = main_offset(bodies)
+    return lambda loop: (-pace(offset, loop),)
+
+
+def by_rows_then_writes(stores: Sequence[Term]) -> Key:
+    """For `arrange`: the loops that the reductions depend on, then the order of the first result in memory."""
+    rows = rows_of(stores) or frozenset()
+    return lambda loop: (loop not in rows, -pace(stores[0].operands[1], loop))
 
 
 def _are_contiguous(outer: Symbol, inner: Symbol, dims: Sequence[Expr]) -> bool:

@@ -18,7 +18,7 @@ from tcc.codegen.plan import aligned
 from tcc.relay_ir.dtypes import BOOL, FLOAT16, FLOAT32, UINT8, DType
 from tcc.relay_ir.indexing import Index, unflatten_index
 from tcc.relay_ir.primitives import PRIMITIVES, identity
-from tcc.relay_ir.spaces import arrange, estimate, main_offset, outer_reductions, pace, substitute_all
+from tcc.relay_ir.spaces import arrange, by_reads, estimate, outer_reductions, substitute_all
 from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, counter, minimum, product, stride_of, substitute
 from tcc.relay_ir.terms import Term, scalar, walk
 
@@ -136,11 +136,7 @@ class CpuBuilder(Builder):
         together = [term, *(x for x in alike if x is not term and not self.is_known(x) and VOLATILE not in x.free)]
         combines = [x.operands[0] for x in together]
 
-        def by_memory(bodies: Sequence[Term]) -> Callable[[Symbol], tuple[float, ...]]:
-            offset = main_offset(bodies)
-            return lambda loop: (-pace(offset, loop),)
-
-        loops, bodies = arrange(term.operands[2:], [x.operands[1] for x in together], by_memory)
+        loops, bodies = arrange(term.operands[2:], [x.operands[1] for x in together], by_reads)
         first, *others = self._accumulate(combines, bodies, loops, self.lane_of(term))
         for sibling, result in zip(together[1:], others, strict=True):
             self.remember(sibling, result)

@@ -11,9 +11,9 @@ from tcc.codegen.c.tiles import Dot
 from tcc.codegen.integers import as_bytes, byte_product, fits, is_integer_product, narrowed
 from tcc.relay_ir.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8
 from tcc.relay_ir.graph import Cast, Constant, Elementwise, Graph, Node, Value
-from tcc.relay_ir.ops.linear import Conv, Matmul
+from tcc.relay_ir.ops.linear import Conv, Matmul, is_channelwise
 from tcc.relay_ir.ops.movement import pad
-from tcc.relay_ir.ops.views import View
+from tcc.relay_ir.ops.views import beneath_views
 from tcc.relay_ir.passes.rewrite import rewrite
 from tcc.relay_ir.passes.simplify import number
 
@@ -29,7 +29,7 @@ def choose_dot(cpu: Cpu, node: Node) -> Dot | None:
         return None
     x, w = node.operands
     if x.dtype is w.dtype is BFLOAT16 and "avx512bf16" in cpu.features:
-        return BFLOATS if isinstance(op, Matmul) or op.groups == 1 or w.shape[1] != 1 else None
+        return None if is_channelwise(node) else BFLOATS
     if not is_integer_product(node):
         return None
     if fits(w, INT8) and as_bytes(op, x, UINT8):
@@ -73,7 +73,7 @@ def dot_product(dot: Dot, node: Node, multiply: Callable[[Matmul | Conv, Value, 
 
 def store_shorts(graph: Graph, cpu: Cpu) -> Graph:
     """Makes all readers of a quantised activation go through the tile's int16s, so that only those are stored."""
-    steps = {_beneath_views(node.operands[0]).node for node in graph.nodes if choose_dot(cpu, node) is SHORTS}
+    steps = {beneath_views(node.operands[0]).node for node in graph.nodes if choose_dot(cpu, node) is SHORTS}
 
     def rule(old: Node, new: Node) -> Value | None:
         if not old.operands or old not in steps:
@@ -83,10 +83,6 @@ def store_shorts(graph: Graph, cpu: Cpu) -> Graph:
         return _unpacked(Value(new)).cast(INT16).cast(INT32)
 
     return rewrite(graph, rule, lambda region: region) if steps else graph
-
-
-def _beneath_views(x: Value) -> Value:
-    return _beneath_views(x.operands[0]) if isinstance(x.op, View) else x
 
 
 def _unpacked(x: Value) -> Value:

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 
-from tcc.codegen.access import Access, Write
+from tcc.codegen.access import Access, Write, as_stores
 from tcc.codegen.c.builder import GRAIN, SHORTEST_VECTOR, CpuBuilder
 from tcc.codegen.c.narrowing import narrowed
 from tcc.codegen.c.transposing import schedule_transposing
 from tcc.codegen.loops import Address
 from tcc.relay_ir.indexing import counters
 from tcc.relay_ir.primitives import PRIMITIVES
-from tcc.relay_ir.spaces import arrange, estimate, main_offset, outer_reductions, pace, rows_of, substitute_all
+from tcc.relay_ir.spaces import (
+    arrange,
+    by_rows_then_writes,
+    estimate,
+    main_offset,
+    outer_reductions,
+    pace,
+    rows_of,
+    substitute_all,
+)
 from tcc.relay_ir.symbolic import (
     Dim,
     Symbol,
@@ -40,11 +49,7 @@ def schedule_pointwise(b: CpuBuilder, access: Access) -> None:
 
 
 def loop_over(b: CpuBuilder, space: Sequence[Symbol], writes: Sequence[Write]) -> None:
-    def by_rows_then_memory(stores: Sequence[Term]) -> Callable[[Symbol], tuple[float, ...]]:
-        rows = rows_of(stores)
-        return lambda loop: (rows is not None and loop not in rows, -pace(stores[0].operands[1], loop))
-
-    loops, stores = arrange(space, narrowed([Term("store", w.term.dtype, *w) for w in writes]), by_rows_then_memory)
+    loops, stores = arrange(space, narrowed(as_stores(writes)), by_rows_then_writes)
     loops, stores = _join_short_loop(b, loops, stores)
     rows = rows_of(stores)
     if rows is None and len(loops) > 1 and schedule_transposing(b, loops, stores):

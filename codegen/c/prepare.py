@@ -19,7 +19,7 @@ from tcc.relay_ir.ops.movement import Copy, pad
 from tcc.relay_ir.ops.ordering import Sort
 from tcc.relay_ir.ops.random import Sample
 from tcc.relay_ir.ops.reductions import fold
-from tcc.relay_ir.ops.views import Slice, View, reshape, squeeze, transpose, unsqueeze
+from tcc.relay_ir.ops.views import Slice, beneath_views, reshape, squeeze, transpose, unsqueeze
 from tcc.relay_ir.passes.layout import Layouts
 from tcc.relay_ir.passes.rewrite import rewrite
 from tcc.relay_ir.symbolic import free, typical
@@ -68,9 +68,7 @@ def _top(op: Slice, x: Value) -> Value | None:
 
 
 def _matmul(cpu: Cpu, a: Value, b: Value) -> Value:
-    (rows, depth), source = a.shape[-2:], b
-    while isinstance(source.op, View):
-        (source,) = source.operands
+    (rows, depth), source = a.shape[-2:], beneath_views(b)
     if rows == 1 and a.dtype.is_float and not isinstance(source.op, Constant):  # packing would cost more than it saves
         return fold("add", transpose(a.widened()) * b.cast(a.dtype.widened), [a.rank - 2])
     if isinstance(depth, int) and depth > _DEEPEST_PRODUCT:

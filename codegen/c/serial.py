@@ -9,7 +9,7 @@ import numpy as np
 
 from tcc.codegen.access import Access, Write
 from tcc.codegen.c.builder import SHORTEST_VECTOR, CpuBuilder
-from tcc.codegen.loops import Address, Buffer
+from tcc.codegen.loops import Address
 from tcc.relay_ir.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
 from tcc.relay_ir.graph import Op, TensorType
 from tcc.relay_ir.indexing import Index, Shape, counters, replaced
@@ -19,7 +19,7 @@ from tcc.relay_ir.ops.reductions import Scan
 from tcc.relay_ir.primitives import identity
 from tcc.relay_ir.spaces import estimate, pace
 from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, minimum, stride_of, typical
-from tcc.relay_ir.terms import Term, as_index, checked_index, scalar, with_checks
+from tcc.relay_ir.terms import Term, as_index, scalar
 
 _COLUMNS = 256  # that one task takes along the axis together
 
@@ -82,23 +82,20 @@ def schedule_scan(b: CpuBuilder, access: Access, op: Scan) -> None:
 
 def schedule_scatter(b: CpuBuilder, access: Access, op: Scatter) -> None:
     """The base is already in the result's memory."""
-    (base, indices, updates), (root,) = access.operands(), access.group.roots
+    updates = access.anchor.operands[2]
 
-    def write(index: Index) -> tuple[Buffer, Dim, Term]:
-        target = replaced(index, op.axis, checked_index(indices.broadcast(index), base.shape[op.axis]))
-        buffer, offset, term = access.write(root, target, updates[index])
-        term = with_checks(term, [target[op.axis]], buffer[offset])
-        return buffer, offset, Term.apply(op.combine, buffer[offset], term) if op.combine else term
+    def write(index: Index) -> Write:
+        return access.scattered(op.axis, index)[1].combined(op.combine)
 
     index = counters("i", updates.shape)
-    across = _contiguous_axis(write(index)[1], index, op.axis)
+    across = _contiguous_axis(write(index).offset, index, op.axis)
     for at, count in _lines(b, updates.shape, op.axis, across):
         with b.loop(updates.shape[op.axis]) as i:
             here = replaced(at, op.axis, i)
             if across is None:
                 b.store(*write(here))
             else:
-                b.sweep(count, lambda j: write(replaced(here, across, at[across] + j)))  # type: ignore[arg-type,return-value]
+                b.sweep(count, lambda j: write(replaced(here, across, at[across] + j)))
 
 
 def schedule_sort(b: CpuBuilder, access: Access, op: Sort) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from tcc.codegen.loops import Address, Atom, Buffer, Declare, Literal
 from tcc.relay_ir.dtypes import INT32, INT64, UINT8, DType
 from tcc.relay_ir.indexing import Index, unflatten_index
 from tcc.relay_ir.primitives import identity
-from tcc.relay_ir.spaces import arrange, main_offset, pace, substitute_all
+from tcc.relay_ir.spaces import arrange, by_reads, main_offset, substitute_all
 from tcc.relay_ir.symbolic import Dim, Expr, Symbol, ceil_div, counter, product, stride_of, substitute
 from tcc.relay_ir.terms import Term, nonnegative, scalar, walk
 
@@ -140,11 +140,7 @@ class CudaBuilder(Builder):
         """With a team, every thread of the block must come here."""
         combine, dtype, lane = term.operands[0], term.dtype, self.lane_of(term)
 
-        def by_memory(bodies: Sequence[Term]) -> Callable[[Symbol], tuple[float, ...]]:
-            offset = main_offset(bodies)
-            return lambda loop: (-pace(offset, loop),)
-
-        loops, bodies = arrange(term.operands[2:], term.operands[1:2], by_memory)
+        loops, bodies = arrange(term.operands[2:], term.operands[1:2], by_reads)
         width = 1 if lane else width_for(loops, main_offset(bodies), bodies)
         total = self.variable(scalar(identity(combine, dtype), dtype), lane)
         for at in self._in_order(loops) if team.size == 1 and width == 1 else self.spread(loops, width, team):

@@ -5,21 +5,21 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tcc.codegen.access import Access, Write
+from tcc.codegen.access import Access
 from tcc.codegen.cuda.builder import CudaBuilder
 from tcc.codegen.cuda.gpu import PROCESSORS, WARP
 from tcc.codegen.cuda.pointwise import whole_grid
 from tcc.codegen.loops import Address
 from tcc.relay_ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from tcc.relay_ir.graph import TensorType, Value
-from tcc.relay_ir.indexing import Index, Shape, flatten_index, replaced, unflatten_index
+from tcc.relay_ir.indexing import Shape, flatten_index, replaced, unflatten_index
 from tcc.relay_ir.ops.movement import Scatter
 from tcc.relay_ir.ops.ordering import Sort
 from tcc.relay_ir.ops.reductions import Scan
 from tcc.relay_ir.ops.views import expand, full, iota
 from tcc.relay_ir.primitives import identity
 from tcc.relay_ir.symbolic import Dim, bounds, ceil_div, product, typical
-from tcc.relay_ir.terms import Term, as_index, checked_index, guard, nonnegative, scalar, with_checks
+from tcc.relay_ir.terms import Term, as_index, guard, nonnegative, scalar
 
 _SHORT = 32  # an axis that one thread may walk
 _MANY_LINES = PROCESSORS * 128
@@ -93,29 +93,20 @@ def gpu_scatter(op: Scatter, base: Value, indices: Value, updates: Value) -> Val
 
 def schedule_scatter(b: CudaBuilder, access: Access, op: Scatter) -> None:
     """The base is already in the result's memory."""
-    (base, indices, updates, *last), (root,) = access.operands(), access.group.roots
-
-    def target(index: Index) -> Index:
-        return replaced(index, op.axis, checked_index(indices.broadcast(index), base.shape[op.axis]))
-
-    def write(index: Index) -> Write:
-        buffer, offset, term = access.write(root, target(index), updates[index])
-        return Write(buffer, offset, with_checks(term, [target(index)[op.axis]], buffer[offset]))
-
+    base, _, updates, *last = access.operands()
     is_atomic = base.dtype in _ATOMIC.get(op.combine or "", ()) and not _suits_one_thread(updates.shape, op.axis)
     space = updates.shape if last or is_atomic else replaced(updates.shape, op.axis, 1)
     for point in b.share(product(space), whole_grid(b, product(space))):
         index = unflatten_index(point, space)
+        target, write = access.scattered(op.axis, index)
         if last:
-            with b.when(last[0][target(index)].eq(scalar(index[op.axis]))):
-                b.store(*write(index))
+            with b.when(last[0][target].eq(scalar(index[op.axis]))):
+                b.store(*write)
         elif is_atomic:
-            buffer, offset, term = write(index)
-            b.call(f"tcc_atomic_{op.combine}", Address(buffer, offset), term)
+            b.call(f"tcc_atomic_{op.combine}", Address(write.buffer, write.offset), write.term)
         else:
             with b.loop(updates.shape[op.axis]) as i:
-                buffer, offset, term = write(replaced(index, op.axis, i))
-                b.store(buffer, offset, Term.apply(op.combine, buffer[offset], term) if op.combine else term)
+                b.store(*access.scattered(op.axis, replaced(index, op.axis, i))[1].combined(op.combine))
 
 
 @dataclass(frozen=True)

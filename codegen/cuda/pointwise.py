@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from tcc.codegen.access import Access, Write
+from tcc.codegen.access import Access, as_stores
 from tcc.codegen.cuda.builder import CudaBuilder, Team, width_for
 from tcc.codegen.cuda.gpu import PROCESSORS, WARP
 from tcc.relay_ir.indexing import counters, unflatten_index
-from tcc.relay_ir.spaces import arrange, estimate, main_offset, outer_reductions, pace, rows_of, substitute_all
+from tcc.relay_ir.spaces import (
+    arrange,
+    by_rows_then_writes,
+    estimate,
+    main_offset,
+    outer_reductions,
+    pace,
+    rows_of,
+    substitute_all,
+)
 from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, maximum, minimum, product
 from tcc.relay_ir.terms import Term, walk
 
@@ -31,10 +40,6 @@ def schedule_pointwise(b: CudaBuilder, access: Access) -> None:
     space, stores = [i for i in index if isinstance(i, Symbol)], as_stores(writes)
     if _length(stores) <= _SHORT or not _by_rows(b, space, stores):
         by_points(b, space, stores)
-
-
-def as_stores(writes: Sequence[Write]) -> list[Term]:
-    return [Term("store", write.term.dtype, *write) for write in writes]
 
 
 def by_points(b: CudaBuilder, space: Sequence[Symbol], stores: Sequence[Term]) -> None:
@@ -62,11 +67,7 @@ def _store(b: CudaBuilder, stores: Sequence[Term]) -> None:
 def _by_rows(b: CudaBuilder, space: Sequence[Symbol], stores: Sequence[Term]) -> bool:
     """Gives each row a team, unless a thread for each point does as well."""
 
-    def by_rows_then_memory(stores: Sequence[Term]) -> Callable[[Symbol], tuple[float, ...]]:
-        rows = rows_of(stores) or frozenset()
-        return lambda loop: (loop not in rows, -pace(stores[0].operands[1], loop))
-
-    loops, stores = arrange(space, stores, by_rows_then_memory)
+    loops, stores = arrange(space, stores, by_rows_then_writes)
     rows = [loop for loop in loops if loop in (rows_of(stores) or ())]
     inner, length = loops[len(rows) :], _length(stores)
     if not length:

@@ -7,10 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from tcc.codegen.access import Write
+from tcc.codegen.access import Write, as_stores
 from tcc.codegen.cuda.builder import CudaBuilder, Team, width_for
 from tcc.codegen.cuda.gpu import WARP
-from tcc.codegen.cuda.pointwise import as_stores
 from tcc.codegen.cuda.printer import WORD_BYTES
 from tcc.codegen.cuda.tiles import Tile
 from tcc.codegen.loops import Address, Buffer

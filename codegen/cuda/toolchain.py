@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
-import re
-import shlex
 import shutil
-import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 from tcc.codegen.c import toolchain as c_toolchain
 from tcc.codegen.c.cpu import Cpu
-from tcc.codegen.c.toolchain import Cached
 from tcc.codegen.cuda.gpu import Gpu
+from tcc.codegen.tools import Cached, digest, find_host_compiler, identify
+from tcc.codegen.tools import Tool as Tool
 from tcc.relay_ir.errors import TccError
 
 RUNTIME, SIMULATOR = Path(__file__).with_name("runtime"), Path(__file__).with_name("simulator")
@@ -31,25 +27,6 @@ _SIMULATOR_FLAGS = (
     *("-fPIC", "-fvisibility=hidden", "-pthread", "-I", str(SIMULATOR), *_INCLUDES),
 )
 _HOT = ("checker", "instructions", "threads")
-_LINES_SHOWN = 12
-
-
-@dataclass(frozen=True)
-class Tool:
-    command: tuple[str, ...]
-    version: str
-    remedy: str
-
-    def run(self, *arguments: str | Path) -> str:
-        """Gives what it printed."""
-        result = subprocess.run([*self.command, *arguments], capture_output=True, text=True, errors="replace")
-        if result.returncode:
-            lines = (result.stderr + result.stdout).splitlines()
-            start = next((number for number, line in enumerate(lines) if "error" in line), 0)
-            shown = "".join(f"  {line[:200]}\n" for line in lines[start : start + _LINES_SHOWN])
-            name = Path(self.command[0]).name
-            raise TccError(f"{name} ({self.version}) failed with status {result.returncode}:\n{shown}{self.remedy}")
-        return result.stderr + result.stdout
 
 
 def find_nvcc() -> Tool:
@@ -61,33 +38,18 @@ def find_nvcc() -> Tool:
         raise TccError(
             f"{subject}.\nInstall the CUDA toolkit and set CUDA_HOME to its folder, or use the target 'cuda-sim'."
         )
-    return _identify((program,), "It needs CUDA 12 or later, a host compiler that it supports, and an --arch it knows.")
+    remedy = "It needs CUDA 12 or later, a host compiler that it supports, and an --arch it knows."
+    return identify((program,), "nvcc", remedy)
 
 
 def find_cxx() -> Tool:
-    """The command in CXX, which may have options, or else the first of the usual names."""
-    try:
-        words = shlex.split(os.environ.get("CXX", ""))
-    except ValueError as error:
-        raise TccError(f"cannot read CXX: {error}.\nSet it to a command such as g++ or clang++.") from error
-    if (program := next(filter(None, map(shutil.which, words[:1] or ["c++", "g++", "clang++"])), None)) is None:
-        subject = f"the C++ compiler '{words[0]}' that CXX names was not" if words else "no C++ compiler was"
-        raise TccError(
-            f"{subject} found, and the CUDA simulator needs one.\nInstall g++ or clang++, or set CXX to one."
-        )
-    return _identify((program, *words[1:]), "Set CXX to g++ 11, clang++ 12 or later.")
-
-
-@cache
-def _identify(command: tuple[str, ...], remedy: str) -> Tool:
-    text = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace").stdout
-    release = re.search(r"release \S+ \S+", text)
-    return Tool(command, release[0] if release else text.partition("\n")[0] or command[0], remedy)
+    return find_host_compiler("C++", "CXX", ["c++", "g++", "clang++"], "Set CXX to g++ 11, clang++ 12 or later.")
 
 
 def runtime_files() -> dict[str, bytes]:
     """All that generated source needs beside it in order to build with nvcc."""
-    return {path.name: path.read_bytes() for path in (*sorted(RUNTIME.iterdir()), c_toolchain.RUNTIME / "tcc.h")}
+    shared = [c_toolchain.RUNTIME / name for name in ("tcc.h", "tcc_errors.h")]
+    return {path.name: path.read_bytes() for path in (*sorted(RUNTIME.iterdir()), *shared)}
 
 
 def gpu_flags(gpu: Gpu) -> list[str]:
@@ -97,7 +59,7 @@ def gpu_flags(gpu: Gpu) -> list[str]:
 
 def build_for_gpu(source: str, gpu: Gpu, cached: Cached) -> Path:
     nvcc = find_nvcc()
-    setting = _digest(nvcc, _NVCC_FLAGS, _NVCC_LINK_FLAGS, runtime_files())
+    setting = digest(nvcc, _NVCC_FLAGS, _NVCC_LINK_FLAGS, runtime_files())
 
     def build_runtime(output: Path) -> None:
         nvcc.run(*_NVCC_FLAGS, "-c", RUNTIME / "tcc_runtime.cpp", "-o", output)
@@ -107,14 +69,14 @@ def build_for_gpu(source: str, gpu: Gpu, cached: Cached) -> Path:
         runtime, cores = cached(f"{setting}.o", build_runtime), str(len(os.sched_getaffinity(0)))
         nvcc.run(*gpu_flags(gpu), *_NVCC_LINK_FLAGS, "--threads", cores, model, runtime, "-o", output)
 
-    return cached(f"{_digest(setting, gpu, source)}.so", link)
+    return cached(f"{digest(setting, gpu, source)}.so", link)
 
 
 def build_for_simulator(source: str, cpu: Cpu, cached: Cached) -> Path:
     """With TCC_SIM_CHECK=1, every access is checked for races and bounds."""
     cxx, flags = find_cxx(), (*_SIMULATOR_FLAGS, *cpu.flags)
     checks = ["-fsanitize=thread"] if os.environ.get("TCC_SIM_CHECK", "0") not in ("", "0") else []
-    setting = _digest(cxx, flags, runtime_files(), [path.read_bytes() for path in sorted(SIMULATOR.iterdir())])
+    setting = digest(cxx, flags, runtime_files(), [path.read_bytes() for path in sorted(SIMULATOR.iterdir())])
 
     def build_object(source: Path, options: Sequence[str], output: Path) -> None:
         cxx.run(*flags, *options, "-x", "c++", "-c", source, "-o", output)
@@ -125,14 +87,10 @@ def build_for_simulator(source: str, cpu: Cpu, cached: Cached) -> Path:
         parts = RUNTIME / "tcc_runtime.cpp", *sorted(SIMULATOR.glob("*.cpp"))
         objects = [
             cached(
-                f"{_digest(setting, part.name)}.o", partial(build_object, part, ["-O2" if part.stem in _HOT else "-O0"])
+                f"{digest(setting, part.name)}.o", partial(build_object, part, ["-O2" if part.stem in _HOT else "-O0"])
             )
             for part in parts
         ]
         cxx.run("-shared", "-pthread", "-Wl,-Bsymbolic", model.with_suffix(".o"), *objects, "-o", output)
 
-    return cached(f"{_digest(setting, checks, source)}.so", link)
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+    return cached(f"{digest(setting, checks, source)}.so", link)

@@ -108,6 +108,11 @@ class Conv(Anchor):
         return channels_last(rank)
 
 
+def is_channelwise(node: Node) -> bool:
+    """Whether it is a convolution whose groups have one input channel each, so that it has no depth to pack."""
+    return isinstance(node.op, Conv) and node.op.groups != 1 and node.operands[1].shape[1] == 1
+
+
 @dataclass(frozen=True)
 class Attention(Anchor):
     """softmax(scale * q k' + bias) v, for q [..., L, D], k [..., S, D], v [..., S, E] and an optional bias.

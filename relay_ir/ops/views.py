@@ -19,6 +19,12 @@ class View(Op):
         return x[self.source(index, x.shape)]
 
 
+def beneath_views(x: Value) -> Value:
+    while isinstance(x.op, View):
+        (x,) = x.operands
+    return x
+
+
 class Bijection(View):
     """A view that shows every element exactly once."""
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from tcc.relay_ir.graph import Constant, Graph, Input, Node, Scalar, Value, as_value, constant
 from tcc.relay_ir.interpreter import interpret
+from tcc.relay_ir.ops.measures import symbols_of
 from tcc.relay_ir.ops.movement import Copy
 from tcc.relay_ir.ops.views import Expand, View, expand
 from tcc.relay_ir.passes.rewrite import rewrite
-from tcc.relay_ir.symbolic import Interned, free
 
 # A result may be this much larger than the weights that it comes from, or else this small.
 _GROWTH = 1.5
@@ -42,11 +42,7 @@ def fold_constants(graph: Graph) -> Graph:
 
 
 def _is_static(node: Node) -> bool:
-    if isinstance(node.op, Input) or node.op.regions:
-        return False
-    attributes = [part for x in vars(node.op).values() for part in (x if isinstance(x, tuple) else [x])]
-    sizes = [size for result in node.types for size in result.shape]
-    return not free(*sizes, *(x for x in attributes if isinstance(x, Interned)))
+    return not (isinstance(node.op, Input) or node.op.regions or symbols_of(node))
 
 
 def _is_worth_folding(value: Value, source_bytes: int) -> bool:

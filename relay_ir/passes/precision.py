@@ -13,7 +13,7 @@ from tcc.relay_ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, DType
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.graph import Constant, Elementwise, Graph, Node, Value, constant
 from tcc.relay_ir.ops.control import If, While
-from tcc.relay_ir.ops.linear import Conv, Matmul
+from tcc.relay_ir.ops.linear import Conv, Matmul, is_channelwise
 from tcc.relay_ir.ops.movement import Gather
 from tcc.relay_ir.ops.views import select
 from tcc.relay_ir.passes.fold_constants import fold_constants
@@ -128,8 +128,7 @@ def lower_precision(
 
 
 def _rounds(node: Node, precision: Precision) -> bool:
-    is_depthwise = isinstance(node.op, Conv) and node.op.groups != 1 and node.operands[1].shape[1] == 1
-    is_native = isinstance(node.op, precision.half_products) and not is_depthwise
+    is_native = isinstance(node.op, precision.half_products) and not is_channelwise(node)
     return is_native and all(x.dtype is FLOAT32 for x in node.operands[:3])
 
 

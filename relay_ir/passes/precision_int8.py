@@ -9,7 +9,7 @@ import numpy as np
 
 from tcc.relay_ir.dtypes import FLOAT32, INT32, UINT8
 from tcc.relay_ir.graph import Constant, Node, Value, as_value, constant
-from tcc.relay_ir.ops.linear import Conv, Matmul
+from tcc.relay_ir.ops.linear import Conv, Matmul, is_channelwise
 from tcc.relay_ir.ops.movement import Gather
 from tcc.relay_ir.ops.pointwise import maximum, minimum
 from tcc.relay_ir.ops.quantization import centred, saturate
@@ -42,7 +42,7 @@ def suits_int8(node: Node) -> bool:
         return True
     shape = node.operands[1].shape
     if isinstance(node.op, Conv):
-        return (node.op.groups == 1 or shape[1] != 1) and typical(product(shape[1:])) <= _DEEPEST
+        return not is_channelwise(node) and typical(product(shape[1:])) <= _DEEPEST
     return typical(shape[-2]) <= _DEEPEST
 
 

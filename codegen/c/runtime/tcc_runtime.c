@@ -4,6 +4,7 @@
 #endif
 
 #include "tcc.h"
+#include "tcc_errors.h"
 #include "tcc_kernel.h"
 #include "tcc_pool.h"
 #include "tcc_system.h"
@@ -186,12 +187,6 @@ int TCC_NAME(threads)(const tcc_context *context) { return context->call.threads
 
 const char *TCC_NAME(error_text)(int error) {
     switch (error) {
-    case TCC_OK:
-        return "no error.";
-    case TCC_ERROR_INDEX:
-        return "an index is out of range.\nCheck the values of the inputs that the model uses as indices.";
-    case TCC_ERROR_DIVISION:
-        return "an integer was divided by zero.\nCheck the values of the inputs that the model divides by.";
     case TCC_ERROR_MEMORY:
         return "there is not enough memory for this call.\nUse smaller inputs or fewer threads.";
     case TCC_ERROR_THREADS:
@@ -201,6 +196,6 @@ const char *TCC_NAME(error_text)(int error) {
         return "the weights are missing or not aligned to 64 bytes.\n"
                "Map their file, or read it into memory from aligned_alloc.";
     default:
-        return "unknown error.";
+        return common_error_text(error);
     }
 }

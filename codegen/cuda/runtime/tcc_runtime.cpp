@@ -1,12 +1,13 @@
 /* Contexts on a GPU: the functions of tcc.h and tcc_cuda.h for callers, and those of tcc_launch.h for generated code.
    Nothing touches the driver before the first call, so a module can be built, loaded and saved with no GPU. */
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <cstdio>
 
+#include "tcc_errors.h"
 #include "tcc_replay.h"
 
 namespace tcc {
@@ -304,12 +305,6 @@ static const char *remedy(cudaError_t error) {
 const char *TCC_NAME(error_text)(int status) {
     static thread_local char text[1024];
     switch (status) {
-    case TCC_OK:
-        return "no error.";
-    case TCC_ERROR_INDEX:
-        return "an index is out of range.\nCheck the values of the inputs that the model uses as indices.";
-    case TCC_ERROR_DIVISION:
-        return "an integer was divided by zero.\nCheck the values of the inputs that the model divides by.";
     case TCC_ERROR_MEMORY:
         return "there is not enough host memory for this call.\nUse smaller inputs.";
     case TCC_ERROR_WEIGHTS:
@@ -317,7 +312,7 @@ const char *TCC_NAME(error_text)(int status) {
     case TCC_ERROR_ALIGNMENT:
         return "a tensor on the device is not aligned to 16 bytes.\nPass a copy of it.";
     }
-    if (status < TCC_ERROR_CUDA) return "unknown error.";
+    if (status < TCC_ERROR_CUDA) return common_error_text(status);
     const cudaError_t error = (cudaError_t)(status - TCC_ERROR_CUDA);
     snprintf(text, sizeof text, "CUDA reports error %d: %s.\n%s", (int)error, cudaGetErrorString(error), remedy(error));
     return text;

@@ -1,0 +1,20 @@
+/* The texts of the errors that every runtime has. */
+#ifndef TCC_ERRORS_H
+#define TCC_ERRORS_H
+
+#include "tcc.h"
+
+static const char *common_error_text(int error) {
+    switch (error) {
+    case TCC_OK:
+        return "no error.";
+    case TCC_ERROR_INDEX:
+        return "an index is out of range.\nCheck the values of the inputs that the model uses as indices.";
+    case TCC_ERROR_DIVISION:
+        return "an integer was divided by zero.\nCheck the values of the inputs that the model divides by.";
+    default:
+        return "unknown error.";
+    }
+}
+
+#endif
