@@ -8,9 +8,9 @@ import json
 import math
 import statistics
 import sys
-import time
 import timeit
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,11 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 import tcc
+from benchmarks.turns import take_turns
 from tcc.onnx_testing import runtime_session
 
 WORKLOAD = Path(__file__).parent / "workloads" / "dynamic_quantize.jsonl"
 _BURST_SECONDS = 0.05
-# Long enough for the other engine's threads to stop spinning.
-_PAUSE_SECONDS = 0.1
 
 
 def make_model(shape: Sequence[int]) -> onnx.ModelProto:
@@ -39,7 +38,6 @@ def make_input(shape: Sequence[int]) -> np.ndarray:
 
 
 def _burst(call: Callable[[], Any]) -> float:
-    time.sleep(_PAUSE_SECONDS)
     calls = max(3, int(_BURST_SECONDS / min(timeit.repeat(call, number=1, repeat=3))))
     return statistics.median(timeit.repeat(call, number=1, repeat=calls))
 
@@ -50,8 +48,8 @@ def race(shape: Sequence[int], threads: int, rounds: int) -> tuple[bool, float, 
     module, session = tcc.compile(model, threads=threads), runtime_session(model, threads)
     expected: Any = ReferenceEvaluator(model).run(None, {"x": x})
     exact = all(np.array_equal(*pair) for pair in zip(module(x), expected, strict=True))
-    times = [(_burst(lambda: module(x)), _burst(lambda: session.run(None, {"x": x}))) for _ in range(rounds)]
-    ours, theirs = map(statistics.median, zip(*times, strict=True))
+    calls = partial(module, x), partial(session.run, None, {"x": x})
+    ours, theirs = take_turns(*(partial(_burst, call) for call in calls), rounds=rounds)
     return exact, ours, theirs
 
 

@@ -16,6 +16,7 @@ from tcc.limits import measure_limits
 
 THREADS = 2
 REPEATS = 5
+PEAK_ROUNDS = 41
 
 # Each runs in a fresh process. Its peak memory comes from /proc, since getrusage counts the parent's too.
 _PROBE = """
@@ -58,6 +59,14 @@ def _slowdown_beside_a_busy_process(call: Callable[[], object]) -> float:
             busy.kill()
 
 
+def _share_of_peak(module: tcc.Module, inputs: list[object]) -> tuple[float, float]:
+    """The peak is measured anew just before and after, since it drifts. The higher one counts."""
+    before = measure_limits(THREADS, 1 << 20).flops
+    times = [(kernel.flops, seconds) for kernel, seconds in module.profile(*inputs, calls=3) if "matmul" in kernel.name]
+    peak = max(before, measure_limits(THREADS, 1 << 20).flops)
+    return sum(flops for flops, _ in times) / sum(seconds for _, seconds in times) / peak, peak
+
+
 def _compiled(name: str) -> tuple[tcc.Module, list[object]]:
     model, inputs = MODELS[name]()
     return tcc.compile(model, inputs, threads=THREADS), [x.numpy() for x in inputs]
@@ -81,11 +90,10 @@ def main() -> None:
     time.sleep(1)
     rows["CPU time of an idle module in one second"] = f"{(time.process_time() - used) * 1e3:.2f} ms"
 
-    matmuls = [(kernel.flops, seconds) for kernel, seconds in module.profile(*inputs) if "matmul" in kernel.name]
-    speed, peak = sum(x for x, _ in matmuls) / sum(x for _, x in matmuls), measure_limits(THREADS, 1 << 20).flops
-    rows["BERT-base's matmuls, with their epilogues"] = (
-        f"{speed / 1e9:.0f} GFLOP/s, {speed / peak:.0%} of {peak / 1e9:.0f}"
-    )
+    shares = sorted(_share_of_peak(module, inputs) for _ in range(PEAK_ROUNDS))
+    for title, (share, peak) in (("median", shares[len(shares) // 2]), ("best", shares[-1])):
+        result = f"{share * peak / 1e9:.0f} GFLOP/s, {share:.0%} of {peak / 1e9:.0f}"
+        rows[f"BERT-base's matmuls with their epilogues, and the multiply-add peak: {title} round"] = result
     print("| measure | result |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows.items()), sep="\n")
 
 

@@ -17,22 +17,14 @@ from transformers import AutoModelForCausalLM
 import tcc
 from benchmarks.models import MODELS
 from benchmarks.precision.rival import dead_leaves, quantized
+from benchmarks.turns import take_turns
 from examples import generate
 from tcc.onnx_testing import runtime_session
 
 _CALLS = 5
 _PROMPT, _TOKENS = 8, 24
-_PAUSE_SECONDS = 0.1  # long enough for the other engine's threads to stop spinning
 
 Row = tuple[str, str, float, float, float]  # what, beside what, its seconds, the other's, the speed-up wanted
-
-
-def _take_turns(timings: list[Callable[[], float]], rounds: int) -> list[float]:
-    def after_pause(timing: Callable[[], float]) -> float:
-        time.sleep(_PAUSE_SECONDS)
-        return timing()
-
-    return list(map(statistics.median, zip(*([*map(after_pause, timings)] for _ in range(rounds)), strict=True)))
 
 
 def _time(call: Callable[[], Any]) -> float:
@@ -45,7 +37,7 @@ def against_onnxruntime(name: str, threads: int, rounds: int) -> Iterator[Row]:
     session = runtime_session(quantized(name, model, x, calibration), threads)
     module = tcc.compile(model, x, precision="int8", calibration=calibration, threads=threads)
     calls = partial(module, x), partial(session.run, None, {"x": x.numpy()})
-    ours, theirs = _take_turns([partial(_time, call) for call in calls], rounds)
+    ours, theirs = take_turns(*(partial(_time, call) for call in calls), rounds=rounds)
     yield f"`{name}`, {'static' if calibration else 'dynamic'} int8", "ONNX Runtime's int8", ours, theirs, 1
 
 
@@ -60,7 +52,7 @@ def decoding(threads: int, rounds: int) -> Iterator[Row]:
 
     model = AutoModelForCausalLM.from_pretrained(generate.NAME)
     decoders = [generate.compile_decoder(model, precision=each, threads=threads) for each in (None, "bf16", "int8")]
-    plain, half, byte = _take_turns([partial(per_token, decoder) for decoder in decoders], rounds)
+    plain, half, byte = take_turns(*(partial(per_token, decoder) for decoder in decoders), rounds=rounds)
     yield "`distilgpt2`, one token in bf16", "tcc's float32", half, plain, 1.5
     yield "`distilgpt2`, one token in int8", "tcc's float32", byte, plain, 2.5
 
