@@ -1,6 +1,6 @@
 """Questions about dynamic sizes. The example decides each, and the answer becomes a check at every call."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -43,6 +43,12 @@ def is_at_least(a: Dim, b: Dim) -> bool:
     if not at_most(b, a):
         _assume(a, ">=", b)
     return True
+
+
+def assume_nonempty(sizes: Iterable[Dim]) -> None:
+    """For the axes along which eager refuses an empty tensor."""
+    for size in sizes:
+        is_at_least(size, 1)
 
 
 def fixed(size: Dim) -> int:

@@ -13,7 +13,7 @@ from tcc.relay_ir.ops.pointwise import clamp, maximum
 from tcc.relay_ir.ops.views import full, iota, unsqueeze
 from tcc.relay_ir.symbolic import Dim, product
 
-_SUM, _MEAN, _MAX = range(3)
+SUM, MEAN, MAX = range(3)  # the modes of a bag
 
 
 @kept("one_hot")
@@ -29,7 +29,7 @@ def embedding_bag(
     indices: Value,
     offsets: Value,
     scale_grad_by_freq: bool = False,
-    mode: int = _SUM,
+    mode: int = SUM,
     sparse: bool = False,
     weights: Value | None = None,
     include_last_offset: bool = False,
@@ -52,7 +52,7 @@ def embedding_bag(
 
     sizes = into_bags("add", 0, full((indices.numel, 1), 1, INT64))
     chosen = sizes
-    if mode == _MAX:
+    if mode == MAX:
         result = (sizes > 0).where(into_bags("max", rows.dtype.lowest, rows), 0)
         place = rows.eq(take(result, 0, at, trusted=True)).where(iota(indices.numel, 0, 2), indices.numel - 1)
         first = into_bags("min", indices.numel - 1, place)
@@ -63,6 +63,6 @@ def embedding_bag(
         )
     else:
         result = into_bags("add", 0, rows if weights is None else rows * unsqueeze(weights, 1))
-        result = result / maximum(sizes, 1).cast(result.dtype) if mode == _MEAN else result
+        result = result / maximum(sizes, 1).cast(result.dtype) if mode == MEAN else result
     saved = zip((bag, sizes, chosen), outs[1:], strict=True)
     return [result, *(x if x.numel == product(out.shape) else full(out.shape, 0, out.dtype) for x, out in saved)]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from tcc.frontend.aten.arithmetic import scaled
-from tcc.frontend.aten.assumptions import fixed, is_at_least
+from tcc.frontend.aten.assumptions import assume_nonempty, fixed
 from tcc.frontend.aten.table import Refusal, kept, per_axis
 from tcc.relay_ir.dtypes import BOOL, INT32, Number
 from tcc.relay_ir.graph import Value, as_value
@@ -68,8 +68,7 @@ def convolution(
         result = ops.conv_transpose(x, weight, steps, crop, gaps, fixed(groups))
     else:
         result = ops.conv(x, weight, steps, [(pad, pad) for pad in pads], gaps, fixed(groups))
-    for size in result.shape[2:]:
-        is_at_least(size, 1)
+    assume_nonempty(result.shape[2:])
     return result if bias is None else result + along(with_fixed_axes(bias, [0]).cast(result.dtype), 1, result.rank)
 
 

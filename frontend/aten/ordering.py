@@ -51,6 +51,7 @@ def median(skip_nan: bool, x: Value, dim: int | None = None, keepdim: bool = Fal
     if dim is None:
         return median(skip_nan, along(x, 0, 1), 0)[0] if is_at_least(x.numel, 1) else as_value(math.nan, x.dtype)  # type: ignore[index]
     x, axis = at_least_1d(x), axis_of(x, dim)
+    is_at_least(x.shape[axis], 1)
     numbers = fold("add", (~is_nan(x)).cast(INT64), [axis])
     middle = maximum(numbers - 1, 0) / 2
     at = middle if skip_nan else (numbers < x.shape[axis]).where(numbers, middle)
@@ -65,6 +66,7 @@ widened("nanmedian")(partial(median, True))
 def mode(x: Value, dim: int = -1, keepdim: bool = False) -> list[Value]:
     """The least of the commonest values, at its last position."""
     axis, (values, positions) = axis_of(x, dim), sort(x, dim)
+    is_at_least(values.shape[axis], 1)
     at = iota(values.shape[axis], axis, values.rank)
     run_start = Scan("max", axis)(values.ne(_shifted(values, axis, 1, 0)).where(at, 0))
     _, end = extreme("max", at - run_start, [axis])

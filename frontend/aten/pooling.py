@@ -1,9 +1,10 @@
 """Pooling over one to three axes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
-from tcc.frontend.aten.assumptions import is_at_least
+from tcc.frontend.aten.assumptions import assume_nonempty, is_at_least
 from tcc.frontend.aten.table import aten, per_axis
 from tcc.relay_ir.graph import Value
 from tcc.relay_ir.ops import pooling as ops
@@ -45,8 +46,13 @@ def average_pool(
     return ops.average_pool(x, windows(x.shape[-axes:], kernel, stride, padding, 1, ceil_mode), count_padding, divisor)
 
 
+def adaptive(pool: Callable[..., Any], x: Value, size: Sequence[Dim]) -> Any:
+    assume_nonempty(x.shape[-len(size) :])
+    return pool(x, tuple(size))
+
+
 for _axes in (2, 3):
     aten(f"max_pool{_axes}d_with_indices")(partial(max_pool, _axes))
     aten(f"avg_pool{_axes}d")(partial(average_pool, _axes))
-    aten(f"adaptive_max_pool{_axes}d")(lambda x, size: ops.adaptive_max_pool(x, tuple(size)))
-    aten(f"_adaptive_avg_pool{_axes}d")(lambda x, size: ops.adaptive_average_pool(x, tuple(size)))
+    aten(f"adaptive_max_pool{_axes}d")(partial(adaptive, ops.adaptive_max_pool))
+    aten(f"_adaptive_avg_pool{_axes}d")(partial(adaptive, ops.adaptive_average_pool))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from tcc.frontend.aten.assumptions import is_equal
+from tcc.frontend.aten.assumptions import assume_nonempty, is_equal
 from tcc.frontend.aten.table import Refusal, aten, kept
 from tcc.relay_ir.dtypes import FLOAT32, INT64, DType
 from tcc.relay_ir.graph import TensorType, Value, as_value
@@ -23,6 +23,7 @@ from tcc.relay_ir.symbolic import maximum as larger
 def resized_axes(old: Shape, new: Shape, factors: Sequence[Any]) -> Iterator[tuple[int, Dim, Dim, float | None]]:
     """Each spatial axis with both sizes and its scale factor. The `vec` overloads give the factors as one list."""
     factors = factors[0] if factors and isinstance(factors[0], Sequence) else factors
+    assume_nonempty(old[2:])
     for axis in range(2, len(old)):
         yield axis, old[axis], new[axis], (factors[axis - 2] or None) if axis - 2 < len(factors) else None
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tcc.frontend.aten.embeddings import MAX, MEAN
 from tcc.frontend.pytorch.rewrites import rewrite
 
 _MEAN_REDUCTION = 1
-_SUM, _MEAN, _MAX = range(3)
 
 
 def _norm_backward(gradient: Tensor, difference: Tensor, p: float, distance: Tensor) -> Tensor:
@@ -87,9 +87,9 @@ def embedding_bag_backward(gradient: Tensor, indices: Tensor, offsets: Tensor, *
     bag, counted = _bags(gradient, indices, offsets, padding)
     sizes = bag.new_zeros(gradient.shape[0]).index_add(0, bag, counted.long()).unsqueeze(1)
     table = gradient.new_zeros(rows, gradient.shape[1])
-    if mode == _MAX:
+    if mode == MAX:
         return table.scatter_add(0, maxima.long(), torch.where(sizes > 0, gradient, 0))
-    shares = (gradient / sizes if mode == _MEAN else gradient)[bag]
+    shares = (gradient / sizes if mode == MEAN else gradient)[bag]
     shares = shares if weights is None else shares * weights.unsqueeze(1)
     return table.index_add(0, indices, torch.where(counted.unsqueeze(1), shares, 0))
 
