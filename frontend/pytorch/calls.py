@@ -10,6 +10,8 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from tcc.frontend.aten.table import Refusal
+from tcc.frontend.pytorch import rewrites
 from tcc.frontend.pytorch.higher_order import HIGHER_ORDER
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
 
@@ -50,6 +52,10 @@ class PythonCalls(TorchFunctionMode):
             # Its record of views is quadratic in the length of a chain.
             with nullcontext() if torch.is_grad_enabled() else torch._C._AutoDispatchBelowADInplaceOrView():
                 return func(*args, **kwargs or {})
+        except Refusal as refusal:
+            if func is not _tensor_split:
+                raise
+            raise UnsupportedOpError({f"aten::tensor_split ({refusal})": [self.locate()]}) from None
         except GuardOnDataDependentSymNode:
             if getattr(func, "__module__", None) != "torch.nn.functional":
                 raise
@@ -77,6 +83,14 @@ def _all_close(*args: Any, **kwargs: Any) -> Any:
     return torch.isclose(*args, **kwargs).all().item()
 
 
+def _tensor_split(input: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+    """Under autograd, this composite is taken apart before the tracer can rewrite it."""
+    if "tensor_indices_or_sections" in kwargs:
+        args = (kwargs.pop("tensor_indices_or_sections"), *args)
+    split: Any = rewrites.tensor_split if args and isinstance(args[0], torch.Tensor) else torch.tensor_split
+    return tuple(split(input, *args, **kwargs))
+
+
 def _from_data(make: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     """`torch.tensor` or one of its kin, which may be given a list that holds tensors."""
 
@@ -102,6 +116,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     **{make: _from_data(make) for make in (torch.tensor, torch.as_tensor)},
     torch.Tensor.__deepcopy__: lambda tensor, memo: tensor.detach().clone(),
     torch.Tensor.tolist: _to_list,
+    **dict.fromkeys((torch.tensor_split, torch.Tensor.tensor_split), _tensor_split),
     **dict.fromkeys((torch.equal, torch.Tensor.equal, torch.ops.aten.equal.default), _equal),
     **dict.fromkeys((torch.allclose, torch.Tensor.allclose, torch.ops.aten.allclose.default), _all_close),
 }

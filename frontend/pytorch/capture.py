@@ -15,6 +15,7 @@ from tcc.frontend.pytorch.tensors import to_array
 from tcc.frontend.pytorch.trace import Trace, named_arguments
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
 from tcc.relay_ir.interpreter import interpret
+from tcc.relay_ir.ops.measures import defined_by
 from tcc.relay_ir.passes.demand import demand_conditions
 from tcc.relay_ir.program import Condition, Program
 from tcc.relay_ir.symbolic import Symbol, free, substitute
@@ -141,10 +142,15 @@ def _resized(example: torch.Tensor, shape: list[int]) -> torch.Tensor:
 
 def _outcome(program: Program, inputs: list[np.ndarray], sizes: dict[Symbol, int]) -> list[np.ndarray]:
     """Each result that is not a view of an input, then each update."""
-    outputs = interpret(program.graph, [*inputs, *[np.zeros(1, np.int64)] * program.seeded, *program.state], sizes)
+    measures = program.graph.measures
+    graph = program.graph.with_outputs([*measures, *program.graph.outputs])
+    outputs = interpret(graph, [*inputs, *[np.zeros(1, np.int64)] * program.seeded, *program.state], sizes)
+    sizes = sizes | {symbol: int(outputs.pop(0)) for symbol in defined_by(measures)}
     found = []
     for result in program.signature.results:
         shape, strides = ([substitute(size, sizes) for size in each] for each in (result.shape, result.strides))
         positions = np.asarray(substitute(result.offset, sizes) + np.tensordot(strides, np.indices(shape), 1), int)
-        found.append(positions if result.of_input else outputs[result.source].ravel()[positions])
+        found.append(
+            positions if result.of_input else outputs[result.source].ravel().view(result.dtype.numpy)[positions]
+        )
     return found + outputs[len(outputs) - len(program.updates) :]

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tcc.frontend.pytorch.sizes import Sizes
-from tcc.frontend.pytorch.storage import Cell, Handle, is_dense
+from tcc.frontend.pytorch.storage import Cell, Handle, Picked, is_dense
 from tcc.relay_ir.graph import Value
 from tcc.relay_ir.indexing import Shape, dense_strides, order_of
+from tcc.relay_ir.ops.measures import measure
 from tcc.relay_ir.ops.views import permute
 from tcc.relay_ir.program import Result
-from tcc.relay_ir.symbolic import free
+from tcc.relay_ir.symbolic import Dim, free
 
 Returned = tuple[str, Handle | Value]
 """A tensor, or a number as a 0-d value, under its name."""
@@ -33,7 +34,7 @@ def lay_out(returned: Sequence[Returned], inputs: Sequence[Cell], sizes: Sizes) 
     for number, (name, item) in enumerate(returned):
         if isinstance(item, Value):
             results[number] = alone(name, item, ())
-        elif not item.is_window:
+        elif item.value.dtype.size > item.cell.value.dtype.size:  # a window of such elements might not be aligned
             results[number] = alone(name, item.read(), sizes.shape(item.tensor.stride()))
         else:
             sharing[item.cell].append((number, name, item))
@@ -52,11 +53,21 @@ def lay_out(returned: Sequence[Returned], inputs: Sequence[Cell], sizes: Sizes) 
                 outputs.append(_in_order(cell.value, order_of(strides)))
             for number, name, handle in group:
                 tensor, (dtype, shape) = handle.tensor, handle.read().type
-                offset = sizes.dim(tensor.storage_offset() - cell.offset) if 0 not in shape else 0
+                offset = _offset(handle, sizes) if 0 not in shape else 0
                 results[number] = Result(
                     name, dtype, shape, sizes.shape(tensor.stride()), offset, source, cell in inputs
                 )
     return outputs, [results[number] for number in range(len(returned))]
+
+
+def _offset(handle: Handle, sizes: Sizes) -> Dim:
+    """From the start of the cell, in the tensor's own elements. Torch's offset takes an index from data to be 0."""
+    cell, size = handle.cell, handle.value.dtype.size
+    distance = sizes.dim(handle.tensor.storage_offset() * size - cell.offset * cell.value.dtype.size)
+    for step in handle.views:
+        if isinstance(step, Picked):
+            distance += measure((step.at < step.extent).where(step.at, -1), 1) * sizes.dim(step.pitch)
+    return distance // size
 
 
 def _in_place_of_broadcasts(order: Sequence[int], strides: Shape) -> tuple[int, ...]:

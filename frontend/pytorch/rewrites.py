@@ -96,6 +96,7 @@ def rrelu_in_place(x: Tensor, *args: Any) -> Tensor:
 
 @rewrite("tensor_split.tensor_indices_or_sections")
 def tensor_split(x: Tensor, places: Tensor, dim: int = 0) -> list[Tensor]:
+    """PyTorch's own reads the memory of `places`."""
     known = [place.item() for place in places.flatten()]
     if not all(isinstance(place, int) for place in known):
         raise Refusal("sizes that depend on data")

@@ -13,7 +13,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from tcc.frontend.pytorch.control import UNSET
-from tcc.frontend.pytorch.script_numbers import SYMBOLIC, Number, scalar
+from tcc.frontend.pytorch.script_numbers import Number, scalar
+from tcc.frontend.pytorch.sizes import SYMBOLIC
 
 # TorchScript holds these as integers: their places in c10's enumerations.
 DTYPES = (

@@ -36,7 +36,9 @@ def resolve(kind: str, schema_text: str) -> Callable[..., Any] | None:
     schema = torch._C.parse_schema(schema_text)
     dispatched = torch._C._dispatch_has_kernel(".".join(filter(None, (schema.name, schema.overload_name))))
     if not dispatched and kind in BUILTINS:
-        return BUILTINS[kind]
+        # TorchScript's `2 ** 3` and `max(1, 0.5)` are floats.
+        gives_float = [each.type.kind() for each in schema.returns] == ["FloatType"]
+        return (lambda *args: torch.sym_float(BUILTINS[kind](*args))) if gives_float else BUILTINS[kind]
     if not dispatched and any(
         argument.is_write and argument.type.kind() != "TensorType" for argument in schema.arguments
     ):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+from tcc.frontend.pytorch.sizes import SYMBOLIC
 
 
 @dataclass

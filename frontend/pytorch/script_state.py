@@ -4,8 +4,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_flatten
 
-from tcc.relay_ir.errors import TccError
+from tcc.frontend.pytorch.attributes import state_error
 
 
 class Attributes:
@@ -15,6 +16,7 @@ class Attributes:
         self._assigned = assigned
         self._current: dict[tuple[Any, str], Any] = {}
         self._initial: dict[tuple[Any, str], Any] = {}
+        self._containers: list[tuple[str, Any, Any]] = []  # each with its name and what it held when it was read
 
     def get(self, owner: Any, name: str) -> Any:
         if not isinstance(owner, torch._C.ScriptObject):
@@ -22,6 +24,8 @@ class Attributes:
         key = owner, name
         if key not in self._current:
             value = owner.getattr(name)  # type: ignore[attr-defined]
+            if isinstance(value, list | dict | tuple):
+                self._containers.append((name, value, tree_flatten(value)))
             if name in self._assigned:
                 self._initial[key] = value
                 # The final write must not show through results that still refer to the old value.
@@ -40,6 +44,10 @@ class Attributes:
 
     def write_back(self) -> None:
         """Store what the next call will read. An attribute that is assigned before it is read carries no state."""
+        for name, container, (leaves, structure) in self._containers:
+            now, arrangement = tree_flatten(container)
+            if arrangement != structure or any(a is not b for a, b in zip(now, leaves, strict=True)):
+                raise state_error(name)
         for key, old in self._initial.items():
             new = self._current[key]
             if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
@@ -48,7 +56,4 @@ class Attributes:
                     continue
             elif new is old or (isinstance(new, int | float | str) and new == old):
                 continue
-            raise TccError(
-                f"the model changes its attribute '{key[1]}' from call to call in a way that cannot be compiled.\n"
-                "Keep state in a buffer of fixed shape and dtype, or pass it in and return it."
-            )
+            raise state_error(key[1])

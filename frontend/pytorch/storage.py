@@ -39,6 +39,9 @@ class Picked(Op):
 
     axis: int
     at: Value
+    extent: Dim
+    pitch: Any
+    """The bytes between neighbours along the axis, as torch gives them."""
 
     def __call__(self, *operands: Value) -> Value:
         (x,) = operands
@@ -97,7 +100,8 @@ class Handle:
 
     def picked(self, tensor: torch.Tensor, axis: int, at: Value) -> "Handle":
         x = self.read()
-        step = Picked(axis, wrap_negative(at, x.shape[axis]))
+        extent, pitch = x.shape[axis], self.tensor.stride(axis) * x.dtype.size
+        step = Picked(axis, wrap_negative(at, extent), extent, pitch)
         handle = Handle(tensor, self.cell, self.views.then(step), step(x), self.cell.value)
         return handle.viewed(tensor, squeeze(handle.value, [axis]))
 

@@ -14,9 +14,10 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from tcc.frontend.aten.table import Refusal
 from tcc.frontend.pytorch import trees
-from tcc.frontend.pytorch.attributes import Snapshot
+from tcc.frontend.pytorch.attributes import Snapshot, state_error
 from tcc.frontend.pytorch.calls import Escape
 from tcc.frontend.pytorch.dynamic_shapes import Declaration
+from tcc.frontend.pytorch.equivalence import is_same_program
 from tcc.frontend.pytorch.locations import LAYER, model_line, running_modules
 from tcc.frontend.pytorch.outside import Outside
 from tcc.frontend.pytorch.results import Returned, lay_out
@@ -26,7 +27,7 @@ from tcc.frontend.pytorch.storage import Handle, is_stale
 from tcc.frontend.pytorch.tensors import check_plain, identity, ir_dtype, overlap, overlaps_itself, to_array
 from tcc.frontend.pytorch.tracer import Tracer
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
-from tcc.relay_ir.graph import Constant, Graph, Node, Value, placeholder
+from tcc.relay_ir.graph import Graph, Value, placeholder
 from tcc.relay_ir.indexing import dense_strides, order_of
 from tcc.relay_ir.ops.measures import measured, needed_measures
 from tcc.relay_ir.ops.views import reshape
@@ -61,11 +62,8 @@ class Trace:
             program = self._run()
             changed = self.snapshot.changes()
             # What the model kept is harmless if it is a cache or a record, and then a second call does the same.
-            if changed and not self.unforeseen and not _same_graph(program.graph, self._run().graph):
-                raise TccError(
-                    f"the model changes its attribute '{changed[0].name}' from call to call in a way that cannot be "
-                    "compiled.\nKeep state in a buffer of fixed shape and dtype, or pass it in and return it."
-                )
+            if changed and not self.unforeseen and not is_same_program(program, self._run()):
+                raise state_error(changed[0].name)
             return program
         finally:
             self.snapshot.restore()
@@ -131,9 +129,13 @@ class Trace:
         return Program(graph, signature, tuple(self.declaration.examples), seeded, first_values, tuple(updates))
 
     def run_model(self) -> Any:
+        given: dict[str, torch.Tensor] = {}
+
         def argument(label: str, leaf: Any) -> Any:
-            # A view, so that the model may change its shape in place.
-            return torch.ops.aten.alias(self._inputs[label][1].tensor) if label in self._inputs else leaf
+            if label in self._inputs:
+                # A view, so that a change to its shape leaves the input as it was declared.
+                leaf = given[label] = torch.ops.aten.alias(self._inputs[label][1].tensor)
+            return leaf
 
         count = len(self.source.args)
         try:
@@ -150,7 +152,18 @@ class Trace:
             raise _explained(error) from error
         if self.tracer.missing:
             raise UnsupportedOpError(self.tracer.missing)
+        for label, tensor in given.items():
+            if self._layout(tensor) != self._layout(self._inputs[label][1].tensor):
+                raise TccError(
+                    f"the model changes the shape or strides of input '{label}' in place, which a compiled module "
+                    "cannot do to its caller's tensor.\nTake a view instead, as in x = x.unsqueeze(0)."
+                )
         return result
+
+    def _layout(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        shape, strides = self.sizes.shape(tensor.shape), self.sizes.shape(tensor.stride())
+        steps = [stride for size, stride in zip(shape, strides, strict=True) if size != 1]
+        return shape, steps, self.sizes.dim(tensor.storage_offset())
 
     def _locate(self) -> str:
         if layer := LAYER.get():
@@ -239,16 +252,3 @@ def _explained(error: Exception) -> TccError:
         f"the model fails on its example inputs{where}: {type(error).__name__}: {error}\n"
         "Check that it runs on them in PyTorch, and that it reads tensors only through PyTorch's operators."
     )
-
-
-def _same_graph(a: Graph, b: Graph) -> bool:
-    numbers: dict[Node, int] = {}
-    known: dict[Any, int] = {}
-    shared = set(a.nodes) & set(b.nodes)
-    for node in (*a.nodes, *b.nodes):
-        op: Any = node.op
-        if isinstance(op, Constant) and node not in shared:
-            op = op.array.tobytes()
-        key = op, node.types, *((numbers[operand.node], operand.number) for operand in node.operands)
-        numbers[node] = known.setdefault(key, len(known))
-    return [(numbers[x.node], x.number) for x in a.outputs] == [(numbers[x.node], x.number) for x in b.outputs]

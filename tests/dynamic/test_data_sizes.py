@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.export import Dim
 from torchvision.ops import nms
 
 import tcc
-from tests.frontend.agreement import assert_agrees
+from tests.frontend.agreement import Interpreted, assert_agrees
 
 
 def masks(x):
@@ -74,7 +75,14 @@ def test_results_belong_to_the_caller_and_survive_saving(tmp_path):
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: x[x > 0][0] * 2, lambda x: x[x > 0] + x[x < 0], lambda x: x.narrow(0, (x < 0).sum().item(), 2) * 2],
+    [
+        lambda x: x[x > 0][0] * 2,
+        lambda x: x[x > 0] + x[x < 0],
+        lambda x: x.narrow(0, (x < 0).sum().item(), 2) * 2,
+        lambda x: x[x > 0].max(),
+        lambda x: x[x > 0].argmin(),
+        lambda x: x[(x < 0).sum()],
+    ],
 )
 def test_a_size_that_does_not_fit_is_an_error(function, target):
     good = torch.tensor([1.0, -2.0, 3.0, -4.0])
@@ -82,6 +90,66 @@ def test_a_size_that_does_not_fit_is_an_error(function, target):
     with pytest.raises(IndexError):
         module(-good.abs())
     assert_agrees(module, function, (good,))
+
+
+NEED_AN_ELEMENT = {
+    "aminmax": torch.aminmax,
+    "min": lambda x: x.min(0).values,
+    "median": lambda x: x.median(0),
+    "nanmedian": lambda x: x.nanmedian(0),
+    "mode": lambda x: x.mode(0),
+    "negative norm": lambda x: torch.linalg.vector_norm(x, -1),
+    "adaptive max": lambda x: F.adaptive_max_pool1d(x[None], 1),
+    "adaptive average": lambda x: F.adaptive_avg_pool1d(x[None], 2),
+    "nearest": lambda x: F.interpolate(x[None, None], 3),
+    "linear": lambda x: F.interpolate(x[None, None], 3, mode="linear"),
+}
+
+
+@pytest.mark.parametrize("function", NEED_AN_ELEMENT.values(), ids=NEED_AN_ELEMENT)
+def test_what_eager_refuses_for_no_elements_is_an_error(function):
+    def of_selection(x):
+        return function(x[x > 0])
+
+    x = torch.tensor([1.0, -2.0, 3.0, 4.0])
+    selecting, dynamic = Interpreted(of_selection, x), Interpreted(function, x, [{0: Dim("n")}])
+    assert_agrees(selecting, of_selection, (x,))
+    with pytest.raises((RuntimeError, IndexError)):
+        function(x[:0])
+    with pytest.raises(IndexError):
+        selecting(-x.abs())
+    with pytest.raises(tcc.TccError, match="n >= 1"):
+        dynamic(x[:0])
+
+
+def test_a_branch_can_guard_the_maximum_of_a_selection(target):
+    def best(x):
+        chosen = x[x > 0]
+        if chosen.numel() > 0:
+            return chosen.max() + chosen.argmin()
+        return x.sum()
+
+    module = tcc.compile(torch.jit.script(best), samples(2)[0], target=target)
+    for x in samples(2):
+        assert_agrees(module, best, (x,))
+
+
+def test_results_at_an_index_from_data_or_in_another_dtype_are_views(target):
+    def views(x, at):
+        y = (x * 2).t()
+        return x[at], x[1:, at][::2], x[at][at], x.view(torch.int16)[at], y, y[at], y.t()[at].view(torch.uint8)
+
+    module = tcc.compile(views, (torch.randn(5, 4), torch.tensor(0)), target=target, dynamic_shapes=[{0: Dim("n")}, {}])
+    for rows, at in ((5, 2), (7, -1), (4, 3)):
+        assert_agrees(module, views, (torch.randn(rows + 1, 4)[1:], torch.tensor(at)))
+
+
+def test_a_short_cut_for_one_row_is_accepted_beside_a_selection():
+    def model(x):
+        y = x * 2 if x.shape[0] == 1 else x + x
+        return y[y > 0]
+
+    assert_agrees(Interpreted(model, torch.randn(5), [{0: Dim("n")}]), model, (torch.ones(1),))
 
 
 def test_python_cannot_branch_on_such_a_size():

@@ -46,7 +46,9 @@ class Interpreted:
         for result in signature.results:
             base = (inputs if result.of_input else buffers)[result.source]
             shape, strides = ([substitute(size, sizes) for size in each] for each in (result.shape, result.strides))
-            results.append(base.as_strided(shape, strides, base.storage_offset() + substitute(result.offset, sizes)))
+            start = base.storage_offset() * base.element_size() // result.dtype.size + substitute(result.offset, sizes)
+            window = torch.empty(0, dtype=getattr(torch, result.dtype.value))
+            results.append(window.set_(base.untyped_storage(), start, shape, strides))
         return _arranged(signature.returns, results)
 
     def _sizes(self, inputs):

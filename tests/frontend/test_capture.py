@@ -73,6 +73,9 @@ RESULTS = {
     "an expansion and its base": lambda x: ((y := x.sum(0)), y.expand(5, 3, 4)),
     "resized out": lambda x: torch.mul(x, 2, out=x.new_empty(0)),
     "the input unsqueezed": lambda x: x[0].unsqueeze_(0),
+    "the input unsqueezed and put back": lambda x: (x.unsqueeze_(1) * 2, x.squeeze_(1))[1],
+    "an index from data": lambda x: (x[x[:, 0, 0].argmax()], (y := x + 1)[:, x[0, :, 0].argmax()], y),
+    "another dtype": lambda x: (x[1].view(torch.int32), x.view(torch.uint8)[..., 1:], (y := -x).view(torch.int16), y),
 }
 
 
@@ -195,6 +198,85 @@ def test_caches_and_records_are_put_back(wrap):
     assert_agrees(compiled, model, (x,))
 
 
+class Recording(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        self.last = self.function(x)
+        return self.last
+
+
+def doubled_until_large(x):
+    return torch.while_loop(lambda y: y.abs().sum() < 50, lambda y: (y * 2,), (x,))[0]
+
+
+RECORDED = {
+    "a recurrent layer": lambda: nn.GRU(3, 2),
+    "a loop": lambda: doubled_until_large,
+    "a branch": lambda: lambda x: torch.cond(x.sum() > 0, lambda y: y[y > 0].sum(), lambda y: y.prod(), (x,)),
+    "a selection": lambda: lambda x: (x[x > 0].cumsum(0), x[x[:, 0].argmax()]),
+}
+
+
+@pytest.mark.parametrize("make", RECORDED.values(), ids=RECORDED)
+def test_a_record_is_harmless_beside_regions_and_sizes_from_data(make):
+    model = Recording(make())
+    assert_agrees(check(model, torch.rand(4, 3)), model, (torch.randn(4, 3) - 0.5,))
+
+
+class Keeping(nn.Module):
+    def __init__(self, kept, step):
+        super().__init__()
+        self.kept, self.step = kept, step
+
+    def forward(self, x):
+        return self.step(self.kept, x)
+
+
+def counted(kept):
+    kept[0] += 1
+    return kept[0]
+
+
+def looped(kept, x):
+    step = counted(kept)
+    return torch.while_loop(lambda y: y.sum() < 50, lambda y: (y + step,), (x,))
+
+
+PYTHON_STATE = {
+    "read in a loop": ([0], looped),
+    "returned": ([0], lambda kept, x: (x, counted(kept))),
+    "the place of a view": ([0], lambda kept, x: x[counted(kept)]),
+    "nested": ({"counts": ([0],)}, lambda kept, x: x * counted(kept["counts"][0])),
+    "a list that shrinks": ([1, 2, 3], lambda kept, x: x * kept.pop()),
+    "a deque": (collections.deque([1, 2, 3]), lambda kept, x: x * kept.popleft()),
+    "a set": (set(), lambda kept, x: (kept.add(len(kept)), x * len(kept))),
+}
+
+
+@pytest.mark.parametrize(("kept", "step"), PYTHON_STATE.values(), ids=PYTHON_STATE)
+def test_state_in_python_is_refused_and_put_back(kept, step):
+    model = Keeping(copy.deepcopy(kept), step)
+    with pytest.raises(TccError, match="attribute 'kept"):
+        Interpreted(model, torch.zeros(6))
+    assert model.kept == kept
+
+
+def test_tensor_split_takes_constant_indices_under_autograd():
+    def gradient(x, places=None):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            a, b, c = x.tensor_split(torch.tensor([1, 3]) if places is None else places, dim=1)
+            _, d = torch.tensor_split(c, tensor_indices_or_sections=torch.tensor(2))
+            return torch.autograd.grad((a * b).sum() + d.sin().sum(), x)
+
+    check(gradient, torch.randn(4, 6))
+    with pytest.raises(UnsupportedOpError, match=r"tensor_split \(sizes that depend on data"):
+        Interpreted(gradient, (torch.randn(4, 6), torch.tensor([1, 3])))
+
+
 def test_weights_are_copied():
     model, x = nn.Linear(3, 2), torch.randn(3)
     compiled, original = Interpreted(model, x), copy.deepcopy(model)
@@ -232,6 +314,8 @@ REFUSED = {
     "an input that is a closure's": (lambda a: a.add_(1) + SHARED, (SHARED,), "shares memory"),
     "state that starts as None": (Growing(), (SHARED,), "attribute 'hidden'"),
     "state in a Python number": (Stepping(), (SHARED,), "attribute 'step'"),
+    "an input's shape": (lambda x: x.unsqueeze_(0) * 2, (SHARED,), "shape or strides of input 'x' in place"),
+    "an input's strides": (lambda x: x.t_() * 2, (torch.eye(2),), "shape or strides of input 'x' in place"),
     "wrong example": (nn.Linear(3, 2), (SHARED,), "fails on its example inputs"),
     "an object as input": (lambda x, y: x, (SHARED, object()), "input 'y' is a object"),
     "an object as result": (lambda x: object(), (SHARED,), "result 'output'"),

@@ -278,6 +278,33 @@ def test_state_in_a_python_number_is_refused_not_frozen():
     assert model.calls == 0
 
 
+class History(nn.Module):
+    seen: list[torch.Tensor]
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def forward(self, x):
+        self.seen.append(x)
+        return torch.stack(self.seen).sum(0)
+
+
+def test_state_in_a_list_is_refused_not_frozen():
+    model = torch.jit.script(History())
+    with pytest.raises(TccError, match="attribute 'seen'"):
+        ScriptWalker(model)(torch.ones(3))
+    assert model.seen == []
+
+
+def test_numbers_have_the_types_of_torchscript():
+    def scaled(x, n: int):
+        return x * n**2, x * max(n, 0.5)
+
+    model = torch.jit.script(scaled)
+    torch.testing.assert_close(ScriptWalker(model)(torch.arange(3), 2), model(torch.arange(3), 2))
+
+
 def test_a_failed_assertion_gives_its_message_and_line():
     def picky(x):
         assert x.dim() == 2, "needs a matrix"
