@@ -1,4 +1,4 @@
-"""tcc compiles PyTorch models to fast C.
+"""tcc compiles PyTorch and ONNX models to fast C.
 
 Names are imported on first use, so that loading a saved module needs neither torch nor the compiler.
 """

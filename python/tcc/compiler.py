@@ -11,8 +11,10 @@ from tcc.codegen.c.cpu import Cpu, find_cpu
 from tcc.frontend.onnx import is_onnx
 from tcc.manifest import describe
 from tcc.module import Module, check_threads, open_module
-from tcc.precision import check_lowering
+from tcc.precision import Lowering, check_lowering
 from tcc.relay_ir.bounds import check_graph
+from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.passes import optimize
 from tcc.relay_ir.program import Program
 from tcc.relay_ir.text import format_graph
 from tcc.store import IR, Bundle, library_name
@@ -47,61 +49,46 @@ def compile(
     Without `winograd`, 3×3 convolutions are slower, but a NaN or infinity spreads no further than in PyTorch.
     `progress` is called with the name of each step as it starts.
     """
-    _check_options(target or (arch and "cuda"), threads, cpu, arch)
-    check_lowering(precision, calibration, keep_float32)
-    if progress:
-        progress("capturing the model")
-    program, device = capture_model(model, example_inputs, dynamic_shapes)
-    target = target or ("cuda" if device == "cuda" or arch else "c")
-    return compile_program(
-        program,
-        target=target,
-        precision=precision,
-        calibration=calibration,
-        keep_float32=keep_float32,
-        threads=threads,
-        cpu=cpu,
-        arch=arch,
-        winograd=winograd,
-        progress=progress,
-    )
-
-
-def compile_program(
-    program: Program,
-    *,
-    target: str | None = None,
-    precision: str | None = None,
-    calibration: Iterable[Any] | None = None,
-    keep_float32: str | Sequence[str] | None = None,
-    threads: int | None = None,
-    cpu: str | None = None,
-    arch: str | None = None,
-    winograd: bool = True,
-    progress: Progress | None = None,
-) -> Module:
-    """Compile what a front end has made."""
-    from tcc.relay_ir.passes import optimize
-
-    chosen, machine = _check_options(target, threads, cpu, arch)
     lowering = check_lowering(precision, calibration, keep_float32)
-    step = progress or (lambda name: None)
+    step = progress or _quiet
+    threads = check_threads(threads)
+    # Options and tools are checked before any time is spent on the model, whose device may yet change the target.
+    chosen, machine = choose_target(target, cpu, arch, winograd)
+    step("capturing the model")
+    program, device = capture_model(model, example_inputs, dynamic_shapes)
+    if not target and device == "cuda":
+        chosen, machine = choose_target("cuda", cpu, arch, winograd)
+    return _compile(program, chosen, machine, threads, lowering, step)
+
+
+def compile_program(program: Program, *, target: str | None = None, threads: int | None = None) -> Module:
+    """Compile what a front end has made."""
+    return _compile(program, *choose_target(target), check_threads(threads), None, _quiet)
+
+
+def _compile(
+    program: Program, target: Target, cpu: Cpu, threads: int | None, lowering: Lowering | None, step: Progress
+) -> Module:
     check_graph(program.graph)
     step("optimising")
     program = optimize(program)
     if lowering:
-        step(f"lowering the precision to {precision}" if calibration is None else "calibrating")
-        program = lowering.apply(program, chosen.name, machine, lambda probe: build_here(probe, threads))
+        step(f"lowering the precision to {lowering.name}" if lowering.calibration is None else "calibrating")
+        program = lowering.apply(program, target.name, cpu, lambda probe: build_here(probe, threads))
     step("generating code")
-    artifact = chosen.generate(program, replace(machine, winograd=winograd))
+    artifact = target.generate(program, cpu)
     step(f"building {len(artifact.kernels)} kernels")
-    return build_module(program, artifact, chosen, machine, check_threads(threads), precision)
+    return build_module(program, artifact, target, cpu, threads, lowering.name if lowering else None)
+
+
+def _quiet(step: str) -> None:
+    """The progress of a caller who wants none."""
 
 
 def build_here(program: Program, threads: int | None = None) -> Module:
     """A module for this CPU, from a program that is already optimised."""
     target, cpu = find_target("c"), find_cpu()
-    return build_module(program, target.generate(program, cpu), target, cpu, check_threads(threads))
+    return build_module(program, target.generate(program, cpu), target, cpu, threads)
 
 
 def build_module(
@@ -137,17 +124,19 @@ def runnable_targets() -> list[str]:
 def targets_to_verify(targets: str | Sequence[str] | None) -> Sequence[str]:
     chosen = runnable_targets() if targets is None else [targets] if isinstance(targets, str) else targets
     if not chosen:
-        raise ValueError("targets is empty, so nothing would be verified")
+        raise TccError("targets is empty, so nothing would be verified.\nName a target, or leave targets out.")
     if targets is None and "cuda-sim" in chosen:
         logging.getLogger("tcc").warning("tcc: there is no GPU with nvcc here, so CUDA is verified on the simulator.")
     return chosen
 
 
-def _check_options(target: str | None, threads: Any, cpu: str | None, arch: str | None) -> tuple[Target, Cpu]:
-    check_threads(threads)
-    chosen = find_target(target or "c", arch)
+def choose_target(
+    target: str | None, cpu: str | None = None, arch: str | None = None, winograd: bool = True
+) -> tuple[Target, Cpu]:
+    """From the options of `compile`. Raises if a tool is missing."""
+    chosen = find_target(target or ("cuda" if arch else "c"), arch)
     chosen.check_tools()
-    machine = find_cpu(cpu)
+    machine = replace(find_cpu(cpu), winograd=winograd)
     # Where kernels run on a GPU, the host's code needs no particular CPU.
     return chosen, replace(machine, features=frozenset(), flags=()) if chosen.name == "cuda" else machine
 

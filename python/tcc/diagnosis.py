@@ -7,7 +7,7 @@ may be wrong.
 
 import copy
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -28,7 +28,7 @@ from tcc.relay_ir.indexing import dense_strides
 from tcc.relay_ir.interpreter import interpret
 from tcc.relay_ir.ops.measures import needed_measures
 from tcc.relay_ir.program import Program, Result, Signature, Slot
-from tcc.stages import IMPORT, stages
+from tcc.stages import IMPORT, Stage, stages
 from tcc.targets import find_target
 
 _CODE = "code generation"
@@ -140,7 +140,7 @@ class _Search:
         signature = Signature({}, (), {}, results, list(map(Slot, range(len(results)))))
         return Program(graph, signature, state=self.program.state)
 
-    def _stages(self, program: Program) -> Any:
+    def _stages(self, program: Program) -> Iterator[Stage]:
         return stages(program.graph, find_target(self.target), find_cpu())
 
     def _run_compiled(self, program: Program) -> list[Any]:

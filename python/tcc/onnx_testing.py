@@ -125,8 +125,7 @@ def verify_model(
     proto = read_model(model)
     names = [x.name for x in model_inputs(proto)]
     given = None if input_data is None else {k: _as_numpy(x) for k, x in name_inputs(names, input_data).items()}
-    chosen = compiler.targets_to_verify(targets)
-    for target in chosen:
+    for target in compiler.targets_to_verify(targets):
         module = compiler.compile(proto, given, target=target, dynamic_shapes=given is None or None)
         try:
             assert_agrees(module, model, _made_up(module) if given is None else given, rtol, atol)

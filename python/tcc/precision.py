@@ -59,10 +59,10 @@ class Lowering:
         return {} if self.calibration is None else _calibrate(program, precision, self.calibration, build)
 
 
-def check_lowering(name: Any, calibration: Any, keep: Any) -> Lowering | None:
-    if name is not None and (not isinstance(name, str) or name not in PRECISIONS):
-        raise TccError(f"tcc has no precision {name!r}.\nChoose one of {', '.join(PRECISIONS)}, or leave it out.")
-    if calibration is not None and name != "int8":
+def check_lowering(precision: Any = None, calibration: Any = None, keep_float32: Any = None) -> Lowering | None:
+    if precision is not None and (not isinstance(precision, str) or precision not in PRECISIONS):
+        raise TccError(f"tcc has no precision {precision!r}.\nChoose one of {', '.join(PRECISIONS)}, or leave it out.")
+    if calibration is not None and precision != "int8":
         raise TccError("calibration sets the scales of int8 activations.\nChoose the precision int8, or leave it out.")
     is_one_input = isinstance(calibration, str | os.PathLike | Mapping) or hasattr(calibration, "shape")
     if calibration is not None and (is_one_input or not _is_iterable(calibration)):
@@ -70,13 +70,13 @@ def check_lowering(name: Any, calibration: Any, keep: Any) -> Lowering | None:
             f"calibration is a {type(calibration).__name__}, not an iterable of inputs.\n"
             "Pass a list in which each item is like example_inputs: a tensor, a tuple or a dict."
         )
-    names = (keep,) if isinstance(keep, str) or not isinstance(keep, Iterable) else tuple(keep)
-    names = () if keep is None else names
+    is_several = isinstance(keep_float32, Iterable) and not isinstance(keep_float32, str)
+    names = tuple(keep_float32) if is_several else () if keep_float32 is None else (keep_float32,)
     if not all(isinstance(each, str) for each in names):
-        raise TccError(f"keep_float32 is {keep!r}.\nPass the names of layers, as strings.")
-    if names and name is None:
+        raise TccError(f"keep_float32 is {keep_float32!r}.\nPass the names of layers, as strings.")
+    if names and precision is None:
         raise TccError("keep_float32 exempts layers from a lower precision.\nChoose a precision, or leave it out.")
-    return None if name is None else Lowering(name, calibration, names)
+    return None if precision is None else Lowering(precision, calibration, names)
 
 
 def _is_iterable(x: Any) -> bool:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from tcc.comparison import copy_inputs, copy_model
-from tcc.frontend.pytorch.sources import Source
+from tcc.frontend.pytorch.sources import Inputs, Source, inspect_model
 from tcc.relay_ir.errors import TccError
 
 _SAMPLES = 3
@@ -18,6 +18,14 @@ _MOST_INPUTS = 4
 _ANY_SHAPES = [(67,), (5, 33), (2, 3, 9, 11), (2, 7, 13), (1, 3, 32, 32), (1, 2, 5, 6, 7)]
 # Where the usual activations change from one piece to the next.
 _KINKS = (0.0, -3.0, 3.0, 6.0, -1.0, 1.0, -8.0, 8.0, -21.0, 21.0)
+
+
+def as_example_inputs(model: Any, inputs: Inputs) -> tuple[Any, ...] | dict[str, Any]:
+    """`tcc.compile` takes them all by position or all by keyword. Only an export's own examples are mixed."""
+    args, kwargs = inputs
+    if args and kwargs:
+        return dict(zip(inspect_model(model)[0].parameters, args, strict=False)) | kwargs
+    return kwargs or args
 
 
 def widen(inputs: Any) -> Any:

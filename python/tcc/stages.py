@@ -1,12 +1,12 @@
 """The compiler's passes one at a time, for the tools that look between them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tcc.codegen.c.cpu import Cpu
 from tcc.relay_ir.graph import Graph
-from tcc.relay_ir.passes import PASSES
+from tcc.relay_ir.passes import PASSES, Pass
 from tcc.targets import Target
 
 IMPORT = "import"
@@ -18,11 +18,11 @@ class Stage(NamedTuple):
     graph: Graph
 
 
-def stages(graph: Graph, target: Target, cpu: Cpu) -> Iterator[Stage]:
+def stages(graph: Graph, target: Target, cpu: Cpu, lowering: Sequence[Pass] = ()) -> Iterator[Stage]:
     """From the graph as it was imported to the one that is divided into kernels. Each is made when it is asked for."""
     yield Stage(IMPORT, graph)
     runs = Counter[str]()
-    for run in (*PASSES, *target.passes(cpu)):
+    for run in (*PASSES, *lowering, *target.passes(cpu)):
         name = getattr(run, "func", run).__name__
         runs[name] += 1
         graph = run(graph)

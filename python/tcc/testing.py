@@ -17,7 +17,7 @@ from tcc.diagnosis import diagnose
 from tcc.frontend.onnx import is_onnx
 from tcc.frontend.pytorch.archives import Archive, read_archive
 from tcc.frontend.pytorch.sources import Inputs, inspect_model, split_inputs
-from tcc.samples import guess_inputs, widen
+from tcc.samples import as_example_inputs, guess_inputs, widen
 
 
 def verify_model(
@@ -114,20 +114,16 @@ def _verify(
     atol: float | None,
     further: Sequence[Inputs] = (),
 ) -> None:
-    chosen = compiler.targets_to_verify(targets)
-    args, kwargs = sample
-    if args and kwargs:
-        # Only an export's own examples are mixed, and example_inputs is either all positional or all keywords.
-        args, kwargs = (), dict(zip(inspect_model(model)[0].parameters, args, strict=False)) | kwargs
-    for target in chosen:
-        module = compiler.compile(model, copy_inputs(kwargs or args), target=target)
-        try:
-            for inputs in (sample, *further):
-                call = module.context() if target == "cuda" else partial(_call_on_cpu, module.context())
+    examples = as_example_inputs(model, sample)
+    for target in compiler.targets_to_verify(targets):
+        module = compiler.compile(model, copy_inputs(examples), target=target)
+        for inputs in (sample, *further):
+            call = module.context() if target == "cuda" else partial(_call_on_cpu, module.context())
+            try:
                 assert_agrees(call, eager, *inputs, rtol=rtol, atol=atol)
-        except AssertionError as error:
-            cause = diagnose(model, eager, sample, target, rtol, atol)
-            raise AssertionError(f"on target '{target}', {error}.\n{cause}") from None
+            except AssertionError as error:
+                cause = diagnose(model, eager, inputs, target, rtol, atol)
+                raise AssertionError(f"on target '{target}', {error}.\n{cause}") from None
 
 
 def _call_on_cpu(module: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -106,6 +106,10 @@ def test_commands_succeed(line, printed, model, cli):
         ("convert model.pt --cpu z80", 1, "x86-64-v3"),
         ("convert model.pt -o ids.npy", 1, "is a file"),
         ("bench model.tcc --cpu native", 2, "already built"),
+        ("verify model.tcc --precision int8", 2, "already built"),
+        ("verify model.tcc model.pt --target cuda-sim", 2, "already built"),
+        ("verify model.pt --precision bf16 --atol 1", 2, "use --rtol"),
+        ("verify model.pt --keep-float32 table", 2, "--precision"),
         ("convert", 2, "Missing argument"),
         ("run missing.tcc", 1, "does not exist"),
         ("run model.tcc ids.npy", 1, "takes 2 inputs"),
@@ -132,6 +136,22 @@ def test_names_in_input_shapes_are_dynamic_sizes(model, cli):
     ids, scale = torch.randint(5, (3, 2)), torch.randn(4)
     torch.testing.assert_close(tcc.load("model.tcc")(ids, scale), model(ids, scale))
     assert "(5, 6, 4)" in cli("run model.tcc")[1]
+
+
+def test_a_saved_export_with_mixed_arguments_is_verified(model, cli):
+    shapes = {"ids": {1: torch.export.Dim("length", max=9)}, "scale": None}
+    program = torch.export.export(model, (torch.tensor([[4, 0, 2]]),), {"scale": torch.randn(4)}, dynamic_shapes=shapes)
+    torch.export.save(program, "model.pt2")
+    cli("convert model.pt2")
+    status, out, err = cli("verify model.tcc model.pt2")
+    assert (status, "matches eager" in out) == (0, True), err
+
+
+@pytest.mark.parametrize("package", ["onnx", "typer"])
+def test_a_missing_package_is_named(package):
+    script = f"import sys; sys.modules['{package}'] = None; from tcc.cli import main; main()"
+    result = subprocess.run([sys.executable, "-c", script, "ops", "--onnx"], capture_output=True, text=True)
+    assert (result.returncode, f"the Python package '{package}'" in result.stderr) == (1, True), result.stderr
 
 
 def test_the_cache_is_shown_and_cleared(model, cli, monkeypatch):

@@ -36,6 +36,12 @@ def test_convert_takes_calibration_and_verify_measures_the_module(model, cli):
     assert top1 == pytest.approx(100 * (actual.argmax(1) == expected.argmax(1)).float().mean().item(), abs=0.1)
 
 
+def test_a_lowered_module_is_measured_at_its_own_shapes(model, cli):
+    cli("convert model.pt --precision bf16 --input-shapes [3,16]")
+    status, out, err = cli("verify model.tcc model.pt --rtol 0.05")
+    assert (status, "bf16 against float32" in out) == (0, True), err
+
+
 def test_verify_names_the_worst_layer_and_fails_beyond_the_tolerance(model, cli):
     status, out, err = cli("verify model.pt --precision int8 --rtol 0.001")
     assert re.search(r"alone is lowered:\n +\S+ +spiky", out)

@@ -116,3 +116,15 @@ def test_the_command_line_traces_it_too(model, monkeypatch, tmp_path, cli):
 def test_a_trace_that_differs_from_its_model_is_blamed():
     with pytest.raises(AssertionError, match="PyTorch itself gives other results"):
         tcc.verify_trace_model(lambda x: x + torch.jit.is_tracing(), torch.ones(3), "c")
+
+
+class Gated(nn.Module):
+    def forward(self, x):
+        return x.tanh() if x.mean() > 1 else x.sigmoid()
+
+
+def test_the_input_that_fails_is_the_one_that_is_diagnosed(model, monkeypatch):
+    """The first input has a mean of about 0, so only a later one reaches the faulty branch."""
+    in_import(monkeypatch)
+    with pytest.raises(AssertionError, match="The stage at fault is import"):
+        tcc.verify_script_model(Gated(), [(64,)], "c")

@@ -32,6 +32,8 @@ def model(tmp_path, monkeypatch):
         ("--after import", "sqrt(", "tile="),
         ("--after fold_constants", "conv(", "sqrt("),
         ("--after prepare", "tile=", "dilation=("),
+        ("--passes --precision bf16", "lower_precision", "graph("),
+        ("--after lower_precision --precision int8 --keep-float32 a", "int8[4, 4, 1, 1]", "bfloat16"),
         ("--why a act", "are fused, in #", "stores"),
         ("--why b act", "a kernel has only one anchor", "are fused"),
         ("--fusion", "stores float32[1, 4, 6, 6] for #", "graph("),
@@ -49,6 +51,10 @@ def test_passes_and_fusion_are_shown(options, shown, hidden, model, cli):
         ("model.pt --why a c", 1, "no kernel computes a layer named 'c'"),
         ("model.pt --picture graph.doc", 2, ".svg"),
         ("model.pt --picture nowhere/graph.dot", 1, "cannot write"),
+        ("model.pt --fusion --precision int4", 1, "no precision 'int4'"),
+        (". --precision int8", 2, "already built"),
+        (". --no-winograd", 2, "--no-winograd"),
+        (". --input-shapes [1]", 2, "--input-shapes"),
         (". --fusion", 2, "model file"),
     ],
 )
@@ -57,9 +63,11 @@ def test_bad_input_gets_one_error(line, status, message, model, cli):
     assert (found, message in err) == (status, True), err
 
 
-def test_the_picture_has_a_box_for_each_kernel(model, cli):
-    assert cli("inspect model.pt --picture graph.dot")[0] == 0
-    assert Path("graph.dot").read_text().count("subgraph cluster") == len(tcc.compile("model.pt").kernels)
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_the_picture_has_a_box_for_each_kernel(precision, model, cli):
+    assert cli("inspect model.pt --picture graph.dot" + (f" --precision {precision}" if precision else ""))[0] == 0
+    kernels = tcc.compile("model.pt", precision=precision).kernels
+    assert Path("graph.dot").read_text().count("subgraph cluster") == len(kernels)
 
 
 def test_odd_names_stay_text_in_source_and_pictures(tmp_path):
@@ -69,6 +77,6 @@ def test_odd_names_stay_text_in_source_and_pictures(tmp_path):
     torch.testing.assert_close(tcc.compile(model, X)(X), model(X))
     if not shutil.which("dot"):
         pytest.skip("needs Graphviz")
-    Insides(capture_model(model, X, None)[0], None, None, None).show(False, None, False, None, tmp_path / "graph.svg")
+    Insides(capture_model(model, X, None)[0]).show(False, None, False, None, tmp_path / "graph.svg")
     texts = [each.text for each in ElementTree.parse(tmp_path / "graph.svg").findall(".//{*}text")]
     assert f"{' '.join(name.split())} (Linear)" in texts

@@ -66,3 +66,8 @@ def test_a_trace_is_compared_with_the_model_and_not_with_itself():
 def test_inputs_that_cannot_be_guessed_are_asked_for():
     with pytest.raises(tcc.TccError, match="input_data"):
         tcc.verify_model(lambda x: x.view(17, 19))
+
+
+def test_an_empty_list_of_targets_is_refused():
+    with pytest.raises(tcc.TccError, match="targets is empty"):
+        tcc.verify_model(torch.relu, torch.ones(2), targets=[])

@@ -3,8 +3,6 @@
 import sys
 import warnings
 
-from tcc.cli.commands import app
-from tcc.cli.terminal import report
 from tcc.relay_ir.errors import TccError
 
 _INTERRUPTED = 130  # typer's status after Ctrl-C
@@ -12,6 +10,19 @@ _INTERRUPTED = 130  # typer's status after Ctrl-C
 
 def main() -> None:
     """Run the command line. Exits with 0, with 1 after a failure, or with 2 after wrong usage."""
+    try:
+        _run()
+    except ModuleNotFoundError as error:
+        # It may be rich, so this is printed without it.
+        sys.exit(f"error: this needs the Python package '{str(error.name).partition('.')[0]}'.\nInstall it with pip.")
+    sys.exit(1)
+
+
+def _run() -> None:
+    """Returns only once it has reported a failure."""
+    from tcc.cli.commands import app
+    from tcc.cli.terminal import report
+
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *details, **more: report("warning", str(message))
         try:
@@ -20,8 +31,9 @@ def main() -> None:
             if stop.code == _INTERRUPTED:
                 report("error", "interrupted. Nothing is left half written.")
             raise
+        except ModuleNotFoundError:
+            raise
         except (TccError, AssertionError, OSError) as error:
             report("error", str(error))
         except Exception as error:
             report("error", f"{type(error).__name__}: {error}\nThe same call from Python shows where this arose.")
-    sys.exit(1)

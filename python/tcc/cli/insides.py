@@ -5,22 +5,39 @@ import subprocess
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from tcc import fusion
 from tcc.cli.terminal import say
-from tcc.codegen.c.cpu import find_cpu
+from tcc.compiler import build_here, choose_target
 from tcc.folders import replacing
+from tcc.precision import check_lowering
 from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.graph import Graph
 from tcc.relay_ir.program import Program
 from tcc.relay_ir.text import format_graph
 from tcc.stages import stages
-from tcc.targets import find_target
 
 
 class Insides:
-    def __init__(self, program: Program, target: str | None, cpu: str | None, arch: str | None) -> None:
-        chosen = find_target(target or ("cuda" if arch else "c"), arch)
-        self._program, self._graphs = program, dict(stages(program.graph, chosen, find_cpu(cpu)))
+    def __init__(
+        self,
+        program: Program,
+        target: str | None = None,
+        cpu: str | None = None,
+        arch: str | None = None,
+        winograd: bool = True,
+        **precision: Any,
+    ) -> None:
+        """The options are those of `tcc.compile`."""
+        (chosen, machine), lowering = choose_target(target, cpu, arch, winograd), check_lowering(**precision)
+
+        def lower_precision(graph: Graph) -> Graph:
+            assert lowering
+            return lowering.apply(replace(program, graph=graph), chosen.name, machine, build_here).graph
+
+        self._program = program
+        self._graphs = dict(stages(program.graph, chosen, machine, [lower_precision] if lowering else []))
 
     def show(
         self, passes: bool, after: str | None, reasons: bool, why: tuple[str, str] | None, picture: Path | None

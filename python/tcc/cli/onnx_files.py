@@ -1,6 +1,7 @@
 """Opens, compiles and checks the ONNX files named on the command line, without torch."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from tcc import compiler
 from tcc.cli.arrays import made_up_inputs
+from tcc.cli.opening import Race, Step
 from tcc.frontend.onnx.elements import numpy_type
 from tcc.frontend.onnx.importer import model_inputs
 from tcc.frontend.onnx.loading import read_model
@@ -31,6 +33,25 @@ class OnnxFile:
     def capture(self) -> Program:
         return compiler.capture_model(*self._open())[0]
 
+    def like(self, saved: Module, shapes: list[InputShape] | None) -> "OnnxFile":
+        arrays = zip(saved.inputs, made_up_inputs(saved, shapes), strict=True)
+        return OnnxFile(self.path, [InputShape(spec.name, x.shape, None) for spec, x in arrays])
+
+    def compare(self, module: Module, rtol: float | None, atol: float | None, step: Step) -> tuple[str, float]:
+        step("comparing with the reference")
+        return assert_agrees(module, self.path, self._inputs(module), rtol, atol)
+
+    @contextmanager
+    def race(self, module: Module) -> Iterator[Race]:
+        inputs = self._inputs(module)
+        arrays = list(inputs.values())
+        yield Race(lambda: module.run(*arrays), *reference_for(self.path, inputs, module.threads, optimize=True))
+
+    def sample(self, module: Module) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+        inputs = self._inputs(module)
+        results = reference_for(self.path, inputs)[1]()
+        return (), inputs, results[0] if len(results) == 1 else tuple(results)
+
     def _open(self) -> tuple[Any, dict[str, Any], dict[str, Any]]:
         """The model, its example inputs and its dynamic shapes."""
         model = read_model(self.path)
@@ -43,19 +64,5 @@ class OnnxFile:
         examples = {name: np.broadcast_to(0, shape) for name, shape in zip(given, sizes, strict=True)}
         return model, examples, {name: entry.shape for name, entry in given.items()}
 
-    def inputs(self, module: Module) -> dict[str, np.ndarray]:
+    def _inputs(self, module: Module) -> dict[str, np.ndarray]:
         return dict(zip((spec.name for spec in module.inputs), made_up_inputs(module, self.shapes), strict=True))
-
-    def compare(self, module: Module, rtol: float | None, atol: float | None) -> tuple[str, float]:
-        """The reference's name, and the largest difference from it."""
-        return assert_agrees(module, self.path, self.inputs(module), rtol, atol)
-
-    def rival(self, module: Module) -> tuple[str, Callable[[], Any]]:
-        """The reference's name, and a call to time."""
-        return reference_for(self.path, self.inputs(module), module.threads, optimize=True)
-
-    def sample(self, module: Module) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
-        """Arguments, and what the reference returns for them."""
-        inputs = self.inputs(module)
-        results = reference_for(self.path, inputs)[1]()
-        return (), inputs, results[0] if len(results) == 1 else tuple(results)

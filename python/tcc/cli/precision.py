@@ -1,30 +1,18 @@
-"""The command line's side of lower precision: its options, calibration files, and the report of `tcc verify`."""
+"""The command line's side of lower precision: calibration files and the report of `tcc verify`."""
 
 import math
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
 import numpy as np
-import typer
 
 from tcc.cli.arrays import made_up_inputs, read_inputs
+from tcc.cli.opening import ModelFile
 from tcc.cli.terminal import progress, report, say
 from tcc.input_shapes import InputShape
 from tcc.module import Module
 from tcc.relay_ir.errors import TccError
-
-if TYPE_CHECKING:
-    from tcc.cli.models import ModelFile
-    from tcc.cli.onnx_files import OnnxFile
-
-Precision = Annotated[str | None, typer.Option(help="Lower the weights to bf16, fp16 or int8.")]
-Calibration = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="A .npz file of stacked sample inputs, for static scales in int8.")
-]
-Keep = Annotated[
-    list[str] | None, typer.Option("--keep-float32", metavar="LAYER", help="A layer not to lower. May be repeated.")
-]
 
 _LAYERS_SHOWN = 5
 _SAMPLES_MEASURED = 16
@@ -63,7 +51,7 @@ def read_samples(path: Path, module: Module) -> list[list[np.ndarray]]:
 
 
 def show_accuracy(
-    file: "ModelFile | OnnxFile",
+    file: ModelFile,
     saved: Module | None,
     plain: Module,
     options: dict[str, Any],
@@ -82,7 +70,7 @@ def show_accuracy(
             raise TccError(f"'{samples_file}' holds no samples.\nGive at least one.")
         step("measuring the error")
         outputs = compare_outputs(lowered, plain, samples := samples[:_SAMPLES_MEASURED])
-        lowering = check_lowering(options["precision"], options["calibration"], options["keep_float32"])
+        lowering = check_lowering(**options)
         layers = blame_layers(file.capture(), lowering, plain.target, samples[0]) if lowering else []
 
     source = f"{len(samples)} sample{'s' * (len(samples) != 1)} of {samples_file}" if samples_file else "made-up inputs"

@@ -1,0 +1,35 @@
+"""The arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tcc.codegen.c.cpu import CPUS
+from tcc.input_shapes import InputShape, parse_input_shapes
+from tcc.relay_ir.errors import TccError
+
+ModelOrModule = Annotated[Path, typer.Argument(metavar="MODEL", help="A saved module, or a model file to compile.")]
+Shapes = Annotated[
+    str | None,
+    typer.Option("--input-shapes", metavar="SHAPES", help='For example "x:[1,3,224,224] mask:[1,128]:int64".'),
+]
+Target = Annotated[str | None, typer.Option(help="What to compile a model file for: c (default), cuda or cuda-sim.")]
+Cpu = Annotated[str | None, typer.Option(help=f"The machine to build for: native (the default), {', '.join(CPUS)}.")]
+Arch = Annotated[str | None, typer.Option(help="The GPUs to build for, as in sm_80,sm_90. The default is this one.")]
+Threads = Annotated[int | None, typer.Option(min=1, help="Threads to run on. The default is one for each core.")]
+Winograd = Annotated[bool, typer.Option(help="Faster 3×3 convolutions, in which a NaN spreads further.")]
+Precision = Annotated[str | None, typer.Option(help="Lower the weights to bf16, fp16 or int8.")]
+Calibration = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A .npz file of stacked sample inputs, for static scales in int8.")
+]
+Keep = Annotated[
+    list[str] | None, typer.Option("--keep-float32", metavar="LAYER", help="A layer not to lower. May be repeated.")
+]
+
+
+def parse_shapes(input_shapes: str | None) -> list[InputShape] | None:
+    try:
+        return None if input_shapes is None else parse_input_shapes(input_shapes)
+    except TccError as error:
+        raise typer.BadParameter(str(error), param_hint="--input-shapes") from error
