@@ -10,6 +10,7 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from tcc.relay_ir.graph import Cast, Constant, Graph, Input, Node, Operand, Pointwise, Scalar, Value
@@ -207,14 +208,18 @@ class _Fusion:
             return None
         own = counters("i", value.shape)
         readers = {group for group, _ in reads}
-        candidates = [*readers, *(group for group, _ in self.reads.get(value.operands[0], ()))]
+        # Only the nearest, since an operand may have as many readers as the graph has kernels.
+        nearest = islice(reversed(self.reads.get(value.operands[0], {})), _MOST_READS)
+        candidates = [*readers, *(group for group, _ in nearest)]
         for group in sorted(candidates, key=lambda group: group.position):
             fits = not group.anchor and group.roots[0].shape == value.shape and len(group.roots) < _MOST_ROOTS
+            if not fits:
+                continue
             in_time = all(other.position > group.position for other in readers - {group})
             aligned = all(
                 index == own and not read.depth > _DEEPEST for (g, index), read in reads.items() if g is group
             )
-            if fits and in_time and aligned and self.demanded.get(value) in (None, "it is an output"):
+            if in_time and aligned and self.demanded.get(value) in (None, "it is an output"):
                 return group
         return None
 
