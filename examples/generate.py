@@ -59,7 +59,9 @@ def generate(decoder: tcc.Module, ids: Tensor, count: int) -> list[int]:
 def main(prompt: str = "The best way to learn a language is") -> None:
     tokenizer = AutoTokenizer.from_pretrained(NAME)
     decoder = compile_decoder(AutoModelForCausalLM.from_pretrained(NAME))
-    print(prompt + tokenizer.decode(generate(decoder, tokenizer(prompt, return_tensors="pt").input_ids, 64)))
+    tokens = generate(decoder, tokenizer(prompt, return_tensors="pt").input_ids, 64)
+    # So small a model often ends in dozens of newlines, which would scroll its text away.
+    print(prompt + tokenizer.decode(tokens).rstrip())
 
 
 if __name__ == "__main__":

@@ -51,8 +51,9 @@ def verify_model(
     else:
         samples = [(args, {}) for args in guess_inputs(inspect_model(model)[0])]
     eager = source.eager if isinstance(model, torch.export.ExportedProgram) else model
+    chosen = compiler.targets_to_verify(targets)
     for sample in samples:
-        _verify(model, eager, sample, targets, rtol, atol)
+        _verify(model, eager, sample, chosen, rtol, atol)
 
 
 def verify_trace_model(
