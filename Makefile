@@ -44,9 +44,9 @@ test-oldest:
 onnx-sweep: .venv/installed
 	$(BIN)/python -m benchmarks.onnx_nodes --docs docs/onnx.md
 
-# Every entry of PyTorch's operator database, compiled to C. Rewrites the table in the docs.
+# Every entry of PyTorch's operator database, compiled to C. Without ARGS, it rewrites the table in the docs.
 operators: .venv/installed
-	$(BIN)/python -m tests.sweeps.opinfo --table docs/operators.md $(ARGS)
+	$(BIN)/python -m tests.sweeps.opinfo $(or $(ARGS),--table docs/operators.md)
 
 graphs: .venv/installed
 	$(BIN)/python -m tests.sweeps.graphs --count 1000 $(ARGS)
@@ -78,9 +78,9 @@ gpu-bench: view
 gpu-build: view
 	$(BARE) -m benchmarks.gpu_build $(MODELS) $(ARGS)
 
-# One model of each family from torchvision, timm and transformers, against eager. Rewrites the table in the docs.
+# One model of each family from torchvision, timm and transformers, against eager. Without ARGS, it rewrites the table in the docs.
 models: .venv/installed
-	$(BIN)/python -m benchmarks.sweep --table docs/models.md $(ARGS)
+	$(BIN)/python -m benchmarks.sweep $(or $(ARGS),--table docs/models.md)
 
 bench-dynamic: .venv/installed
 	$(BIN)/python -m benchmarks.dynamic $(ARGS)

@@ -11,8 +11,7 @@ from pathlib import Path
 from tcc.codegen.c import toolchain as c_toolchain
 from tcc.codegen.c.cpu import Cpu
 from tcc.codegen.cuda.gpu import Gpu
-from tcc.codegen.tools import Cached, digest, find_host_compiler, identify
-from tcc.codegen.tools import Tool as Tool
+from tcc.codegen.tools import Cached, Tool, digest, find_host_compiler, identify
 from tcc.relay_ir.errors import TccError
 
 RUNTIME, SIMULATOR = Path(__file__).with_name("runtime"), Path(__file__).with_name("simulator")

@@ -76,7 +76,9 @@ def _blame_stand_ins(declaration: Declaration, error: TccError) -> set[str]:
 
 
 def _frozen_error(symbol: Symbol, conditions: list[Condition]) -> TccError:
-    reasons = " and ".join(condition.text for condition in conditions if free(condition.dim) == {symbol})
+    own = [condition for condition in conditions if free(condition.dim) == {symbol}]
+    alone = [condition for condition in own if is_frozen(symbol, [condition])]
+    reasons = " and ".join(condition.text for condition in alone[:1] or own)
     return TccError(
         f"dynamic_shapes declares {symbol} dynamic, but the model works only where {reasons}.\n"
         "Leave that axis out of dynamic_shapes, or remove what fixes it: a size written as a constant, "

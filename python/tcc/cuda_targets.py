@@ -8,6 +8,7 @@ from tcc.codegen.artifact import Artifact
 from tcc.codegen.c.cpu import Cpu
 from tcc.codegen.cuda import toolchain
 from tcc.codegen.cuda.gpu import Gpu, devices
+from tcc.codegen.tools import Tool
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.graph import Graph
 from tcc.relay_ir.program import Program
@@ -54,7 +55,7 @@ def describe_gpus() -> str:
     return found or "none, or no driver: CUDA can be built and simulated, but not run"
 
 
-def _describe_tool(find: Callable[[], toolchain.Tool], consequence: str) -> str:
+def _describe_tool(find: Callable[[], Tool], consequence: str) -> str:
     return f"not found, {consequence}" if _missing(find) else f"{' '.join(find().command)}: {find().version}"
 
 

@@ -11,7 +11,7 @@ from tcc.relay_ir.graph import Input, Node, Value
 from tcc.relay_ir.passes.fuse import Group, is_free
 from tcc.relay_ir.program import Program
 
-_LONGEST_LABEL = 60
+_LONGEST_LABEL = 70
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ class Fused:
     def reason(self, reader: "Fused") -> str:
         """Why the reader does not compute this kernel's result for itself."""
         if self.group.anchor and reader.group.anchor:
-            return f"{self.group.reason}, and a kernel has only one anchor"
+            return f"{self.group.reason}, and the reader is another anchor"
         if self.group.anchor and len(self.readers) > 1:
             return f"{self.group.reason}, and several kernels read it"
         return self.group.reason

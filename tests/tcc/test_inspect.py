@@ -35,7 +35,7 @@ def model(tmp_path, monkeypatch):
         ("--passes --precision bf16", "lower_precision", "graph("),
         ("--after lower_precision --precision int8 --keep-float32 a", "int8[4, 4, 1, 1]", "bfloat16"),
         ("--why a act", "are fused, in #", "stores"),
-        ("--why b act", "a kernel has only one anchor", "are fused"),
+        ("--why b act", "the reader is another anchor", "are fused"),
         ("--fusion", "stores float32[1, 4, 6, 6] for #", "graph("),
     ],
 )
