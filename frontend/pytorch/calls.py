@@ -44,13 +44,15 @@ class PythonCalls(TorchFunctionMode):
             # PyTorch calls these under torch.compile, which must not go on to compile the tracer.
             with self:
                 return torch.compiler.disable(HIGHER_ORDER[func.name()])(*args, **kwargs or {})
-        if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
-            args = (args[0], _kept_symbolic(args[1]), *args[2:])
         func = _REPLACEMENTS.get(func, func)
         try:
             # Autograd is what splits composites such as attention, before any dispatch mode sees them.
             # Its record of views is quadratic in the length of a chain.
             with nullcontext() if torch.is_grad_enabled() else torch._C._AutoDispatchBelowADInplaceOrView():
+                if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
+                    args = (*_selected(args[0], _kept_symbolic(args[1])), *args[2:])
+                if func is torch.Tensor.__setitem__ and _fills_a_symbolic_slice(*args[1:]):
+                    return _fill(args[0][args[1]], args[2])
                 return func(*args, **kwargs or {})
         except Refusal as refusal:
             if func is not _tensor_split:
@@ -69,6 +71,40 @@ def _kept_symbolic(index: Any) -> Any:
     if isinstance(index, slice):
         return slice(*(x.item() if isinstance(x, torch.Tensor) else x for x in (index.start, index.stop, index.step)))
     return torch.scalar_tensor(index, dtype=torch.int64) if isinstance(index, torch.SymInt) else index
+
+
+def _selected(x: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
+    """Applies the 0-d tensors in a subscript, which torch 2.11 would force to plain numbers. Gives what is left.
+
+    Beside a mask or a list, which axis is meant is left to torch.
+    """
+    items = list(index) if type(index) is tuple else [index]
+    picks = [n for n, item in enumerate(items) if _is_positions(item) and item.dim() == 0]
+    spans = [int(_is_positions(item) or type(item) in (int, slice)) for item in items]
+    is_plain = all(span or item is None or item is Ellipsis for item, span in zip(items, spans, strict=True))
+    if not (picks and is_plain and sum(spans) <= x.dim()):
+        return x, index
+    spans = [x.dim() - sum(spans) if item is Ellipsis else span for item, span in zip(items, spans, strict=True)]
+    for n in reversed(picks):
+        x = x.select(sum(spans[:n]), items.pop(n).item())
+    return x, tuple(items)
+
+
+def _is_positions(item: Any) -> bool:
+    return isinstance(item, torch.Tensor) and item.dtype in (torch.int32, torch.int64)
+
+
+def _fills_a_symbolic_slice(index: Any, value: Any) -> bool:
+    """Torch 2.11 would ask whether the two shapes are equal, which may depend on data."""
+    items = index if type(index) is tuple else (index,)
+    ends = [end for item in items if isinstance(item, slice) for end in (item.start, item.stop)]
+    is_view = all(item is None or item is Ellipsis or type(item) in (int, slice) for item in items)
+    return is_view and isinstance(value, torch.Tensor) and any(isinstance(end, torch.SymInt) for end in ends)
+
+
+def _fill(target: torch.Tensor, value: torch.Tensor) -> None:
+    """Unlike `copy_`, an assignment drops spare leading axes of size 1."""
+    target[(None,) * (value.dim() - target.dim())].copy_(value)
 
 
 def _to_list(tensor: torch.Tensor) -> Any:

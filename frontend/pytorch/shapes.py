@@ -1,6 +1,7 @@
-"""Result types for the operators whose own rule in PyTorch is missing, unrolls a loop or fixes a dynamic size."""
+"""Result types for the operators whose own rule in PyTorch is missing or wrong, or fixes a dynamic size."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,17 @@ def _with_mask(x: Tensor, *options: Any) -> tuple[Tensor, ...]:
     return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
 
 
+def _unique(op: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """Torch 2.11 gives the inverse and the counts the type of the values."""
+    values, *others = op(*args, **kwargs)
+    return values, *(x.new_empty(x.shape, dtype=torch.int64) for x in others)
+
+
 SHAPES: dict[str, Callable[..., Any]] = {
+    **{
+        x: partial(_unique, getattr(torch.ops.aten, x).default)
+        for x in ("_unique2", "unique_dim", "unique_consecutive")
+    },
     **dict.fromkeys(("rnn_tanh.input", "rnn_relu.input", "gru.input", "lstm.input"), _recurrent),
     **dict.fromkeys(
         (

@@ -134,6 +134,23 @@ def test_a_branch_can_guard_the_maximum_of_a_selection(target):
         assert_agrees(module, best, (x,))
 
 
+def test_a_0d_index_mixes_with_other_kinds():
+    def picks(x, at):
+        y, rows = x.clone(), torch.tensor([1, 0])
+        y[..., at] = 7
+        y[at, None, 1:, at - 1] = x[0, 1:, 0]
+        y[at] *= 2
+        y[rows, at, rows] = -1
+        y[0, :, at.abs() : at.abs() + 1] = x[None, :1, :, :1]
+        y[1, : at.abs()] = x[0, 0, 0]
+        return y, x[rows, at, rows], x[at, :, rows], x[None, ..., at, None, 1] * 1, x[at, 0, at.int(), at] * 1
+
+    x = torch.randn(2, 3, 4, 5)
+    module = Interpreted(picks, (x, torch.tensor(1)))
+    for at in (1, -2):
+        assert_agrees(module, picks, (x, torch.tensor(at)))
+
+
 def test_results_at_an_index_from_data_or_in_another_dtype_are_views(target):
     def views(x, at):
         y = (x * 2).t()

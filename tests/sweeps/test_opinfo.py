@@ -13,7 +13,7 @@ IN_C = """
     nn.functional.max_pool2d nn.functional.interpolate.bilinear nn.functional.layer_norm
 """
 IN_THE_INTERPRETER = """
-    addmm addbmm einsum arange full_like bucketize cdist cummax mode nanquantile kthvalue histc isin index_copy
+    addmm addbmm einsum arange full_like bucketize cdist cummax mode kthvalue histc isin index_copy
     index_reduce.mean masked_scatter put take_along_dim roll repeat unfold split tril slice_scatter remainder round
     logsumexp linalg.vector_norm igamma erfinv special.bessel_y1 special.chebyshev_polynomial_v
     _segment_reduce.lengths native_batch_norm nn.functional.group_norm nn.functional.conv_transpose2d
@@ -22,6 +22,8 @@ IN_THE_INTERPRETER = """
     nn.functional.unfold nn.functional.bilinear equal nn.functional.scaled_dot_product_attention
     nn.functional.cross_entropy
 """
+# Torch 2.11 reads a tensor of quantiles in order to check it, so tcc refuses one there.
+IN_THE_INTERPRETER += " nanquantile" * (torch.__version__ >= "2.14")
 OTHER_DTYPES = ["add", "mul", "maximum", "sum", "cummax", "sort", "scatter_add", "ge"]
 GRADIENTS = """
     nn.functional.conv_transpose1d nn.functional.max_pool2d nn.functional.avg_pool2d nn.functional.adaptive_avg_pool2d
