@@ -35,7 +35,7 @@ setup(
             "pytest",
             "pytest-xdist",
             "ruff",
-            "setuptools",
+            "setuptools>=70.1",
             "timm",
             "torchvision",
             "transformers",

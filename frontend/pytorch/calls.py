@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from tcc.frontend.aten.table import Refusal
 from tcc.frontend.pytorch import rewrites
-from tcc.frontend.pytorch.higher_order import HIGHER_ORDER
+from tcc.frontend.pytorch.higher_order import HIGHER_ORDER, forget_callers
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
 
 _ESCAPES = {
@@ -41,6 +41,7 @@ class PythonCalls(TorchFunctionMode):
         if func in _ESCAPES:
             raise Escape(_ESCAPES[func])
         if isinstance(func, torch._ops.HigherOrderOperator) and func.name() in HIGHER_ORDER:
+            torch.compiler.disable(forget_callers)()
             # PyTorch calls these under torch.compile, which must not go on to compile the tracer.
             with self:
                 return torch.compiler.disable(HIGHER_ORDER[func.name()])(*args, **kwargs or {})

@@ -1,9 +1,11 @@
 """PyTorch's operators that take functions: `torch.cond` and `torch.while_loop`."""
 
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import reset_code
 
 from tcc.frontend.pytorch.control import ACTIVE
 
@@ -26,6 +28,14 @@ def while_loop(
         return condition(*new, *constant), new
 
     return control.loop(control.truth(condition(*carried, *constant)), tuple(carried), advance)
+
+
+def forget_callers() -> None:
+    """Torch 2.11 never again compiles a function that it has once met under a dispatch mode. For the wrappers through
+    which it calls these operators, that would break the model's next eager call."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name in ("_cond_op_wrapper", "_while_loop_op_wrapper"):
+            reset_code(frame.f_code)
 
 
 HIGHER_ORDER: dict[str, Callable[..., Any]] = {"cond": cond, "while_loop": while_loop}

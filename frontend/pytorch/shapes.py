@@ -31,6 +31,7 @@ SHAPES: dict[str, Callable[..., Any]] = {
         x: partial(_unique, getattr(torch.ops.aten, x).default)
         for x in ("_unique2", "unique_dim", "unique_consecutive")
     },
+    "_standard_gamma": lambda shape, generator=None: shape.new_empty(shape.shape),
     **dict.fromkeys(("rnn_tanh.input", "rnn_relu.input", "gru.input", "lstm.input"), _recurrent),
     **dict.fromkeys(
         (

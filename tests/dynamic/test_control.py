@@ -107,7 +107,6 @@ class Refines(nn.Module):
 
 @pytest.mark.parametrize("exported", [False, True])
 def test_cond_and_while_loop(exported, target):
-    torch.compiler.reset()  # torch 2.11 cannot export a cond once one has run under a dispatch mode
     model, x = Refines().requires_grad_(False), samples()[0]
     module = tcc.compile(torch.export.export(model, (x,)) if exported else model, x, target=target)
 

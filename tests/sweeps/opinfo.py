@@ -190,7 +190,8 @@ def _picks(x, dim, positions, values):
 
 def check_entry(name, dtype=torch.float32, target="c", limit=20, kind="samples"):
     op = ENTRIES[name]
-    if dtype not in op.supported_dtypes("cpu") or op.has_nondeterministic_output or "empty" in name:
+    varies = getattr(op, "has_nondeterministic_output", False)  # which torch 2.11 does not record
+    if dtype not in op.supported_dtypes("cpu") or varies or "empty" in name:
         return Outcome(name, "skipped")
     if kind == "gradients" and not op.supports_autograd:
         return Outcome(name, "skipped")
