@@ -1,5 +1,6 @@
 """A compiled model: it is called as the model was, and can be saved, loaded and pickled. This needs only numpy."""
 
+import struct
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -171,7 +172,7 @@ def open_saved(path: StrPath, threads: int | None) -> Module:
     try:
         module = open_module(bundle, Path(path, bundle.manifest["library"]), threads)
         _ = module.inputs, module.outputs, module.kernels, module.example_shapes, module.arena_bytes, module.cpu
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, struct.error) as error:
         raise malformed(path) from error
     return module
 

@@ -19,7 +19,7 @@ from torch.testing import assert_close
 import tcc
 from tcc import folders
 from tcc.codegen.c import cpu
-from tcc.store import check_checksums
+from tcc.store import _own_checksum, check_checksums
 
 X = torch.randn(2, 5)
 
@@ -102,6 +102,16 @@ def test_any_change_to_a_manifest_is_harmless_or_refused(built, saved, place, pa
         assert str(saved) in str(error)
     finally:
         (saved / "manifest.json").write_bytes(whole)
+
+
+@pytest.mark.parametrize("change", [{"seeded": 1.5}, {"arena_bytes": ["//", 1]}, {"inputs": None}])
+def test_a_manifest_that_describes_no_module_is_refused_despite_its_checksum(saved, change):
+    manifest = json.loads((saved / "manifest.json").read_text())
+    del manifest["sha256"]
+    manifest["module"] |= change
+    (saved / "manifest.json").write_text(json.dumps(manifest | {"sha256": _own_checksum(manifest)}))
+    with pytest.raises(tcc.TccError, match="does not describe a module"):
+        tcc.load(saved)
 
 
 def no_exchange(a, b):
