@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from benchmarks.models import Example
 
 ONNX_CACHE = Path(__file__).resolve().parent.parent / "build" / "race"
+#: Holds PyTorch, Inductor and OpenVINO to AVX2. ONNX Runtime has no such setting, nor has the MLAS inside OpenVINO.
+AVX2_ONLY = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Case:
     model: str
     batch: int
     threads: int
+    cpu: str = "native"  # that tcc builds for
 
     @property
     def onnx_path(self) -> Path:
@@ -118,7 +121,7 @@ def load_tcc(case: Case) -> Runner:
 
     model, inputs = _example(case)
     started = time.perf_counter()
-    module = tcc.compile(model, inputs, threads=case.threads)
+    module = tcc.compile(model, inputs, cpu=case.cpu, threads=case.threads)
     return Runner(partial(module, *(x.numpy() for x in inputs)), started, arena_bytes=module.arena_bytes)
 
 
@@ -127,7 +130,7 @@ def load_tcc_onnx(case: Case) -> Runner:
 
     *inputs, _ = _read_sample(case)
     started = time.perf_counter()
-    module = tcc.compile(case.onnx_path, threads=case.threads)
+    module = tcc.compile(case.onnx_path, cpu=case.cpu, threads=case.threads)
     return Runner(partial(module, *inputs), started, arena_bytes=module.arena_bytes)
 
 

@@ -13,8 +13,9 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
-from benchmarks.engines import ENGINES, Case, load_eager
+from benchmarks.engines import AVX2_ONLY, ENGINES, Case, load_eager
 from benchmarks.report import Heat, Result, Settings, matches, to_json, to_markdown
 from benchmarks.worker import EngineError, Worker
 
@@ -74,30 +75,21 @@ def race(models: Sequence[str], settings: Settings) -> dict[str, Heat]:
     """Run each model on every engine, with a line of progress for each on standard error."""
     heats = {}
     with ExitStack() as stack:
+        # Workers inherit the environment. Inductor keeps precompiled headers under TMPDIR.
+        stack.enter_context(patch.dict(os.environ, AVX2_ONLY if settings.avx2 else {}))
         if settings.cold:
-            stack.enter_context(_empty_caches())
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tcc-race-"))
+            os.environ.update(TCC_CACHE_DIR=f"{folder}/tcc", TORCHINDUCTOR_CACHE_DIR=f"{folder}/torch", TMPDIR=folder)
         workers = {name: stack.enter_context(closing(Worker(name))) for name in settings.engines}
         for model in models:
-            heats[model] = heat = _run_heat(Case(model, settings.batch, settings.threads), workers, settings)
+            case = Case(model, settings.batch, settings.threads, "x86-64-v3" if settings.avx2 else "native")
+            heats[model] = heat = _run_heat(case, workers, settings)
             print(f"{model}: {', '.join(_progress(name, result) for name, result in heat.items())}", file=sys.stderr)
     return heats
 
 
 def _progress(engine: str, result: Result) -> str:
     return f"{engine} {result.latency_ms:.4g} ms" if result.latency_ms else f"{engine} failed"
-
-
-@contextmanager
-def _empty_caches() -> Iterator[None]:
-    """Point workers started inside this block at empty caches. Inductor keeps precompiled headers under TMPDIR."""
-    saved = os.environ.copy()
-    with tempfile.TemporaryDirectory(prefix="tcc-race-") as folder:
-        os.environ.update(TCC_CACHE_DIR=f"{folder}/tcc", TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor", TMPDIR=folder)
-        try:
-            yield
-        finally:
-            os.environ.clear()
-            os.environ.update(saved)
 
 
 def _positive(text: str) -> int:
@@ -116,6 +108,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--batch", type=_positive, default=1, help="batch size (default: 1)")
     add("--rounds", type=_positive, default=5, help="interleaved rounds for each model (default: 5)")
     add("--cold", action="store_true", help="start tcc and Inductor with empty caches, so that compile times count")
+    add("--avx2", action="store_true", help="build tcc for AVX2, and hold to it the peers that allow that")
     add("--json", type=Path, metavar="PATH", help="also write the results, with every round, to this file")
     return parser
 
@@ -150,7 +143,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if "openvino" in engines and find_spec("openvino_telemetry"):
         sys.exit("error: OpenVINO would send usage data.\nRun `pip uninstall openvino-telemetry`; it works without.")
 
-    settings = Settings(engines, args.threads, args.batch, args.rounds, args.cold)
+    settings = Settings(engines, args.threads, args.batch, args.rounds, args.cold, args.avx2)
     heats = race(models, settings)
     print(to_markdown(heats, settings))
     if args.json:

@@ -44,6 +44,7 @@ class Settings:
     batch: int
     rounds: int
     cold: bool
+    avx2: bool
 
 
 def matches(heat: Heat, engine: str = "tcc") -> bool | None:
@@ -125,7 +126,7 @@ def to_markdown(heats: dict[str, Heat], settings: Settings) -> str:
     ]
     paragraphs = [
         f"Milliseconds a call, float32 (batch: {settings.batch}, threads: {settings.threads}, "
-        f"rounds: {settings.rounds}):",
+        f"rounds: {settings.rounds}{', held to AVX2' * settings.avx2}):",
         _latency_table(heats, settings.engines),
     ]
     if compilers := [name for name in settings.engines if name != "eager"]:
