@@ -12,8 +12,8 @@ from tcc.codegen.c.cpu import find_cpu
 from tcc.codegen.c.toolchain import build_library
 from tcc.weights import pack_weights
 
-_STEPS = 500_000
-_ROUNDS = 12
+_STEPS = 200_000
+_ROUNDS = 48  # enough to outlast a busy neighbour, or new threads that start on one core
 _LEAST_BYTES_READ = 32 << 20
 _LARGEST_WORKING_SET = 512 << 20
 _PAGE = 4096
