@@ -63,7 +63,7 @@ class CpuBuilder(Builder):
         return buffer
 
     def width(self, dtype: DType) -> int:
-        return self.cpu.vector_bytes // max(4, dtype.size)
+        return self.cpu.lanes(dtype)
 
     def width_along(self, loop: Symbol, roots: Sequence[Term]) -> int:
         """As many lanes as the widest value that varies along the loop allows."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
+from tcc.relay_ir.dtypes import DType
 from tcc.relay_ir.errors import TccError
 
 
@@ -23,6 +24,10 @@ class Cpu:
     l2_bytes: int = 512 << 10
     winograd: bool = True
     """Whether the schedules may use Winograd's convolution, which spreads a NaN across its tile."""
+
+    def lanes(self, dtype: DType) -> int:
+        """Narrow types are computed in 32 bits."""
+        return self.vector_bytes // max(4, dtype.size)
 
     @property
     def has_vnni(self) -> bool:

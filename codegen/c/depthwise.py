@@ -2,6 +2,8 @@
 
 It reads its input where it lies, or from a ring of a few padded lines in scratch memory. The ring can be filled by the
 dense convolution that makes the input, which then never leaves the cache.
+
+Groups of a few channels go the same way. A lane keeps its input channel, and the sums go round the lanes of the group.
 """
 
 from __future__ import annotations
@@ -14,12 +16,12 @@ from tcc.codegen.c.builder import CpuBuilder
 from tcc.codegen.c.matmul import PackedMatmul
 from tcc.codegen.c.tiles import Strips, multiply, point_at_rows
 from tcc.codegen.loops import Address, Buffer
-from tcc.relay_ir.graph import Node
-from tcc.relay_ir.indexing import Index, counters, flatten_index
+from tcc.relay_ir.graph import Node, Operand, TensorType
+from tcc.relay_ir.indexing import Index, Shape, counters, flatten_index
 from tcc.relay_ir.ops.linear import Conv, wide
-from tcc.relay_ir.ops.views import moved_index
+from tcc.relay_ir.ops.views import View, moved_index
 from tcc.relay_ir.symbolic import Dim, ceil_div, minimum, typical
-from tcc.relay_ir.terms import Term, guard, nonnegative, scalar, within
+from tcc.relay_ir.terms import Term, guard, nonnegative, reduce, scalar, within
 
 WIDEST_KERNEL = 13
 """Along a row, where the taps are unrolled."""
@@ -30,13 +32,40 @@ _RING_BAND = 28  # rows in a task
 _RING_TAPS = 25
 
 _Plane = Callable[[Dim, Dim, Dim], Term]  # (line, column, channel), each counted from the task's first
+_Weights = Callable[[Dim, Dim, Dim, Dim], Term]  # (turn, line, column, channel)
+
+
+def _ahead(channel: Dim, turns: Dim, size: Dim) -> Dim:
+    """The channel that many places on, round its group."""
+    return channel // size * size + (channel + turns) % size
+
+
+@dataclass(frozen=True)
+class Skew(View):
+    """Weights by input channel and turn, where a convolution has them by output channel and input channel."""
+
+    def infer(self, w: TensorType) -> TensorType:
+        return w
+
+    def source(self, index: Index, shape: Shape) -> Index:
+        channel, turn, *tap = index
+        return (_ahead(channel, turn, shape[1]), channel % shape[1], *tap)
 
 
 @dataclass(frozen=True)
 class Depthwise(Conv):
-    """A convolution with one input and one output channel in each group."""
+    """A convolution with skewed weights, whose groups fit evenly in a vector and have as many outputs as inputs."""
 
     spills: bool = False  # whether its input is too large to wait in the cache
+
+    def element(self, index: Index, x: Operand, w: Operand) -> Term:
+        (image, out, *pixel), size = index, w.shape[1]
+
+        def product(k: Index) -> Term:
+            channel = _ahead(out, size - k[0], size)
+            return wide(self.tap(x, image, channel, pixel, k[1:])) * wide(w[(channel, *k)])
+
+        return reduce("add", w.shape[1:], product)
 
     def takes_in(self, chain: Sequence[Node]) -> bool:
         """A matmul whose rows are the pixels, and whose columns are the channels."""
@@ -75,7 +104,7 @@ class _Task:
         self.image, self.first_channel, self.first_row = corner
         self.x, self.w = access.operands()
         self.dtype, (_, channels, _, self.length) = access.anchor.types[0]
-        self.tall, self.broad = map(typical, self.w.shape[2:])
+        self.turns, self.tall, self.broad = map(typical, self.w.shape[1:])
         self.top = self.first_row * op.stride[0] - op.padding[0][0]
         self.channels = block if channels % block == 0 else minimum(block, channels - self.first_channel)
         self.lanes = b.width(self.dtype)
@@ -88,10 +117,10 @@ class _Task:
         element = wide(self.x[(self.image, self.first_channel + channel, self.top + line, column)])
         return guard(within([column], self.x.shape[3:]), element, scalar(0, self.dtype))
 
-    def weight(self, line: Dim, column: Dim, channel: Dim) -> Term:
-        return wide(self.w[(self.first_channel + channel, 0, line, column)])
+    def weight(self, turn: Dim, line: Dim, column: Dim, channel: Dim) -> Term:
+        return wide(self.w[(self.first_channel + channel, turn, line, column)])
 
-    def convolve(self, row: Dim, inputs: _Plane, weights: _Plane) -> None:
+    def convolve(self, row: Dim, inputs: _Plane, weights: _Weights) -> None:
         b, op, pixels, length = self.b, self.op, self.pixels, self.length
         sums = b.scratch("sums", self.dtype, pixels * self.block)
         # In the order of the inputs, so that each is loaded once and then done with.
@@ -99,28 +128,36 @@ class _Task:
         with b.loop(ceil_div(length, pixels), "tile") as tile:
             for c in b.vectors(self.channels, self.lanes, self.is_whole):
                 totals = [b.variable(scalar(0, self.dtype), c) for _ in range(pixels)]
-                with (
-                    b.loop(self.tall, "tap") as i,
-                    b.when(self._exists(line := row * op.stride[0] + i * op.dilation[0])),
-                ):
-                    for offset, pixel, j in uses:
-                        value = inputs(line, tile * pixels * op.stride[1] + offset, c)
-                        b.assign(totals[pixel], Term.apply("fma", value, weights(i, j, c), totals[pixel]))
+                with b.loop(self.turns, "turn") as turn:
+                    with (
+                        b.loop(self.tall, "tap") as i,
+                        b.when(self._exists(line := row * op.stride[0] + i * op.dilation[0])),
+                    ):
+                        for offset, pixel, j in uses:
+                            value = inputs(line, tile * pixels * op.stride[1] + offset, c)
+                            b.assign(totals[pixel], Term.apply("fma", value, weights(turn, i, j, c), totals[pixel]))
+                    self._pass_round(totals)
                 for pixel, total in enumerate(totals):
                     b.store(sums, pixel * self.block + c, total)
             with b.loop(pixels if length % pixels == 0 else minimum(pixels, length - tile * pixels), "p") as p:
                 image, first, at = self.image, self.first_channel, (self.first_row + row, tile * pixels + p)
                 self._sweep(lambda c: self.access.finish((image, first + c, *at), sums[p * self.block + c]))
 
+    def _pass_round(self, totals: Sequence[Term]) -> None:
+        picks = [typical(_ahead(n, 1, self.turns)) for n in range(self.lanes)]
+        for total in totals:
+            if self.turns > 1 and (lane := self.b.lane_of(total)):
+                self.b.assign(total, self.b.shuffle(lane, total, total, picks))
+
     def through_ring(self, rows: Dim) -> None:
         """Each line of the input takes the place of one that is done with, and a row is made once its lines are in."""
-        b, op, block, broad = self.b, self.op, self.block, self.broad
-        span, left, right = (self.tall - 1) * op.dilation[0] + 1, op.padding[1][0], op.padding[1][0] + self.x.shape[3]
+        b, op, block, tall, broad = self.b, self.op, self.block, self.tall, self.broad
+        span, left, right = (tall - 1) * op.dilation[0] + 1, op.padding[1][0], op.padding[1][0] + self.x.shape[3]
         pitch = right + op.padding[1][1] + -self.length % self.pixels * op.stride[1]
         ring = b.scratch("ring", self.dtype, span * pitch * block)
-        weights = b.scratch("weights", self.dtype, self.tall * broad * block)
-        for i, j in b.nest([self.tall, broad]):
-            self._sweep(lambda c: Write(weights, (i * broad + j) * block + c, self.weight(i, j, c)))
+        weights = b.scratch("weights", self.dtype, self.turns * tall * broad * block)
+        for n, i, j in b.nest([self.turns, tall, broad]):
+            self._sweep(lambda c: Write(weights, ((n * tall + i) * broad + j) * block + c, self.weight(n, i, j, c)))
         with b.loop(span, "slot") as i:
             for start, stop in ((0, left), (right, pitch)):
                 at = (i * pitch + start) * block
@@ -137,7 +174,7 @@ class _Task:
                 self.convolve(
                     oldest // op.stride[0],
                     lambda i, j, c: filled[(i % span * pitch + j) * block + c],
-                    lambda i, j, c: copied[(i * broad + j) * block + c],
+                    lambda n, i, j, c: copied[((n * tall + i) * broad + j) * block + c],
                 )
 
     def _fill(self, slot: Buffer, line: Dim) -> None:

@@ -6,14 +6,16 @@ import functools
 from dataclasses import replace
 
 from tcc.codegen.c.cpu import Cpu
-from tcc.codegen.c.depthwise import WIDEST_KERNEL, Depthwise
+from tcc.codegen.c.depthwise import WIDEST_KERNEL, Depthwise, Skew
 from tcc.codegen.c.dots import choose_dot, dot_product, store_shorts
 from tcc.codegen.c.matmul import packed_matmul
 from tcc.codegen.c.serial import Shuffle, Top
 from tcc.codegen.c.tiles import Dot
 from tcc.codegen.c.winograd import choose_sizes, winograd_conv
 from tcc.codegen.unfolding import unfold_conv, windows
+from tcc.relay_ir.dtypes import DType
 from tcc.relay_ir.graph import Constant, Graph, Node, Value
+from tcc.relay_ir.indexing import Shape
 from tcc.relay_ir.ops.linear import Attention, Conv, Matmul, channels_last
 from tcc.relay_ir.ops.movement import Copy, pad
 from tcc.relay_ir.ops.ordering import Sort
@@ -99,8 +101,10 @@ def _convolution(
     relaid = Copy(channels_last(x.rank))
     if winograd:
         return winograd_conv(cpu, op, winograd, x if is_channels_last else relaid(x), w)
-    if op.groups == x.shape[1] == w.shape[0] != 1:
-        return _depthwise(cpu, op, x if is_channels_last else relaid(x), Copy((*range(1, w.rank), 0))(w))
+    is_narrow = w.shape[1] == 1 or (not dot and _is_narrow(cpu, op.infer(x.type, w.type).dtype, w))
+    if op.groups != 1 and x.shape[1] == w.shape[0] and is_narrow:
+        skewed = w if w.shape[1] == 1 else Skew()(w)
+        return _depthwise(cpu, op, x if is_channels_last else relaid(x), Copy((*range(1, w.rank), 0))(skewed))
     if typical(x.shape[1]) < _FEW_CHANNELS and any(map(any, op.padding)):
         # With the padding in memory, a whole row of the kernel is one contiguous run, and not several short ones.
         x, op = relaid(pad(x, op.padding)), replace(op, padding=((0, 0),) * len(op.padding))
@@ -109,9 +113,19 @@ def _convolution(
     return unfold_conv(op, x, w, functools.partial(packed_matmul, cpu, is_conv=True, dot=dot))
 
 
+def _is_unrolled(kernel: Shape) -> bool:
+    return len(kernel) <= 2 and not free(*kernel) and typical(kernel[-1]) <= WIDEST_KERNEL
+
+
+def _is_narrow(cpu: Cpu, dtype: DType, w: Value) -> bool:
+    """Whether a vector holds whole groups, so that a matmul for each would be too small."""
+    size = w.shape[1]
+    return dtype.is_float and size in (2, 4, 8, 16) and cpu.lanes(dtype) % size == 0 and _is_unrolled(w.shape[2:])
+
+
 def _depthwise(cpu: Cpu, op: Conv, x: Value, w: Value) -> Value:
     kernel = w.shape[2:]
-    if len(kernel) > 2 or free(*kernel) or typical(kernel[-1]) > WIDEST_KERNEL:
+    if not _is_unrolled(kernel):
         products = windows(op, x, kernel).widened() * reshape(w, (w.shape[0], *[1] * len(kernel), *kernel)).widened()
         taps = range(x.rank, products.rank)
         return squeeze(fold("add", products, taps), taps)

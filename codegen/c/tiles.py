@@ -84,7 +84,7 @@ class Tile:
 def tile_of(cpu: Cpu, vectors: int, dtype: DType, panel_dtype: DType, dot: Dot | None = None) -> Tile:
     spare = 2 if dot else 1  # a row's element, and a dot's products
     rows = min(_MOST_ROWS, max(1, (cpu.registers - spare) // vectors - 1))
-    return Tile(rows, vectors, cpu.vector_bytes // max(4, dtype.size), dtype, panel_dtype, dot)
+    return Tile(rows, vectors, cpu.lanes(dtype), dtype, panel_dtype, dot)
 
 
 def choose_tile(

@@ -63,6 +63,18 @@ def depthwise_convolutions():
     yield nn.Conv3d(9, 9, 3, padding=1, groups=9), (1, 9, 3, 4, 5)
 
 
+def narrow_groups():
+    for channels, group, kernel, stride, padding, dilation, size in [
+        (22, 2, 3, 1, 1, 1, (9, 16)),
+        (36, 4, 3, 2, 1, 1, (13, 22)),
+        (140, 4, 1, 1, 0, 1, (5, 7)),
+        (40, 8, (2, 5), 1, 3, 2, (31, 9)),
+        (48, 16, 3, 1, 1, 1, (7, 7)),
+    ]:
+        yield nn.Conv2d(channels, channels, kernel, stride, padding, dilation, channels // group), (2, channels, *size)
+    yield nn.Conv1d(12, 12, 4, padding=3, groups=3), (2, 12, 21)
+
+
 def expanding_convolutions():
     """A dense convolution and a depthwise one, which take turns line by line where the cache is small."""
     for dense, channels, depthwise, size in [
@@ -79,6 +91,7 @@ def expanding_convolutions():
             nn.Conv2d(channels, channels, *depthwise, groups=channels),
         )
         yield nn.Sequential(*layers), (2, inputs, *size)
+    yield nn.Sequential(nn.Conv2d(9, 84, 1), nn.ReLU(), nn.Conv2d(84, 84, 3, 2, 1, groups=21)), (1, 9, 25, 18)
 
 
 def winograd_convolutions():
@@ -103,10 +116,25 @@ def case(layers, epilogue=nn.Hardswish):
 
 
 @pytest.mark.parametrize("cpu", WIDTHS)
-@pytest.mark.parametrize("layers", [dense_convolutions, depthwise_convolutions, winograd_convolutions, linear_layers])
+@pytest.mark.parametrize(
+    "layers", [dense_convolutions, depthwise_convolutions, narrow_groups, winograd_convolutions, linear_layers]
+)
 def test_layers_match_eager(layers, cpu):
     model, inputs = case(layers)
     assert_agrees(compiler(cpu, "c")(model, inputs), model, inputs, rtol=1e-4, atol=3e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_groups_that_share_a_vector_keep_a_nan_to_themselves(dtype):
+    def model(x, w):
+        return F.conv2d(x, w, padding=1, groups=5)
+
+    torch.manual_seed(0)
+    x, w = torch.randn(1, 10, 6, 6, dtype=dtype), torch.randn(10, 2, 3, 3, dtype=dtype)
+    x[0, 3, 2, 2] = torch.nan
+    module = tcc.compile(model, (x, w))
+    assert any("depthwise" in kernel.name for kernel in module.kernels)
+    assert_agrees(module, model, (x, w))
 
 
 @pytest.fixture

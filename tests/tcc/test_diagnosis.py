@@ -21,7 +21,7 @@ class Block(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.stem, self.conv, self.norm = nn.Conv2d(2, 4, 1), nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
+        self.stem, self.conv, self.norm = nn.Conv2d(2, 8, 1), nn.Conv2d(8, 8, 1, groups=2), nn.BatchNorm2d(8)
         self.act, self.side, self.head = nn.Tanh(), nn.Sequential(nn.ReLU(), nn.Sigmoid(), nn.ELU()), nn.Linear(5, 3)
         self.norm.running_var.uniform_(2, 3)
 
