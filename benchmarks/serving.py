@@ -59,12 +59,12 @@ def _slowdown_beside_a_busy_process(call: Callable[[], object]) -> float:
             busy.kill()
 
 
-def _share_of_peak(module: tcc.Module, inputs: list[object]) -> tuple[float, float]:
+def _rate_and_peak(module: tcc.Module, inputs: list[object]) -> tuple[float, float]:
     """The peak is measured anew just before and after, since it drifts. The higher one counts."""
     before = measure_limits(THREADS, 1 << 20).flops
     times = [(kernel.flops, seconds) for kernel, seconds in module.profile(*inputs, calls=3) if "matmul" in kernel.name]
     peak = max(before, measure_limits(THREADS, 1 << 20).flops)
-    return sum(flops for flops, _ in times) / sum(seconds for _, seconds in times) / peak, peak
+    return sum(flops for flops, _ in times) / sum(seconds for _, seconds in times), peak
 
 
 def _compiled(name: str) -> tuple[tcc.Module, list[object]]:
@@ -90,10 +90,10 @@ def main() -> None:
     time.sleep(1)
     rows["CPU time of an idle module in one second"] = f"{(time.process_time() - used) * 1e3:.2f} ms"
 
-    shares = sorted(_share_of_peak(module, inputs) for _ in range(PEAK_ROUNDS))
-    for title, (share, peak) in (("median", shares[len(shares) // 2]), ("best", shares[-1])):
-        result = f"{share * peak / 1e9:.0f} GFLOP/s, {share:.0%} of {peak / 1e9:.0f}"
-        rows[f"BERT-base's matmuls with their epilogues, and the multiply-add peak: {title} round"] = result
+    rates, peaks = zip(*(_rate_and_peak(module, inputs) for _ in range(PEAK_ROUNDS)), strict=True)
+    for title, pick in (("median", statistics.median), ("best", max)):
+        result = f"{pick(rates) / 1e9:.0f} GFLOP/s, {pick(rates) / pick(peaks):.0%} of {pick(peaks) / 1e9:.0f}"
+        rows[f"BERT-base's matmuls with their epilogues, and the multiply-add peak: the {title} of each"] = result
     print("| measure | result |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows.items()), sep="\n")
 
 
