@@ -141,7 +141,8 @@ def test_integers_that_may_be_wide_are_not_narrowed():
         np.testing.assert_array_equal(actual, expected)
 
 
-def test_pairs_of_bfloats_are_summed_in_float32(monkeypatch):
+@pytest.mark.parametrize("machine", ["x86-64-v4-bf16", "simulated x86-64-v4-bf16"])
+def test_pairs_of_bfloats_are_summed_in_float32(machine, monkeypatch):
     torch.manual_seed(0)
     w, kernel = torch.randn(37, 21).bfloat16(), torch.randn(10, 3, 3, 3).bfloat16()
 
@@ -149,7 +150,7 @@ def test_pairs_of_bfloats_are_summed_in_float32(monkeypatch):
         return x.to(dtype) @ w.to(dtype), F.conv2d(image.to(dtype), kernel.to(dtype), padding=1)
 
     inputs = torch.randn(9, 37), torch.randn(1, 3, 6, 7)
-    module = build(monkeypatch, "simulated x86-64-v4-bf16", layers, inputs, precision="bf16")
+    module = build(monkeypatch, machine, layers, inputs, precision="bf16")
     assert "dot_bfloats" in module.source
     for actual, expected in zip(module(*inputs), layers(*(x.bfloat16() for x in inputs), torch.float64), strict=True):
         torch.testing.assert_close(actual, expected.float())
