@@ -26,14 +26,14 @@ RESULTS = Path("build/sweep.json")
 Outcome = dict[str, Any]
 
 
-def judge(name: str, target: str = "c") -> Outcome:
+def judge(name: str, target: str = "c", winograd: bool = True) -> Outcome:
     import tcc
     from tcc.comparison import assert_agrees
 
     model, inputs = ZOO[name].build()
     args, kwargs = (inputs, {}) if isinstance(inputs, tuple) else ((), inputs)
     try:
-        module = tcc.compile(model, inputs, target=target)
+        module = tcc.compile(model, inputs, target=target, winograd=winograd)
     except tcc.TccError as error:
         return {"verdict": REFUSED, "note": str(error)}
     with torch.no_grad():
@@ -47,9 +47,13 @@ def judge(name: str, target: str = "c") -> Outcome:
         smallest = min(x.abs().max().item() for x in tree_leaves(theirs))
         try:
             assert_agrees(module, model, args, kwargs, rtol=0, atol=TOLERANCE * smallest)
-            outcome["note"] = "as close to float64 as eager is"
+            outcome["note"] = "about as close to float64 as eager is"
         except AssertionError as mismatch:
-            outcome |= {"verdict": WRONG, "note": str(mismatch)}
+            is_rounding = winograd and judge(name, target, winograd=False)["verdict"] == MATCHES
+            outcome |= {
+                "verdict": WRONG,
+                "note": "matches only with `winograd=False`" if is_rounding else str(mismatch),
+            }
     return outcome
 
 
@@ -70,6 +74,8 @@ def recorded() -> dict[str, Outcome]:
 
 
 def table(outcomes: dict[str, Outcome]) -> str:
+    from tcc.codegen.c.cpu import find_cpu
+
     counts = Counter(outcomes.get(name, {"verdict": "not run"})["verdict"] for name in ZOO)
     versions = ", ".join(
         f"{x.__name__} {x.__version__.partition('+')[0]}" for x in (torch, torchvision, timm, transformers)
@@ -87,8 +93,9 @@ def table(outcomes: dict[str, Outcome]) -> str:
         "have `use_cache=False`; [dynamic.md](dynamic.md) shows a cache.",
         "",
         "The error is the largest difference from eager, over the largest value of that output. A model matches if it "
-        f"returns eager's output class and the error is at most {TOLERANCE:g}, or if it is as close to a float64 run "
-        "as eager is.",
+        f"returns eager's output class and the error is at most {TOLERANCE:g}, or if it is within twice eager's "
+        "distance of a float64 run. Some models magnify rounding a thousandfold with these weights, and eager's own "
+        f"rounding depends on the CPU. This page is from `{find_cpu().name}`.",
     ]
     for library in dict.fromkeys(entry.library for entry in ZOO.values()):
         lines += ["", f"## {library}", "", "| model | setting | result | kernels | error |", "|---|---|---|--:|--:|"]
