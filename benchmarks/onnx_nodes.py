@@ -21,11 +21,11 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 from tcc import onnx_backend
-from tcc.onnx_testing import runtime_session
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.interpreter import interpret
 from tcc.relay_ir.program import Program, Slot
 from tcc.relay_ir.verifier import verify
+from tcc.verify.onnx import runtime_session
 
 Run = Callable[[list[Any]], Sequence[Any]]
 PASSED, REFUSED, WRONG, CRASHED = "passed", "refused", "wrong", "crashed"

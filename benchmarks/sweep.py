@@ -28,7 +28,7 @@ Outcome = dict[str, Any]
 
 def judge(name: str, target: str = "c", winograd: bool = True) -> Outcome:
     import tcc
-    from tcc.comparison import assert_agrees
+    from tcc.verify.pytorch import assert_agrees
 
     model, inputs = ZOO[name].build()
     args, kwargs = (inputs, {}) if isinstance(inputs, tuple) else ((), inputs)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tcc.frontend.pytorch.custom import define_operator
     from tcc.module import Module, load
     from tcc.relay_ir.errors import TccError, UnsupportedOpError
-    from tcc.testing import verify_model, verify_script_model, verify_trace_model
+    from tcc.verify.models import verify_model, verify_script_model, verify_trace_model
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,9 +33,9 @@ _HOMES = {
     "compile": "tcc.compiler",
     "define_operator": "tcc.frontend.pytorch.custom",
     "load": "tcc.module",
-    "verify_model": "tcc.testing",
-    "verify_script_model": "tcc.testing",
-    "verify_trace_model": "tcc.testing",
+    "verify_model": "tcc.verify.models",
+    "verify_script_model": "tcc.verify.models",
+    "verify_trace_model": "tcc.verify.models",
 }
 
 
@@ -48,7 +48,7 @@ def __getattr__(name: str) -> Any:
         if name != "verify_model" or error.name != "torch":
             raise
         # Without torch, the only models that there can be to verify are ONNX's.
-        return import_module("tcc.onnx_testing").verify_model
+        return import_module("tcc.verify.onnx").verify_model
 
 
 def __dir__() -> list[str]:

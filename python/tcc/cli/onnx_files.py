@@ -16,9 +16,9 @@ from tcc.frontend.onnx.importer import model_inputs
 from tcc.frontend.onnx.loading import read_model
 from tcc.input_shapes import InputShape, example_shapes, match_names
 from tcc.module import Module
-from tcc.onnx_testing import assert_agrees, reference_for
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.program import Program
+from tcc.verify.onnx import assert_agrees, reference_for
 
 
 @dataclass(frozen=True)

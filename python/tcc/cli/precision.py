@@ -60,8 +60,8 @@ def show_accuracy(
     rtol: float | None,
 ) -> None:
     """Compares a lowered module with the plain one. Fails if a result is not finite, or its error exceeds `rtol`."""
-    from tcc.accuracy import blame_layers, compare_outputs
     from tcc.precision import check_lowering
+    from tcc.verify.accuracy import blame_layers, compare_outputs
 
     with progress("lowering the precision") as step:
         lowered = saved or file.compile(target=plain.target, progress=step, **options)

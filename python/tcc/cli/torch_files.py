@@ -12,14 +12,14 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from tcc import compiler
 from tcc.cli.arrays import made_up_inputs
 from tcc.cli.opening import Race, Step
-from tcc.comparison import assert_agrees, copy_inputs, copy_model
-from tcc.diagnosis import diagnose
 from tcc.frontend.pytorch.archives import Archive, read_archive
 from tcc.frontend.pytorch.sources import Inputs, Source, inspect_model, open_source, split_inputs
 from tcc.input_shapes import InputShape, example_shapes, make_arrays, match_names
 from tcc.module import Module
 from tcc.relay_ir.program import Program
-from tcc.samples import as_example_inputs
+from tcc.verify.diagnosis import diagnose
+from tcc.verify.pytorch import assert_agrees, copy_inputs, copy_model
+from tcc.verify.samples import as_example_inputs
 
 
 @dataclass(frozen=True)

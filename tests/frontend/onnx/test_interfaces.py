@@ -9,7 +9,8 @@ import pytest
 
 import tcc
 from benchmarks.onnx_nodes import interpreted
-from tcc import onnx_backend, onnx_testing
+from tcc import onnx_backend
+from tcc.verify.onnx import assert_agrees
 from tests.frontend.onnx.models import assert_close, floats, parse, reference
 
 LAYER = "(float[batch, 3] x) => (float[batch, 4] y, float[batch, 4] z) { z = MatMul(x, w)  y = HardSwish(z) }"
@@ -79,9 +80,9 @@ def test_verification_notices_other_weights(engine, monkeypatch):
     if engine != "ONNX Runtime":
         monkeypatch.setitem(sys.modules, "onnxruntime", None)
     module, inputs = tcc.compile(layer(), floats(2, 3)), {"x": floats(2, 3)}
-    assert onnx_testing.assert_agrees(module, layer(), inputs)[0] == engine
+    assert assert_agrees(module, layer(), inputs)[0] == engine
     with pytest.raises(AssertionError, match=f"output 'y' differs from {engine}"):
-        onnx_testing.assert_agrees(module, layer(seed=1), inputs)
+        assert_agrees(module, layer(seed=1), inputs)
 
 
 def test_verify_model_takes_onnx():
@@ -124,4 +125,4 @@ def test_published_minilm_matches_onnx_runtime_without_torch(tmp_path):
             "attention_mask": np.tri(batch, length, length // 2, dtype=np.int64),
             "token_type_ids": np.zeros((batch, length), np.int64),
         }
-        assert onnx_testing.assert_agrees(module, tmp_path / "model.onnx", inputs)[0] == "ONNX Runtime"
+        assert assert_agrees(module, tmp_path / "model.onnx", inputs)[0] == "ONNX Runtime"

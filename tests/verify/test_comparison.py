@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tcc.comparison import assert_agrees, copy_inputs
+from tcc.verify.pytorch import assert_agrees, copy_inputs
 
 WRONG = {
     "value": (

@@ -12,12 +12,12 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tcc import compiler
-from tcc.comparison import assert_agrees, copy_inputs, copy_model
-from tcc.diagnosis import diagnose
 from tcc.frontend.onnx import is_onnx
 from tcc.frontend.pytorch.archives import Archive, read_archive
 from tcc.frontend.pytorch.sources import Inputs, inspect_model, split_inputs
-from tcc.samples import as_example_inputs, guess_inputs, widen
+from tcc.verify.diagnosis import diagnose
+from tcc.verify.pytorch import assert_agrees, copy_inputs, copy_model
+from tcc.verify.samples import as_example_inputs, guess_inputs, widen
 
 
 def verify_model(
@@ -35,9 +35,9 @@ def verify_model(
     Where float32 results differ beyond tolerance, tcc still passes if it is as close to a float64 run as eager is.
     """
     if is_onnx(model):
-        from tcc import onnx_testing
+        from tcc.verify import onnx
 
-        onnx_testing.verify_model(model, input_data, targets=targets, rtol=rtol, atol=atol)
+        onnx.verify_model(model, input_data, targets=targets, rtol=rtol, atol=atol)
         return
     if isinstance(model, str | os.PathLike):
         model = read_archive(model)

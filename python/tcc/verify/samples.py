@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from tcc.comparison import copy_inputs, copy_model
 from tcc.frontend.pytorch.sources import Inputs, Source, inspect_model
 from tcc.relay_ir.errors import TccError
+from tcc.verify.pytorch import copy_inputs, copy_model
 
 _SAMPLES = 3
 _MOST_INPUTS = 4

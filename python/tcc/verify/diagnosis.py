@@ -18,7 +18,6 @@ from torch.utils._pytree import tree_leaves
 
 from tcc import compiler
 from tcc.codegen.c.cpu import find_cpu
-from tcc.comparison import assert_agrees, copy_inputs, copy_model, departs
 from tcc.frontend.pytorch import trees
 from tcc.frontend.pytorch.layers import END, Point, captured_points, eager_points
 from tcc.frontend.pytorch.sources import Inputs, Source, inspect_model, split_inputs
@@ -30,6 +29,7 @@ from tcc.relay_ir.ops.measures import needed_measures
 from tcc.relay_ir.program import Program, Result, Signature, Slot
 from tcc.stages import IMPORT, Stage, stages
 from tcc.targets import find_target
+from tcc.verify.pytorch import assert_agrees, copy_inputs, copy_model, departs
 
 _CODE = "code generation"
 _Check = Callable[[list[Point], int], bool]
