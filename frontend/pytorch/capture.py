@@ -8,11 +8,11 @@ import torch
 
 from tcc.frontend.aten.assumptions import Assumptions, collecting
 from tcc.frontend.pytorch import trees
-from tcc.frontend.pytorch.conditions import assume_valid, holds, is_frozen
-from tcc.frontend.pytorch.dynamic_shapes import Declaration
+from tcc.frontend.pytorch.sizes.conditions import assume_valid, holds, is_frozen
+from tcc.frontend.pytorch.sizes.declaration import Declaration
 from tcc.frontend.pytorch.sources import Source
 from tcc.frontend.pytorch.tensors import to_array
-from tcc.frontend.pytorch.trace import Trace, named_arguments
+from tcc.frontend.pytorch.tracing.run import Trace, named_arguments
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
 from tcc.relay_ir.interpreter import interpret
 from tcc.relay_ir.ops.measures import defined_by

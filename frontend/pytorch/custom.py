@@ -8,8 +8,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from tcc.frontend.aten.table import RULES
-from tcc.frontend.pytorch.rewrites import REWRITES
-from tcc.frontend.pytorch.variants import look_up
+from tcc.frontend.pytorch.decompositions.operators import DECOMPOSITIONS
+from tcc.frontend.pytorch.tracing.variants import look_up
 from tcc.relay_ir.errors import TccError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -27,10 +27,10 @@ def define_operator(operator: Any) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         names = {op: f"{op._schema.name.removeprefix('aten::')}.{op._overloadname}" for op in overloads}
         for op, name in names.items():
-            if name not in _defined and (look_up(RULES, op) or look_up(REWRITES, op)):
+            if name not in _defined and (look_up(RULES, op) or look_up(DECOMPOSITIONS, op)):
                 raise TccError(f"tcc already compiles {op.name()}.\nDefine only an operator that it lacks.")
         _defined.update(names.values())
-        REWRITES.update({name: functools.partial(_perform, op, function) for op, name in names.items()})
+        DECOMPOSITIONS.update({name: functools.partial(_perform, op, function) for op, name in names.items()})
         return function
 
     return register

@@ -17,9 +17,9 @@ from torch.utils._pytree import tree_leaves
 from tcc.frontend.pytorch import trees
 from tcc.frontend.pytorch.attributes import Snapshot
 from tcc.frontend.pytorch.capture import capture
-from tcc.frontend.pytorch.control import ACTIVE
 from tcc.frontend.pytorch.locations import LAYER, model_line, running_modules
 from tcc.frontend.pytorch.sources import Source
+from tcc.frontend.pytorch.tracing.control import ACTIVE
 from tcc.relay_ir.graph import Value
 from tcc.relay_ir.program import Program
 

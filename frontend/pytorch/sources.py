@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_map_only
 
 from tcc.frontend.pytorch import fx, training, trees
 from tcc.frontend.pytorch.archives import Archive, read_archive
-from tcc.frontend.pytorch.script import ScriptWalker
-from tcc.frontend.pytorch.script_inputs import inputs_from_file, inputs_from_graph
+from tcc.frontend.pytorch.script.inputs import inputs_from_file, inputs_from_graph
+from tcc.frontend.pytorch.script.walker import ScriptWalker
 from tcc.relay_ir.errors import TccError
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from tcc import TccError
 from tcc.frontend.pytorch import trees
 from tcc.frontend.pytorch.capture import capture
-from tcc.frontend.pytorch.conditions import holds
+from tcc.frontend.pytorch.sizes.conditions import holds
 from tcc.frontend.pytorch.sources import open_source
 from tcc.frontend.pytorch.tensors import to_array
 from tcc.relay_ir.interpreter import interpret

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tcc.frontend.pytorch.tracer import Tracer
+from tcc.frontend.pytorch.tracing.dispatch import Tracer
 from tests.frontend.agreement import check
 
 MODELS = {

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tcc import TccError, UnsupportedOpError
 from tcc.frontend.pytorch.locations import LAYER
-from tcc.frontend.pytorch.script import ScriptWalker
+from tcc.frontend.pytorch.script.walker import ScriptWalker
 
 
 def reloaded(model):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tcc.frontend.aten.table import RULES
-from tcc.frontend.pytorch.rules import find_rule
+from tcc.frontend.pytorch.tracing.operands import find_rule
 from tests.sweeps import opinfo
 
 IN_C = """

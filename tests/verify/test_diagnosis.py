@@ -10,7 +10,7 @@ from torch import nn
 import tcc
 from tcc.codegen.c import generate
 from tcc.frontend.aten.table import RULES
-from tcc.frontend.pytorch.rules import find_rule
+from tcc.frontend.pytorch.tracing.operands import find_rule
 
 # The package's attribute of this name is the function.
 fold_scales = importlib.import_module("tcc.relay_ir.passes.fold_scales")

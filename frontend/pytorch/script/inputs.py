@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tcc.frontend.pytorch.examples import Recorded, make_up
-from tcc.frontend.pytorch.script import ScriptWalker
+from tcc.frontend.pytorch.script.walker import ScriptWalker
 
 _ORDERS_TRIED = 24
 

@@ -15,16 +15,17 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tcc.frontend.aten.table import RULES, Operands, Refusal, Rule
-from tcc.frontend.pytorch import rewrites_of_losses, variants  # noqa: F401 (registers its rewrites)
-from tcc.frontend.pytorch.calls import PythonCalls
-from tcc.frontend.pytorch.control import ACTIVE, Control
-from tcc.frontend.pytorch.outside import Outside
-from tcc.frontend.pytorch.rewrites import REWRITES
-from tcc.frontend.pytorch.rules import Call, conform, find_rule
-from tcc.frontend.pytorch.shapes import SHAPES
-from tcc.frontend.pytorch.sizes import Sizes
-from tcc.frontend.pytorch.storage import Handle, Views, whole, window
+from tcc.frontend.pytorch.decompositions import losses  # noqa: F401 (registers its decompositions)
+from tcc.frontend.pytorch.decompositions.operators import DECOMPOSITIONS
+from tcc.frontend.pytorch.sizes.symbols import Sizes
 from tcc.frontend.pytorch.tensors import check_plain, ir_dtype
+from tcc.frontend.pytorch.tracing import variants
+from tcc.frontend.pytorch.tracing.calls import PythonCalls
+from tcc.frontend.pytorch.tracing.control import ACTIVE, Control
+from tcc.frontend.pytorch.tracing.operands import Call, conform, find_rule
+from tcc.frontend.pytorch.tracing.outside import Outside
+from tcc.frontend.pytorch.tracing.result_types import SHAPES
+from tcc.frontend.pytorch.tracing.storage import Handle, Views, whole, window
 from tcc.relay_ir.bounds import check_size
 from tcc.relay_ir.dtypes import INT64
 from tcc.relay_ir.errors import UnsupportedOpError
@@ -333,7 +334,7 @@ _QUERIES = frozenset(
 
 
 def _find_rewrite(op: Any) -> Callable[..., Any] | None:
-    rewrite = variants.look_up(REWRITES, op)
+    rewrite = variants.look_up(DECOMPOSITIONS, op)
     return None if rewrite is None or variants.out_names(op) else rewrite
 
 

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tcc.frontend.pytorch.sizes import Sizes
-from tcc.frontend.pytorch.storage import Cell, Handle, Picked, is_dense
+from tcc.frontend.pytorch.sizes.symbols import Sizes
+from tcc.frontend.pytorch.tracing.storage import Cell, Handle, Picked, is_dense
 from tcc.relay_ir.graph import Value
 from tcc.relay_ir.indexing import Shape, dense_strides, order_of
 from tcc.relay_ir.ops.measures import measure

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 from tcc.frontend.pytorch.locations import LAYER, inside
-from tcc.frontend.pytorch.script_calls import as_tensors, resolve
-from tcc.frontend.pytorch.script_control import run_if, run_loop
-from tcc.frontend.pytorch.script_numbers import Number, current
-from tcc.frontend.pytorch.script_state import Attributes
+from tcc.frontend.pytorch.script.calls import as_tensors, resolve
+from tcc.frontend.pytorch.script.control import run_if, run_loop
+from tcc.frontend.pytorch.script.numbers import Number, current
+from tcc.frontend.pytorch.script.state import Attributes
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
 
 _TORCH_FOLDER = str(Path(torch.__file__).parent)

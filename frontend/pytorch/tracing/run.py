@@ -15,17 +15,17 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from tcc.frontend.aten.table import Refusal
 from tcc.frontend.pytorch import trees
 from tcc.frontend.pytorch.attributes import Snapshot, state_error
-from tcc.frontend.pytorch.calls import Escape
-from tcc.frontend.pytorch.dynamic_shapes import Declaration
 from tcc.frontend.pytorch.equivalence import is_same_program
 from tcc.frontend.pytorch.locations import LAYER, model_line, running_modules
-from tcc.frontend.pytorch.outside import Outside
-from tcc.frontend.pytorch.results import Returned, lay_out
-from tcc.frontend.pytorch.sizes import SYMBOLIC, Sizes
+from tcc.frontend.pytorch.sizes.declaration import Declaration
+from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC, Sizes
 from tcc.frontend.pytorch.sources import Source
-from tcc.frontend.pytorch.storage import Handle, is_stale
 from tcc.frontend.pytorch.tensors import check_plain, identity, ir_dtype, overlap, overlaps_itself, to_array
-from tcc.frontend.pytorch.tracer import Tracer
+from tcc.frontend.pytorch.tracing.calls import Escape
+from tcc.frontend.pytorch.tracing.dispatch import Tracer
+from tcc.frontend.pytorch.tracing.outside import Outside
+from tcc.frontend.pytorch.tracing.results import Returned, lay_out
+from tcc.frontend.pytorch.tracing.storage import Handle, is_stale
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
 from tcc.relay_ir.graph import Graph, Value, placeholder
 from tcc.relay_ir.indexing import dense_strides, order_of

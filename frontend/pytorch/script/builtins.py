@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tcc.frontend.pytorch.control import UNSET
-from tcc.frontend.pytorch.script_numbers import Number, scalar
-from tcc.frontend.pytorch.sizes import SYMBOLIC
+from tcc.frontend.pytorch.script.numbers import Number, scalar
+from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC
+from tcc.frontend.pytorch.tracing.control import UNSET
 
 # TorchScript holds these as integers: their places in c10's enumerations.
 DTYPES = (

@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from tcc.frontend.aten.table import Refusal
-from tcc.frontend.pytorch import rewrites
-from tcc.frontend.pytorch.higher_order import HIGHER_ORDER, forget_callers
+from tcc.frontend.pytorch.decompositions import operators
+from tcc.frontend.pytorch.tracing.higher_order import HIGHER_ORDER, forget_callers
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
 
 _ESCAPES = {
@@ -124,7 +124,7 @@ def _tensor_split(input: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch
     """Under autograd, this composite is taken apart before the tracer can rewrite it."""
     if "tensor_indices_or_sections" in kwargs:
         args = (kwargs.pop("tensor_indices_or_sections"), *args)
-    split: Any = rewrites.tensor_split if args and isinstance(args[0], torch.Tensor) else torch.tensor_split
+    split: Any = operators.tensor_split if args and isinstance(args[0], torch.Tensor) else torch.tensor_split
     return tuple(split(input, *args, **kwargs))
 
 

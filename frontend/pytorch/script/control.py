@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tcc.frontend.aten.assumptions import tentative
-from tcc.frontend.pytorch.control import ACTIVE
-from tcc.frontend.pytorch.script_calls import as_tensors
+from tcc.frontend.pytorch.script.calls import as_tensors
+from tcc.frontend.pytorch.tracing.control import ACTIVE
 
 if TYPE_CHECKING:
-    from tcc.frontend.pytorch.script import Block, Run
+    from tcc.frontend.pytorch.script.walker import Block, Run
 
 _MOST_UNROLLED = 16
 _NO_LIMIT = 2**63 - 1  # a `while` is a `for` of this many rounds

@@ -10,9 +10,9 @@ import torch
 
 from tcc.frontend.aten.assumptions import is_equal
 from tcc.frontend.aten.table import RULES, Operands, Refusal, Rule
-from tcc.frontend.pytorch.sizes import SYMBOLIC, Sizes
+from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC, Sizes
 from tcc.frontend.pytorch.tensors import ir_dtype
-from tcc.frontend.pytorch.variants import look_up
+from tcc.frontend.pytorch.tracing.variants import look_up
 from tcc.relay_ir.dtypes import DType
 from tcc.relay_ir.errors import InvalidGraphError
 from tcc.relay_ir.graph import Value, as_value

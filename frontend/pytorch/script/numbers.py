@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tcc.frontend.pytorch.sizes import SYMBOLIC
+from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC
 
 
 @dataclass

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from tcc.frontend.pytorch.sizes import SYMBOLIC
-from tcc.frontend.pytorch.storage import Cell, is_stale, stale
+from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC
+from tcc.frontend.pytorch.tracing.storage import Cell, is_stale, stale
 from tcc.relay_ir.dtypes import BOOL, FLOAT64, INT64
 from tcc.relay_ir.errors import InvalidGraphError, TccError
 from tcc.relay_ir.graph import Value, as_value, located
@@ -24,7 +24,7 @@ from tcc.relay_ir.ops.measures import measure
 from tcc.relay_ir.ops.views import full, reshape
 
 if TYPE_CHECKING:
-    from tcc.frontend.pytorch.tracer import Tracer
+    from tcc.frontend.pytorch.tracing.dispatch import Tracer
 
 ACTIVE: contextvars.ContextVar[Control] = contextvars.ContextVar("control")
 UNSET = object()

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from tcc.frontend.pytorch.script_builtins import BUILTINS, CONVERSIONS, DTYPES, TENSOR_QUERIES
-from tcc.frontend.pytorch.script_numbers import Number, fold
+from tcc.frontend.pytorch.script.builtins import BUILTINS, CONVERSIONS, DTYPES, TENSOR_QUERIES
+from tcc.frontend.pytorch.script.numbers import Number, fold
 
 _NO_SCHEMA = "(no schema)"
 _LAYOUTS = (torch.strided, torch.sparse_coo)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tcc.frontend.aten.embeddings import MAX, MEAN
-from tcc.frontend.pytorch.rewrites import rewrite
+from tcc.frontend.pytorch.decompositions.operators import decomposes
 
 _MEAN_REDUCTION = 1
 
@@ -20,25 +20,25 @@ def _norm_backward(gradient: Tensor, difference: Tensor, p: float, distance: Ten
     return torch.where((distance == 0) | (size == 0), 0, gradient * slope)
 
 
-@rewrite("_cdist_backward")
+@decomposes("_cdist_backward")
 def cdist_backward(gradient: Tensor, a: Tensor, b: Tensor, p: float, distance: Tensor) -> Tensor:
     return _norm_backward(gradient, a.unsqueeze(-2) - b.unsqueeze(-3), p, distance).sum(-2)
 
 
-@rewrite("_pdist_backward")
+@decomposes("_pdist_backward")
 def pdist_backward(gradient: Tensor, x: Tensor, p: float, distance: Tensor) -> Tensor:
     first, second = torch.triu_indices(x.shape[0], x.shape[0], 1, device=x.device)
     pull = _norm_backward(gradient, x[first] - x[second], p, distance)
     return torch.zeros_like(x).index_add(0, first, pull).index_add(0, second, -pull)
 
 
-@rewrite("multi_margin_loss")
+@decomposes("multi_margin_loss")
 def multi_margin(x: Tensor, target: Tensor, *options: Any) -> Tensor:
     """PyTorch's decompositions of the margin losses give one sample's loss an axis that eager does not."""
     return NotImplemented if target.dim() else torch.ops.aten.multi_margin_loss(x, target, *options).reshape(())
 
 
-@rewrite("multilabel_margin_loss_forward")
+@decomposes("multilabel_margin_loss_forward")
 def multilabel_margin(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
     loss, is_target = torch.ops.aten.multilabel_margin_loss_forward(x, target, reduction)
     return loss if x.dim() > 1 else loss.reshape(()), is_target
@@ -48,7 +48,7 @@ def _per_sample(gradient: Tensor, rows: Tensor, reduction: int) -> Tensor:
     return gradient.reshape(-1, 1) / (rows.numel() if reduction == _MEAN_REDUCTION else rows.shape[1])
 
 
-@rewrite("multi_margin_loss_backward")
+@decomposes("multi_margin_loss_backward")
 def multi_margin_backward(
     gradient: Tensor, x: Tensor, target: Tensor, p: int, margin: float, weight: Any = None, reduction: int = 1
 ) -> Tensor:
@@ -61,7 +61,7 @@ def multi_margin_backward(
     )
 
 
-@rewrite("multilabel_margin_loss_backward")
+@decomposes("multilabel_margin_loss_backward")
 def multilabel_margin_backward(
     gradient: Tensor, x: Tensor, target: Tensor, reduction: int, is_target: Tensor
 ) -> Tensor:
@@ -78,7 +78,7 @@ def _bags(gradient: Tensor, indices: Tensor, offsets: Tensor, padding: int) -> t
     return bag.clamp(0, gradient.shape[0] - 1), (indices != padding) & (bag < gradient.shape[0])
 
 
-@rewrite("_embedding_bag_backward")
+@decomposes("_embedding_bag_backward")
 def embedding_bag_backward(gradient: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> Tensor:
     _, _, maxima, rows, by_frequency, mode, sparse, weights = options[:8]
     padding = options[8] if len(options) > 8 else -1
@@ -94,13 +94,13 @@ def embedding_bag_backward(gradient: Tensor, indices: Tensor, offsets: Tensor, *
     return table.index_add(0, indices, torch.where(counted.unsqueeze(1), shares, 0))
 
 
-@rewrite("_embedding_bag_per_sample_weights_backward")
+@decomposes("_embedding_bag_per_sample_weights_backward")
 def bag_weights_backward(gradient: Tensor, table: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> Tensor:
     bag, counted = _bags(gradient, indices, offsets, (*options, -1)[2])
     return torch.where(counted, (gradient[bag] * table[indices]).sum(1), 0)
 
 
-@rewrite("segment_reduce")
+@decomposes("segment_reduce")
 def segment_reduce(
     x: Tensor, reduce: str, *, lengths: Any = None, offsets: Any = None, axis: int = 0, initial: Any = None, **rest: Any
 ) -> Tensor:

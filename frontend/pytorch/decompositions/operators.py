@@ -12,33 +12,33 @@ from torch.nn import functional as F
 from tcc.frontend.aten.table import Refusal
 
 aten = torch.ops.aten
-REWRITES: dict[str, Callable[..., Any]] = {}
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def rewrite(*names: str) -> Callable[[Function], Function]:
+def decomposes(*names: str) -> Callable[[Function], Function]:
     """Registers for one overload or for all, as the ATen table does. Returning `NotImplemented` declines."""
 
     def register(function: Function) -> Function:
-        REWRITES.update(dict.fromkeys(names, function))
+        DECOMPOSITIONS.update(dict.fromkeys(names, function))
         return function
 
     return register
 
 
-@rewrite("_assert_async", "_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range")
-@rewrite("sym_constrain_range_for_size", "record_stream")
+@decomposes("_assert_async", "_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range")
+@decomposes("sym_constrain_range_for_size", "record_stream")
 def nothing(*args: Any, **kwargs: Any) -> None:
     return None
 
 
-@rewrite("batch_norm")
+@decomposes("batch_norm")
 def batch_norm(*args: Any) -> Tensor:
     """Without the choice between cuDNN and the rest."""
     return native_batch_norm(*args[:-1])[0]
 
 
-@rewrite("native_batch_norm", "_native_batch_norm_legit.default")
+@decomposes("native_batch_norm", "_native_batch_norm_legit.default")
 def native_batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, eps: float
 ) -> tuple[Tensor, ...]:
@@ -52,7 +52,7 @@ def native_batch_norm(
     return aten._native_batch_norm_legit.no_stats(x, weight, bias, True, momentum, eps)
 
 
-@rewrite("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+@decomposes("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 def dropout(x: Tensor, p: float, train: bool) -> Tensor:
     return x if not train or p == 0 else NotImplemented
 
@@ -61,7 +61,7 @@ def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 
 
-@rewrite("_thnn_fused_lstm_cell")
+@decomposes("_thnn_fused_lstm_cell")
 def fused_lstm_cell(x: Tensor, h: Tensor, cell: Tensor, x_bias: Any = None, h_bias: Any = None) -> tuple[Tensor, ...]:
     """What `LSTMCell` calls on a GPU, after its products. The last result is only for the backward pass."""
     enter, keep, new, show = (_biased(x, x_bias) + _biased(h, h_bias)).chunk(4, 1)
@@ -70,7 +70,7 @@ def fused_lstm_cell(x: Tensor, h: Tensor, cell: Tensor, x_bias: Any = None, h_bi
     return gates[3] * cell.tanh(), cell, torch.cat(gates, 1)
 
 
-@rewrite("_thnn_fused_gru_cell")
+@decomposes("_thnn_fused_gru_cell")
 def fused_gru_cell(x: Tensor, h: Tensor, state: Tensor, x_bias: Any = None, h_bias: Any = None) -> tuple[Tensor, ...]:
     """Likewise for `GRUCell`."""
     given, held = _biased(x, x_bias).chunk(3, 1), _biased(h, h_bias).chunk(3, 1)
@@ -79,22 +79,22 @@ def fused_gru_cell(x: Tensor, h: Tensor, state: Tensor, x_bias: Any = None, h_bi
     return new + keep * (state - new), torch.cat([reset, keep, new, state, held[2]], 1)
 
 
-@rewrite("native_dropout")
+@decomposes("native_dropout")
 def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     return (x.clone(), torch.ones_like(x, dtype=torch.bool)) if train is False or p == 0 else NotImplemented
 
 
-@rewrite("rrelu_with_noise")
+@decomposes("rrelu_with_noise")
 def rrelu(x: Tensor, noise: Tensor, low: float = 1 / 8, high: float = 1 / 3, train: bool = False, *rest: Any) -> Tensor:
     return NotImplemented if train else F.leaky_relu(x, (low + high) / 2)
 
 
-@rewrite("rrelu_with_noise_")
+@decomposes("rrelu_with_noise_")
 def rrelu_in_place(x: Tensor, *args: Any) -> Tensor:
     return x.copy_(aten.rrelu_with_noise(x, *args))
 
 
-@rewrite("tensor_split.tensor_indices_or_sections")
+@decomposes("tensor_split.tensor_indices_or_sections")
 def tensor_split(x: Tensor, places: Tensor, dim: int = 0) -> list[Tensor]:
     """PyTorch's own reads the memory of `places`."""
     known = [place.item() for place in places.flatten()]
@@ -103,26 +103,26 @@ def tensor_split(x: Tensor, places: Tensor, dim: int = 0) -> list[Tensor]:
     return aten.tensor_split(x, known if places.dim() else known[0], dim)
 
 
-@rewrite("grid_sampler")
+@decomposes("grid_sampler")
 def grid_sampler(x: Tensor, *args: Any) -> Tensor:
     """Without the choice of cuDNN."""
     return (aten.grid_sampler_2d if x.dim() == 4 else aten.grid_sampler_3d)(x, *args)
 
 
-@rewrite("unique_consecutive")
+@decomposes("unique_consecutive")
 def unique_consecutive(x: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None) -> Any:
     """PyTorch's shape rule is wrong for a negative `dim`."""
     return aten.unique_consecutive(x, inverse, counts, dim + x.dim()) if dim is not None and dim < 0 else NotImplemented
 
 
-@rewrite("embedding_renorm_")
+@decomposes("embedding_renorm_")
 def embedding_renorm(table: Tensor, indices: Tensor, limit: float, order: float) -> Tensor:
     used = table.new_zeros(table.shape[0], 1, dtype=torch.bool).index_fill(0, indices.flatten().long(), True)
     norms = torch.linalg.vector_norm(table, order, 1, keepdim=True)
     return table.copy_(torch.where(used & (norms > limit), table * (limit / (norms + 1e-7)), table))
 
 
-@rewrite("_trilinear")
+@decomposes("_trilinear")
 def trilinear(a: Tensor, b: Tensor, c: Tensor, *options: Any) -> Tensor:
     *expansions, summed = options[:4]
     axes = range(a.dim() + len(expansions[0]))
@@ -132,13 +132,13 @@ def trilinear(a: Tensor, b: Tensor, c: Tensor, *options: Any) -> Tensor:
     return torch.einsum(a, labels[0], b, labels[1], c, labels[2], labels[3])
 
 
-@rewrite("_weight_norm_interface_backward")
+@decomposes("_weight_norm_interface_backward")
 def weight_norm_backward(gradient: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     along = (gradient * v).sum([axis for axis in range(v.dim()) if axis != dim], keepdim=True) / norms
     return (g / norms * (gradient - v * (along / norms))).to(v.dtype), along.to(g.dtype)
 
 
-@rewrite("histogram")
+@decomposes("histogram")
 def histogram(x: Tensor, bins: Any = 100, range: Any = None, weight: Any = None, density: bool = False) -> Any:
     x = x.flatten()
     if isinstance(bins, Tensor):
@@ -155,7 +155,7 @@ def histogram(x: Tensor, bins: Any = 100, range: Any = None, weight: Any = None,
     return counts / counts.sum() / edges.diff() if density else counts, edges
 
 
-@rewrite("upsample_nearest2d", "upsample_nearest3d")
+@decomposes("upsample_nearest2d", "upsample_nearest3d")
 def nearest(x: Tensor, size: Any, *factors: Any) -> Tensor:
     """Some of eager's CPU kernels ignore a fractional scale factor where an axis stays as it is or doubles."""
     factors = tuple(factors[0]) if factors and isinstance(factors[0], list) else factors
@@ -177,13 +177,13 @@ def nearest(x: Tensor, size: Any, *factors: Any) -> Tensor:
     return NotImplemented
 
 
-@rewrite("bernoulli_.float")
+@decomposes("bernoulli_.float")
 def bernoulli_(x: Tensor, p: float = 0.5, **kwargs: Any) -> Tensor:
     """Its functional form has no default."""
     return x.copy_(aten.bernoulli.p(x, p, **kwargs))
 
 
-@rewrite("normal_")
+@decomposes("normal_")
 def normal_(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Its functional form has another name."""
     return x.copy_(aten.normal_functional(x, *args, **kwargs))
@@ -197,7 +197,7 @@ def _without_masks(indices: list[Any]) -> list[Any]:
     return [part for index in indices for part in (index.nonzero().unbind(1) if _is_mask(index) else [index])]
 
 
-@rewrite("index.Tensor")
+@decomposes("index.Tensor")
 def index(x: Tensor, indices: list[Any]) -> Tensor:
     if not any(map(_is_mask, indices)):
         return NotImplemented
@@ -209,21 +209,21 @@ def index(x: Tensor, indices: list[Any]) -> Tensor:
     return aten.index(x, _without_masks(indices))
 
 
-@rewrite("index_put.default")
+@decomposes("index_put.default")
 def index_put(x: Tensor, indices: list[Any], *args: Any) -> Tensor:
     """A mask on its own needs no count."""
     mixed = any(map(_is_mask, indices)) and sum(index is not None for index in indices) > 1
     return aten.index_put(x, _without_masks(indices), *args) if mixed else NotImplemented
 
 
-@rewrite("as_strided_scatter")
+@decomposes("as_strided_scatter")
 def as_strided_scatter(x: Tensor, patch: Tensor, size: Any, stride: Any, offset: Any = None) -> Tensor:
     result = x.new_empty_strided(x.shape, x.stride()).copy_(x)
     result.as_strided(size, stride, 0 if offset is None else offset - x.storage_offset()).copy_(patch)
     return result
 
 
-@rewrite("diagonal_scatter")
+@decomposes("diagonal_scatter")
 def diagonal_scatter(x: Tensor, patch: Tensor, *args: int) -> Tensor:
     result = x.clone()
     result.diagonal(*args).copy_(patch)
@@ -241,14 +241,14 @@ def _as_image(pool: Callable[..., Any], *neutral: int) -> Callable[..., Any]:
     return pool_1d
 
 
-rewrite("max_pool1d")(_as_image(aten.max_pool2d, 1, 1, 0, 1))
-rewrite("max_pool1d_with_indices")(_as_image(aten.max_pool2d_with_indices, 1, 1, 0, 1))
-rewrite("avg_pool1d")(_as_image(aten.avg_pool2d, 1, 1, 0))
-rewrite("adaptive_avg_pool1d")(_as_image(aten.adaptive_avg_pool2d, 1))
-rewrite("adaptive_max_pool1d")(_as_image(aten.adaptive_max_pool2d, 1))
+decomposes("max_pool1d")(_as_image(aten.max_pool2d, 1, 1, 0, 1))
+decomposes("max_pool1d_with_indices")(_as_image(aten.max_pool2d_with_indices, 1, 1, 0, 1))
+decomposes("avg_pool1d")(_as_image(aten.avg_pool2d, 1, 1, 0))
+decomposes("adaptive_avg_pool1d")(_as_image(aten.adaptive_avg_pool2d, 1))
+decomposes("adaptive_max_pool1d")(_as_image(aten.adaptive_max_pool2d, 1))
 
 
-@rewrite("_native_multi_head_attention")
+@decomposes("_native_multi_head_attention")
 def multi_head_attention(
     query: Tensor,
     key: Tensor,
@@ -279,7 +279,7 @@ def multi_head_attention(
     return F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
 
 
-@rewrite("_transformer_encoder_layer_fwd")
+@decomposes("_transformer_encoder_layer_fwd")
 def encoder_layer(x: Tensor, *args: Any) -> Tensor:
     """The fused path of `nn.TransformerEncoderLayer`."""
     attention, (use_gelu, norm_first, eps), weights = args[:6], args[6:9], args[9:17]
@@ -297,7 +297,7 @@ def encoder_layer(x: Tensor, *args: Any) -> Tensor:
     return x
 
 
-@rewrite("equal")
+@decomposes("equal")
 def equal(a: Tensor, b: Tensor) -> bool:
     """As composite operators call it, where the answer must be known at once."""
     return a.shape == b.shape and bool((a == b).all())

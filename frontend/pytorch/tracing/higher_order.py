@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._C._dynamo.eval_frame import reset_code
 
-from tcc.frontend.pytorch.control import ACTIVE
+from tcc.frontend.pytorch.tracing.control import ACTIVE
 
 
 def cond(predicate: Any, then: Callable[..., Any], otherwise: Callable[..., Any], operands: Sequence[Any]) -> Any:

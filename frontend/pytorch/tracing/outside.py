@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from tcc.frontend.aten.table import Refusal
-from tcc.frontend.pytorch.storage import Handle
 from tcc.frontend.pytorch.tensors import check_plain, identity, ir_dtype, to_array
+from tcc.frontend.pytorch.tracing.storage import Handle
 from tcc.relay_ir.graph import Value, as_value, constant, placeholder
 
 

@@ -1,0 +1,1 @@
+"""Performs TorchScript as ordinary torch calls."""

@@ -1,0 +1,1 @@
+"""Runs a model on fake tensors, and builds the IR from the operators that it calls."""
