@@ -10,6 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import numpy_helper
 
+from tcc.frontend.onnx.external_data import read_external
 from tcc.relay_ir.errors import TccError
 
 Source = onnx.ModelProto | str | os.PathLike[str]
@@ -18,16 +19,14 @@ Source = onnx.ModelProto | str | os.PathLike[str]
 def read_model(source: Source) -> onnx.ModelProto:
     """The model, with its external data read in. A model that is already in memory is returned as it is."""
     if isinstance(source, onnx.ModelProto):
-        model, folder, subject = source, None, "the model"
+        model, path, subject = source, None, "the model"
     else:
-        model, folder, subject = _parse(Path(source)), Path(source).parent, f"'{source}'"
+        model, path, subject = _parse(Path(source)), Path(source), f"'{source}'"
     if not model.HasField("graph") or not model.graph.output or not model.opset_import:
         raise TccError(f"{subject} is not a whole ONNX model: it lacks a graph, outputs or opsets.\nExport it again.")
     if not _has_valid_text(model):
         raise TccError(f"{subject} is damaged: a name in it is not UTF-8.\nCopy or export it again.")
-    for tensor in _tensors(model):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            _read_external(tensor, folder)
+    read_external((x for x in _tensors(model) if x.data_location == onnx.TensorProto.EXTERNAL), path)
     return model
 
 
@@ -50,7 +49,8 @@ def _has_valid_text(model: onnx.ModelProto) -> bool:
 
 
 def _nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    outer = [node for owner in (model.graph, *model.functions) for node in owner.node]
+    defaults = (a.g for function in model.functions for a in function.attribute_proto)
+    outer = [node for owner in (model.graph, *model.functions, *defaults) for node in owner.node]
     return outer + [node for graph in subgraphs(outer) for node in graph.node]
 
 
@@ -64,34 +64,13 @@ def subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    nodes = _nodes(model)
-    for graph in (model.graph, *(a.g for node in nodes for a in node.attribute if a.HasField("g"))):
+    attributes = [a for node in _nodes(model) for a in node.attribute]
+    attributes += (a for function in model.functions for a in function.attribute_proto)
+    for graph in (model.graph, *(a.g for a in attributes if a.HasField("g"))):
         yield from graph.initializer
         yield from (part for sparse in graph.sparse_initializer for part in (sparse.values, sparse.indices))
-    for node in nodes:
-        for attribute in node.attribute:
-            yield from (attribute.t, attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
-
-
-def _read_external(tensor: onnx.TensorProto, folder: Path | None) -> None:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
-    subject = f"the data of '{tensor.name}' is in {location!r}"
-    if folder is None:
-        raise TccError(f"{subject}, which was not loaded with the model.\nPass the path of the model's file instead.")
-    if "\0" in location or not (folder / location).resolve().is_relative_to(folder.resolve()):
-        raise TccError(f"{subject}, which is outside the model's folder.\nKeep the file itself beside the model.")
-    path = folder / location
-    if not path.is_file():
-        raise TccError(f"{subject}, which is missing.\nCopy that file to '{path}'.")
-    offset, length, size = entries.get("offset", "0"), entries.get("length"), path.stat().st_size
-    if not (offset.isdecimal() and (length or "0").isdecimal()) or int(offset) + int(length or 0) > size:
-        raise TccError(f"{subject}, which is cut short: it has only {size} bytes.\nCopy or export it again.")
-    with path.open("rb") as file:
-        file.seek(int(offset))
-        tensor.raw_data = file.read(int(length) if length else -1)
-    tensor.data_location = onnx.TensorProto.DEFAULT
-    del tensor.external_data[:]
+    for attribute in attributes:
+        yield from (attribute.t, attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
 
 
 def to_array(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> np.ndarray:
@@ -105,4 +84,7 @@ def to_array(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> np.ndarray:
         return dense.reshape(tensor.dims)
     except (ValueError, TypeError, KeyError, IndexError) as error:
         name = tensor.values.name if sparse else tensor.name
-        raise TccError(f"the data of '{name}' does not fit its type and shape ({error}).\nExport it again.") from error
+        raise TccError(
+            f"the data of '{name}' is cut short or damaged: it does not fit its type and shape ({error}).\n"
+            "Copy, download or export it again."
+        ) from error

@@ -1,7 +1,6 @@
 """Each kind of bad file or bad model gets an error that names the cause and the remedy."""
 
 import numpy as np
-import onnx
 import pytest
 
 import tcc
@@ -9,51 +8,6 @@ from tcc.frontend.onnx.importer import import_onnx
 from tests.frontend.onnx.models import assert_close, floats, parse
 
 LINEAR = "(float[2, 3] x) => (float[2, 4] y) { y = MatMul(x, w) }"
-
-
-@pytest.fixture
-def external(tmp_path):
-    """A model whose weights are in a file beside it."""
-    path = tmp_path / "folder" / "model.onnx"
-    path.parent.mkdir()
-    onnx.save(parse(LINEAR, w=floats(3, 4)), path, save_as_external_data=True, location="weights", size_threshold=0)
-    return path
-
-
-def relocate(path, location):
-    model = onnx.load(path, load_external_data=False)
-    model.graph.initializer[0].external_data[0].value = location
-    path.write_bytes(model.SerializeToString())
-
-
-def test_external_data_is_read(external):
-    assert_close(tcc.compile(external)(floats(2, 3)), [floats(2, 3) @ floats(3, 4)])
-
-
-def test_missing_external_data(external):
-    external.with_name("weights").unlink()
-    with pytest.raises(tcc.TccError, match=r"'weights', which is missing.\nCopy"):
-        tcc.compile(external)
-
-
-def test_cut_external_data(external):
-    external.with_name("weights").write_bytes(bytes(20))
-    with pytest.raises(tcc.TccError, match="cut short"):
-        tcc.compile(external)
-
-
-@pytest.mark.parametrize("way", ["relative", "absolute", "link"])
-def test_external_data_outside_the_folder(external, tmp_path, way):
-    outside = external.with_name("weights").rename(tmp_path / "weights")
-    external.with_name("link").symlink_to(outside)
-    relocate(external, {"relative": "../weights", "absolute": str(outside), "link": "link"}[way])
-    with pytest.raises(tcc.TccError, match="outside the model's folder"):
-        tcc.compile(external)
-
-
-def test_model_loaded_without_its_external_data(external):
-    with pytest.raises(tcc.TccError, match="Pass the path"):
-        tcc.compile(onnx.load(external, load_external_data=False))
 
 
 def test_file_cut_at_any_byte(tmp_path):
