@@ -13,6 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.backend import base
 
+from tcc.calls.tensors import common_kind, numpy_dtype
 from tcc.compiler import compile_program, runnable_targets
 from tcc.frontend.onnx.elements import as_stored, numpy_type, storage
 from tcc.frontend.onnx.folding import UnknownValueError
@@ -33,18 +34,21 @@ class PreparedModel(base.BackendRep):
     def __init__(self, model: Source, build: Callable[[Program], Callable[..., Any]]) -> None:
         self._model, self._build = read_model(model), build
         check_operators(self._model)
-        self._names = [x.name for x in model_inputs(self._model)]
+        self._types = {x.name: _element_type(x.type) for x in model_inputs(self._model)}
         self._modules: OrderedDict[str, Callable[..., Any]] = OrderedDict()
         self.specialised: set[str] = set()
         """The inputs that have turned out to decide a shape or an axis."""
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
         """Takes the inputs in order or by name. The outputs can be read in either way too."""
-        given = {name: _as_arrays(x) for name, x in name_inputs(self._names, inputs).items()}
+        given = {name: _as_arrays(x) for name, x in name_inputs(list(self._types), inputs).items()}
+        stored = {name: _as_stored(name, self._types[name], x) for name, x in given.items()}
         module = self._module_for(given)
-        results = module(*(as_stored(x) for name, x in given.items() if name not in self.specialised))
+        results = module(*(x for name, x in stored.items() if name not in self.specialised))
         ports = self._model.graph.output
-        typed = map(_as_declared, ports, [results] if len(ports) == 1 else results)
+        typed = map(
+            _as_declared, (_element_type(port.type) for port in ports), [results] if len(ports) == 1 else results
+        )
         return base.namedtupledict("Outputs", [port.name for port in ports])(*typed)
 
     def _module_for(self, given: Mapping[str, Any]) -> Callable[..., Any]:
@@ -73,12 +77,32 @@ def _as_arrays(x: Any) -> Any:
     return None if x is None else numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
 
 
-def _as_declared(port: onnx.ValueInfoProto, result: Any) -> Any:
-    """A module gives the bit patterns of types such as float8."""
-    if not (isinstance(result, np.ndarray) and port.type.tensor_type.elem_type):
-        return result
-    format = numpy_type(port.type.tensor_type.elem_type)
-    return result.view(format) if storage(format).numpy == result.dtype else result
+def _element_type(declared: onnx.TypeProto) -> np.dtype | None:
+    """Of a tensor, or of those in a sequence or an optional, if the model says."""
+    kind = declared.WhichOneof("value")
+    if kind in ("sequence_type", "optional_type"):
+        return _element_type(getattr(declared, kind).elem_type)
+    return numpy_type(code) if (code := declared.tensor_type.elem_type) else None
+
+
+def _as_stored(name: str, format: np.dtype | None, x: Any) -> Any:
+    """A module takes the bit patterns of types such as float8, so it cannot tell one of those from another."""
+    if x is None or isinstance(x, list):
+        return x and [_as_stored(name, format, part) for part in x]
+    if not x.dtype.isnative or storage(x.dtype).numpy == x.dtype:
+        return x
+    if x.dtype != format:
+        raise TccError(f"input '{name}' has dtype {x.dtype}, but the model declares {format}.\nConvert it to that.")
+    return as_stored(x)
+
+
+def _as_declared(format: np.dtype | None, result: Any) -> Any:
+    """A module gives bit patterns too, and may give torch's tensors if it was passed no array."""
+    if result is None or isinstance(result, list):
+        return result and [_as_declared(format, part) for part in result]
+    kind, (tensor,) = common_kind([result], [""])
+    array = kind.as_array(tensor).view(numpy_dtype(kind.layout(tensor).dtype))
+    return array.view(format) if format is not None and storage(format).numpy == array.dtype else array
 
 
 class Backend(base.Backend):

@@ -51,6 +51,31 @@ def test_back_end_runs_a_node():
     assert_close(y, [floats(2, 3) - floats(3)])
 
 
+def test_back_end_gives_arrays_where_the_module_takes_none_and_torch_is_imported():
+    pytest.importorskip("torch")
+    codes = onnx.TensorProto.BFLOAT16, onnx.TensorProto.FLOAT8E4M3FN, onnx.TensorProto.UINT64, onnx.TensorProto.BOOL
+    ports = "bfloat16[2] a, float8e4m3fn[2] b, uint64[2] c, bool[2] d, float e, seq(float8e4m3fn[2]) f"
+    casts = " ".join(f"{name} = Cast<to={code}>(w)" for name, code in zip("abcd", codes, strict=True))
+    rest = "e = ReduceSum<keepdims=0>(w)  f = SequenceConstruct(b)"
+    *results, e, (f,) = onnx_backend.run_model(parse(f"() => ({ports}) {{ {casts} {rest} }}", w=np.float32([0, 3])), [])
+    expected = [np.float32([0, 3]).astype(onnx.helper.tensor_dtype_to_np_dtype(code)) for code in codes]
+    for ours, theirs in zip([*results, e, f], [*expected, np.array(3, np.float32), expected[1]], strict=True):
+        assert (type(ours), ours.dtype, ours.tolist()) == (np.ndarray, theirs.dtype, theirs.tolist())
+
+
+def test_back_end_gives_arrays_where_every_input_is_specialised():
+    pytest.importorskip("torch")
+    (y,) = onnx_backend.run_node(onnx.helper.make_node("ConstantOfShape", ["shape"], ["y"]), [np.array([1, 2])])
+    assert (type(y), y.tolist()) == (np.ndarray, [[0, 0]])
+
+
+@pytest.mark.parametrize("declared", ["float8e4m3fn", "uint8"])
+def test_back_end_does_not_take_one_narrow_type_for_another(declared):
+    x = np.ones(2, onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.FLOAT8E5M2))
+    with pytest.raises(tcc.TccError, match="'x' has dtype float8_e5m2, but the model declares"):
+        onnx_backend.run_model(parse(f"({declared}[2] x) => (float[2] y) {{ y = Cast<to=1>(x) }}"), [x])
+
+
 def test_back_end_refuses_an_unknown_device():
     assert onnx_backend.supports_device("CPU") and not onnx_backend.supports_device("TPU")
     with pytest.raises(tcc.TccError, match="'TPU'"):
