@@ -277,14 +277,26 @@ def _apply(name: str, source: DType, dtype: DType, *operands: Any) -> Any:
         if dtype.size >= 4:
             ratio = x if isinstance(x, _Ratio) else _Ratio(x)
             if not (source.is_float and dtype.is_float and ratio.bottom & (ratio.bottom - 1)):
-                return ratio if dtype.is_float else x if isinstance(x, Expr) else _quotient(*ratio)
+                return ratio if dtype.is_float else _unwrapped(x, dtype) if isinstance(x, Expr) else _quotient(*ratio)
         elif dtype is BOOL and isinstance(x, Expr):
             return _ON_SIZES["ne"](x, 0)
     elif source.is_float:
         return _on_ratios(name, *map(_as_ratio, operands))
     elif name in (table := _ON_FLAGS if source is BOOL else _ON_SIZES):
-        return table[name](*(x if isinstance(x, Expr) else int(x) for x in operands))
+        result = table[name](*(x if isinstance(x, Expr) else int(x) for x in operands))
+        return result if dtype is BOOL or dtype.is_signed else _unwrapped(result, dtype)
     raise UnknownValueError
+
+
+def _unwrapped(x: Dim, dtype: DType) -> Dim:
+    """A size stands for an integer of a type only while it fits. One that wraps is left to generated code."""
+    if not dtype.lowest <= typical(x) <= dtype.highest:
+        raise UnknownValueError
+    if not dtype.is_signed or dtype.size < 8:
+        is_at_most(int(dtype.lowest), x)
+    if dtype.size < 8:
+        is_at_most(x, int(dtype.highest))
+    return x
 
 
 def _as_ratio(x: Any) -> _Ratio:

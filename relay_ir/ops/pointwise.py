@@ -73,7 +73,7 @@ def power(x: Value, exponent: Value | Number) -> Value:
 
 def _integer_power(x: Value, exponent: Value) -> Value:
     result, square = as_value(1, x.dtype), x
-    for bit in range(8 * x.dtype.size - x.dtype.is_signed):
+    for bit in range(8 * exponent.dtype.size - exponent.dtype.is_signed):
         result, square = ((exponent >> bit) & 1).ne(0).where(result * square, result), square * square
     return ((exponent < 0) & absolute(x).ne(1)).where(0, result)
 

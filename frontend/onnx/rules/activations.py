@@ -1,8 +1,11 @@
 """Activation functions."""
 
+import math
+from typing import Any
+
 from tcc.frontend.onnx.folding import broadcastable, number_if_known
 from tcc.frontend.onnx.registry import computes, moves, one_of
-from tcc.relay_ir.dtypes import BOOL
+from tcc.relay_ir.dtypes import BOOL, FLOAT64, INT64
 from tcc.relay_ir.errors import UnsupportedOpError
 from tcc.relay_ir.graph import Value
 from tcc.relay_ir.ops import pointwise as ops
@@ -27,6 +30,20 @@ def prelu(x: Value, slope: Value) -> Value:
 @computes("ThresholdedRelu")
 def thresholded_relu(x: Value, *, alpha: float) -> Value:
     return (x > alpha).where(x, 0)
+
+
+@computes("Shrink")
+def shrink(x: Value, *, bias: float, lambd: float) -> Any:
+    """For integers. ONNX's function casts both attributes to their type, where an unsigned `-lambd` wraps."""
+    if x.dtype.is_float:
+        return NotImplemented
+    real = x.cast(FLOAT64)
+
+    def moved(by: float) -> Value:  # and rounded towards zero
+        down = (x.cast(INT64) + math.floor(by)).cast(x.dtype)
+        return down if by.is_integer() else down + (real + by < 0).cast(x.dtype)
+
+    return (real < -lambd).where(moved(bias), (real > lambd).where(moved(-bias), 0))
 
 
 @computes("Elu", "Selu")
@@ -60,8 +77,10 @@ def mish(x: Value) -> Value:
 
 
 @moves("Dropout")
-def dropout(x: Value, ratio: Value | float | None = None, training: Value | None = None, seed: int = 0) -> tuple:
+def dropout(
+    x: Value, ratio: Value | float | None = None, training: Value | None = None, *, opset: int, seed: int = 0
+) -> tuple:
     is_off = training is None or number_if_known(training) in (False,)
     if not is_off and not (isinstance(ratio, Value) and number_if_known(ratio) == 0):
         raise UnsupportedOpError({"Dropout (in training mode)": []})
-    return x, full(x.shape, True, BOOL)
+    return x, full(x.shape, 1, BOOL if opset >= 10 else x.dtype)

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import onnx
+
 from tcc.frontend.onnx.folding import UnknownValueError, conform, dims, from_dims, is_at_most, number_if_known
 from tcc.frontend.onnx.registry import axis_of, rule
 from tcc.relay_ir.dtypes import BOOL
@@ -68,7 +70,7 @@ def loop(trips: Value | None = None, proceed: Value | None = None, *state: Any, 
     true = from_dims([True], () if proceed is None else proceed.shape, BOOL)  # type: ignore[arg-type]
 
     def once(step: Value, *values: Any) -> tuple[Value, list[Any], list[Value]]:
-        again, *results = body(step, true, *values)
+        again, *results = body(*map(_as_declared, (step, true), body.proto.input), *values)
         return reshape(true if proceed is None else again, ()), results[: len(state)], results[len(state) :]
 
     start = reshape(proceed or true, ())
@@ -78,6 +80,12 @@ def loop(trips: Value | None = None, proceed: Value | None = None, *state: Any, 
         return _open_loop(trips, start, _tensors(state), once)
     except (InvalidGraphError, UnknownValueError):
         return _unrolled(trips, start, list(state), once)
+
+
+def _as_declared(x: Value, port: onnx.ValueInfoProto) -> Value:
+    """A body may take its counter and its condition as tensors of one element, of any rank."""
+    declared = port.type.tensor_type
+    return reshape(x, [1] * len(declared.shape.dim)) if declared.HasField("shape") else x
 
 
 def _open_loop(trips: Value | None, start: Value, state: list[Value], once: Callable[..., Any]) -> tuple:

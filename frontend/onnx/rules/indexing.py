@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+from tcc.frontend.onnx import integers
 from tcc.frontend.onnx.folding import UnknownValueError, conform, dims, is_at_most, number, numbers
 from tcc.frontend.onnx.registry import axis_of, moves, one_of
 from tcc.relay_ir.dtypes import BOOL, INT64
 from tcc.relay_ir.graph import Value, as_value
 from tcc.relay_ir.ops.movement import Gather, Scatter, flat_positions, take, wrap_negative
-from tcc.relay_ir.ops.pointwise import floor_divide, remainder
+from tcc.relay_ir.ops.pointwise import remainder
 from tcc.relay_ir.ops.views import along, expand, full, iota, narrow, reshape, select, unsqueeze
 from tcc.relay_ir.symbolic import product
 
@@ -67,11 +68,14 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 
 
 def _scatter(base: Value, axis: int, indices: Value, updates: Value, reduction: str) -> Value:
+    def total(base: Value, updates: Value) -> Value:
+        return Scatter(axis, "add")(base, indices, updates)
+
     if reduction == "mean":
-        wide = INT64 if base.dtype.is_integer else base.dtype.widened
-        total = Scatter(axis, "add")(base.cast(wide), indices, updates.cast(wide))
-        count = Scatter(axis, "add")(full(base.shape, 1, wide), indices, full(updates.shape, 1, wide))
-        return (floor_divide(total, count) if wide is INT64 else total / count).cast(base.dtype)
+        count = total(full(base.shape, 1, INT64), full(updates.shape, 1, INT64))
+        if base.dtype.is_integer:
+            return integers.quotient(total, count, base, updates, towards_zero=False)
+        return (total(base.widened(), updates.widened()) / count.cast(base.dtype.widened)).cast(base.dtype)
     if (combine := one_of(reduction, _COMBINE)) is None:
         return Scatter(axis)(base, indices, updates)
     combine = {"add": "max", "mul": "min"}.get(combine, combine) if base.dtype is BOOL else combine
@@ -108,9 +112,11 @@ def tensor_scatter(cache: Value, update: Value, starts: Value | None = None, *, 
 
 
 @moves("OneHot")
-def one_hot(indices: Value, depth: Value, values: Value, *, axis: int) -> Value:
+def one_hot(indices: Value, depth: Value, values: Value, *, axis: int, opset: int) -> Value:
     axis, (classes,) = axis_of(axis, indices.rank + 1), dims(depth.cast(INT64))
-    hot = unsqueeze(wrap_negative(indices, classes), axis).eq(iota(classes, axis, indices.rank + 1))
+    counts_from_the_end = opset >= 11 and indices.dtype.is_signed
+    at = wrap_negative(indices, classes) if counts_from_the_end else indices.cast(INT64)
+    hot = unsqueeze(at, axis).eq(iota(classes, axis, indices.rank + 1))
     return hot.where(select(values, 0, 1), select(values, 0, 0))
 
 

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from tcc.frontend.onnx import integers
 from tcc.frontend.onnx.folding import broadcastable, conform
 from tcc.frontend.onnx.registry import computes
 from tcc.frontend.onnx.rules.windows import ends, halves, per_axis, slide
-from tcc.relay_ir.dtypes import FLOAT64
 from tcc.relay_ir.graph import Value, broadcast_shapes
 from tcc.relay_ir.indexing import dense_strides
 from tcc.relay_ir.ops import linear
@@ -29,20 +29,23 @@ def matmul(a: Value, b: Value) -> Value:
 
 
 def _scaled(x: Value, factor: float) -> Value:
-    if factor == 1:
-        return x
-    return x * factor if x.dtype.is_float or factor.is_integer() else (x.cast(FLOAT64) * factor).cast(x.dtype)
+    return x if factor == 1 else x * factor
 
 
 @computes("Gemm", widen=False)
 def gemm(a: Value, b: Value, c: Value | None = None, *, alpha: float, beta: float, transA: int, transB: int) -> Value:
     if b.rank != 2:
         raise ValueError("its second input must be a matrix")
-    y = _scaled(matmul(transpose(a) if transA and a.rank > 1 else a, transpose(b) if transB else b), alpha)
-    if c is None or beta == 0:
-        return y
-    y, c = broadcastable(y, _scaled(c.widened(), beta))
-    return y + c
+    a, b = transpose(a) if transA and a.rank > 1 else a, transpose(b) if transB else b
+    added = [] if c is None or beta == 0 else [c.widened()]
+
+    def combine(y: Value, c: Value | None = None) -> Value:
+        return _scaled(y, alpha) if c is None else _scaled(y, alpha) + _scaled(c, beta)
+
+    if a.dtype.is_float or (alpha.is_integer() and (beta.is_integer() or not added)):
+        return combine(*broadcastable(matmul(a, b), *added))
+    terms = broadcastable(matmul(integers.widest(a), integers.widest(b)), *added)
+    return integers.weighted(combine, a.dtype, *terms, towards_zero=True)
 
 
 def with_bias(y: Value, bias: Value | None) -> Value:

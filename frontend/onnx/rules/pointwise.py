@@ -7,10 +7,12 @@ from collections.abc import Callable
 from tcc.frontend.onnx.elements import Tensor, decode
 from tcc.frontend.onnx.folding import broadcastable, number_if_known
 from tcc.frontend.onnx.registry import computes, moves, one_of, rule
-from tcc.relay_ir.dtypes import BOOL, FLOAT64
+from tcc.relay_ir.dtypes import BOOL, FLOAT64, INT8
 from tcc.relay_ir.graph import Value
 from tcc.relay_ir.ops import pointwise as ops
 from tcc.relay_ir.ops.views import full, reshape
+
+_WHOLE_IN_FLOAT32 = 2**24
 
 
 def _fold(primitive: str) -> Callable[..., Value]:
@@ -60,10 +62,24 @@ def reciprocal(x: Value) -> Value:
 
 @computes("Pow")
 def power(x: Value, exponent: Value) -> Value:
-    base = x.cast(FLOAT64) if x.dtype.is_integer and exponent.dtype.is_float else x
-    if (fixed := number_if_known(exponent)) is not None and exponent.rank <= x.rank:
-        return ops.power(base, fixed).cast(x.dtype)
-    return ops.power(*broadcastable(base, exponent.cast(base.dtype))).cast(x.dtype)
+    fixed = number_if_known(exponent) if exponent.rank <= x.rank else None
+    if fixed is not None and abs(fixed) <= _WHOLE_IN_FLOAT32:
+        if x.dtype.is_integer and fixed == int(fixed):
+            return ops.power(x, int(fixed))
+        return ops.power(x if x.dtype.is_float else x.cast(FLOAT64), fixed).cast(x.dtype)
+    x, exponent = broadcastable(x, exponent)
+    if x.dtype.is_integer and exponent.dtype.is_integer:
+        return ops.power(x, exponent)
+    if x.dtype.is_integer:
+        # A whole exponent of 64 or more leaves only 0 and ±1 in range, which floats get right.
+        whole = ops.clamp(exponent, 0, 63).cast(INT8)
+        real = ops.power(x.cast(FLOAT64), exponent.cast(FLOAT64)).cast(x.dtype)
+        return whole.cast(exponent.dtype).eq(exponent).where(ops.power(x, whole), real)
+    if exponent.dtype is x.dtype:
+        return ops.power(x, exponent)
+    # In the base's type, a large odd exponent would round to an even one.
+    y = ops.power(x.cast(FLOAT64), exponent.cast(FLOAT64)).cast(x.dtype)
+    return y if exponent.dtype.is_float else ((exponent & 1).ne(0) & (x < 0)).where(-ops.absolute(y), y)
 
 
 @computes("Mod")

@@ -1,6 +1,5 @@
 """Pooling, and the operators that put windows back."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,9 +28,7 @@ def max_pool(x: Value, *, storage_order: int = 0, **sliding: Any) -> tuple[Value
 
 @computes("AveragePool")
 def average_pool(x: Value, *, count_include_pad: int, **sliding: Any) -> Value:
-    # Where `pads` is left out, ONNX's tests count as padding what `ceil_mode` adds. Exporters always write it.
-    divisor = math.prod(sliding["kernel_shape"]) if count_include_pad and "pads" not in sliding else None
-    return ops.average_pool(x, slide(x.shape[2:], **sliding), bool(count_include_pad), divisor)
+    return ops.average_pool(x, slide(x.shape[2:], **sliding), bool(count_include_pad))
 
 
 @computes("LpPool")

@@ -3,28 +3,52 @@
 import math
 from collections.abc import Callable, Sequence
 
+from tcc.frontend.onnx import integers
 from tcc.frontend.onnx.folding import dims, is_at_most, number, numbers
 from tcc.frontend.onnx.registry import axis_of, computes
 from tcc.frontend.onnx.rules.shapes import Ints
-from tcc.relay_ir.dtypes import FLOAT64
-from tcc.relay_ir.graph import Value
+from tcc.relay_ir.dtypes import FLOAT64, INT64, UINT64
+from tcc.relay_ir.graph import Value, as_value
 from tcc.relay_ir.ops import reductions as ops
 from tcc.relay_ir.ops.movement import pad
 from tcc.relay_ir.ops.ordering import Sort
-from tcc.relay_ir.ops.pointwise import absolute, exp, log, sqrt
+from tcc.relay_ir.ops.pointwise import absolute, ceil, clamp, exp, log, rint, sqrt
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.views import flip, narrow, squeeze
 from tcc.relay_ir.primitives import identity
+from tcc.relay_ir.symbolic import maximum
 
 Reduction = Callable[[Value, Sequence[int]], Value]
+_ROOTS_WITHIN_ONE = 2**48
 
 
 def _real(x: Value) -> Value:
     return x if x.dtype.is_float else x.cast(FLOAT64)
 
 
+def _mean(x: Value, axes: Sequence[int]) -> Value:
+    if x.dtype.is_float:
+        return ops.mean(x, axes)
+    count = as_value(maximum(ops.count(x, axes), 1))
+    return integers.quotient(lambda part: fold("add", part, axes), count, x, towards_zero=True)
+
+
+def _l2(x: Value, axes: Sequence[int]) -> Value:
+    root = sqrt(fold("add", _real(x) * _real(x), axes))
+    if x.dtype.is_float:
+        return root
+    # The root of a square may fall just short. The squares wrap, but their difference from a near one does not.
+    nearest, wide = rint(root).cast(UINT64), absolute(integers.widest(x)).cast(UINT64)
+    excess = (fold("add", wide * wide, axes) - nearest * nearest).cast(INT64)
+    return clamp(nearest - ((excess < 0) & (root < _ROOTS_WITHIN_ONE)).cast(UINT64), fold("max", wide, axes))
+
+
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
     top = fold("max", x, axes)
+    if x.dtype.is_integer:
+        below = (top.cast(UINT64) - x.cast(UINT64)).cast(FLOAT64)
+        more = log(clamp(fold("add", exp(-below), axes), 1))
+        return top + (top + more.cast(x.dtype) < 0).where(ceil(more), more).cast(x.dtype)
     top = absolute(top).eq(math.inf).where(0, top)
     return log(fold("add", exp(x - top), axes)) + top
 
@@ -44,12 +68,12 @@ _REDUCTIONS: dict[str, Reduction] = {
     "Prod": lambda x, axes: fold("mul", x, axes),
     "Max": lambda x, axes: fold("max", x, axes),
     "Min": lambda x, axes: fold("min", x, axes),
-    "Mean": ops.mean,
+    "Mean": _mean,
     "L1": lambda x, axes: fold("add", absolute(x), axes),
-    "L2": lambda x, axes: sqrt(fold("add", _real(x) * _real(x), axes)),
+    "L2": _l2,
     "SumSquare": lambda x, axes: fold("add", x * x, axes),
     "LogSum": lambda x, axes: log(fold("add", _real(x), axes)),
-    "LogSumExp": lambda x, axes: _log_sum_exp(_real(x), axes),
+    "LogSumExp": _log_sum_exp,
 }
 for _name, _reduction in _REDUCTIONS.items():
     computes(f"Reduce{_name}")(_reducer(_reduction))

@@ -6,12 +6,13 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tcc.frontend.onnx import integers
 from tcc.frontend.onnx.folding import dims, is_at_most, number, numbers
 from tcc.frontend.onnx.registry import axes_of, computes, one_of
 from tcc.relay_ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from tcc.relay_ir.graph import Value, as_value
 from tcc.relay_ir.ops import resampling as ops
-from tcc.relay_ir.ops.pointwise import absolute, ceil, clamp, floor, maximum, rint
+from tcc.relay_ir.ops.pointwise import absolute, ceil, floor, maximum
 from tcc.relay_ir.ops.views import along, iota, select
 from tcc.relay_ir.symbolic import Dim, typical
 
@@ -22,6 +23,7 @@ _ROUNDINGS = {
     "ceil": ceil,
 }
 _KEEP_SIZE_MEANS_IDENTITY = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
+_MOST_PIXELS_IN_FLOAT32 = 2**23  # whose centres it can still tell apart
 
 
 class _Axis(NamedTuple):
@@ -33,7 +35,12 @@ class _Axis(NamedTuple):
 def _scaled(size: Dim, scale: float) -> _Axis:
     if not scale > 0:
         raise ValueError("the scales must be positive")
-    return _Axis(size, dims(floor(as_value(size, FLOAT32) * scale).cast(INT64))[0], scale)
+    return _Axis(size, dims(floor(as_value(size, _precision(size, scale)) * scale).cast(INT64))[0], scale)
+
+
+def _precision(size: Dim, scale: float) -> DType:
+    """A scale such as 1.1 is rounded, and only float32 arithmetic then lands on the pixels that were meant."""
+    return FLOAT32 if typical(size) * max(scale, 1) <= _MOST_PIXELS_IN_FLOAT32 else FLOAT64
 
 
 def _plan(old: Sequence[Dim], scales: Any, sizes: Value | None, policy: str) -> list[_Axis]:
@@ -119,9 +126,9 @@ def _resize(
 ) -> Value:
     chosen, transformation = axes_of(axes or range(x.rank), x.rank), coordinate_transformation_mode
     cubic = one_of(mode, {"nearest": None, "linear": None, "cubic": cubic_coeff_a})
-    dtype, crops = x.dtype, transformation == "tf_crop_and_resize"
-    x = x if mode == "nearest" or dtype.is_float else x.cast(FLOAT64)
-    taps, outside = {}, []
+    crops, weights_dtype = transformation == "tf_crop_and_resize", x.dtype if x.dtype.is_float else FLOAT64
+    taps: dict[int, Sequence[tuple[Value, Value]]] = {}
+    blurred, outside = [], []
     plan = _plan([x.shape[n] for n in chosen], scales, sizes, keep_aspect_ratio_policy)
     for place, (n, axis) in enumerate(zip(chosen, plan, strict=True)):
         if axis.new == axis.old and axis.scale in (None, 1) and transformation in _KEEP_SIZE_MEANS_IDENTITY:
@@ -129,8 +136,7 @@ def _resize(
         if mode == "nearest" and (times := _repeats(axis, transformation, nearest_mode)):
             x = ops.repeat_each(x, n, times)
             continue
-        # A scale such as 1.1 is rounded, and only float32 arithmetic then lands on the pixels that were meant.
-        precision = FLOAT32 if mode == "nearest" and sizes is None else FLOAT64
+        precision = _precision(axis.old, axis.scale or 1) if mode == "nearest" and sizes is None else FLOAT64
         ends = [select(roi, 0, place + k * len(chosen)) for k in range(2)] if roi and crops else []
         at = _coordinates(axis, transformation, precision, ends)
         outside += [along((at < 0) | (at > axis.old - 1), n, x.rank)] * crops
@@ -144,12 +150,22 @@ def _resize(
             found = ops.linear_taps(at, axis.old) if cubic is None else ops.cubic_taps(at, cubic)
         if exclude_outside:
             found = _normalised([(i, ((i >= 0) & (i < axis.old)).where(weight, 0)) for i, weight in found])
-        taps[n] = [(i, weight.cast(x.dtype)) for i, weight in found]
-        x = ops.interpolate(x, {n: taps.pop(n)}) if blurs else x
-    x = ops.interpolate(x, dict(taps))
+        taps[n] = [(i, weight.cast(weights_dtype)) for i, weight in found]
+        if blurs:
+            blurred.append({n: taps.pop(n)})
+
+    def interpolate(x: Value) -> Value:
+        return functools.reduce(ops.interpolate, [*blurred, taps], x)
+
+    if (taps or blurred) and not x.dtype.is_float:
+        x = integers.weighted(interpolate, x.dtype, x, towards_zero=False)
+    else:
+        x = interpolate(x)
+    if mode != "nearest" and x.dtype.is_integer and outside:
+        extrapolation_value = round(min(max(extrapolation_value, x.dtype.lowest), x.dtype.highest))
     for mask in outside:
         x = mask.where(extrapolation_value, x)
-    return x if x.dtype is dtype else clamp(rint(x), dtype.lowest, dtype.highest).cast(dtype)
+    return x
 
 
 @computes("Resize")

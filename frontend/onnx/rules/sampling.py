@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tcc.frontend.onnx import integers
 from tcc.frontend.onnx.folding import conform
 from tcc.frontend.onnx.registry import computes, one_of
 from tcc.frontend.onnx.rules.linear import with_bias
@@ -25,6 +26,8 @@ def grid_sample(x: Value, grid: Value, *, mode: str, padding_mode: str, align_co
     dtype = x.dtype if x.dtype.is_float else FLOAT64
     grid = conform(conform(grid, 0, x.shape[0]), -1, x.rank - 2).cast(dtype)
     options = one_of(mode.removeprefix("bi"), _MODES), one_of(padding_mode, _PADDINGS), bool(align_corners)
+    if x.dtype.is_integer and x.dtype.size == 8:
+        return integers.weighted(lambda part: ops.grid_sample(part, grid, *options), x.dtype, x, towards_zero=True)
     return ops.grid_sample(x.cast(dtype), grid, *options).cast(x.dtype)
 
 

@@ -20,8 +20,8 @@ from tcc.relay_ir.ops.pointwise import absolute, clamp, remainder
 from tcc.relay_ir.symbolic import Dim, ceil_div, maximum, minimum, product, total, weight
 
 Ints = Value | Sequence[int]
-# Exporters write "to the end" as a huge number, which no dynamic size reaches.
-_ENDLESS = 2**31 - 1
+# Exporters write "to the end" as a huge number. That no dynamic size reaches it is checked, if one could.
+_ENDLESS, _UNREACHABLE = 2**31 - 1, 2**48
 
 
 def sizes_of(shape: Ints) -> list[Dim]:
@@ -141,7 +141,7 @@ def split(
 def _position(at: Dim, size: Dim, low: int, high: Dim) -> Dim:
     """One end of a slice, counted from the start of the axis and held between `low` and `high`."""
     if isinstance(at, int) and not isinstance(size, int):
-        if abs(at) >= _ENDLESS:
+        if abs(at) >= _UNREACHABLE or (abs(at) >= _ENDLESS and is_at_most(size, abs(at) - 1)):
             return high if at > 0 else low
         return minimum(at, high) if at >= 0 else maximum(at + size, low)
     at = at if is_at_most(0, at) else at + size
@@ -159,7 +159,10 @@ def slice_(x: Value, starts: Ints, ends: Ints, axes: Ints | None = None, steps: 
             start, end = _position(start, size, 0, size), _position(end, size, 0, size)
         else:
             start, end = _position(start, size, 0, size - 1), _position(end, size, -1, size - 1)
-        count = maximum(ceil_div(end - start if step > 0 else start - end, abs(step)), 0)
+        span = end - start if step > 0 else start - end
+        if abs(step) >= _UNREACHABLE:  # it takes one element at most, and rounding up by it would overflow
+            span, step = minimum(span, 1), 1
+        count = maximum(ceil_div(span, abs(step)), 0)
         x = views.narrow(x, axis, start if count != 0 else 0, count, step if count not in (0, 1) else 1)
     return x
 
