@@ -1,62 +1,183 @@
-"""Tells whether two traces of one model gave the same program."""
+"""Proves that two programs are the same function, by bringing each value to a normal form. No numbers are sampled.
 
+A value's form is the term for one of its elements. Views, copies and arithmetic on indices vanish into their readers'
+terms. Anything else gets a number, which it shares with all that has the same term, and is then a load of that number.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from tcc.relay_ir.graph import Constant, Graph, Input, Node, Op, Value
+import numpy as np
+
+from tcc.relay_ir.dtypes import DType
+from tcc.relay_ir.graph import Constant, Graph, Input, Node, Op, Operand, TensorType, Value
+from tcc.relay_ir.identities import simplified
+from tcc.relay_ir.indexing import Index, Shape, counters, flatten_index, position, unflatten_index
 from tcc.relay_ir.ops.measures import Measure
-from tcc.relay_ir.program import Program
-from tcc.relay_ir.symbolic import Dim, Symbol, substitute
+from tcc.relay_ir.ops.random import Sample
+from tcc.relay_ir.program import Program, Result
+from tcc.relay_ir.symbolic import Dim, Symbol, free, product, substitute
+from tcc.relay_ir.terms import Term, load, scalar, walk
+
+_MOST_OPERANDS = 16
+_LARGEST_FORMULA = 32
+_GLIMPSE = 16
 
 
-def is_same_program(a: Program, b: Program) -> bool:
-    numbering = _Numbering(_constants(a.graph) & _constants(b.graph))
-    return numbering.program(a) == numbering.program(b)
+def same_function(a: Program, b: Program, sizes: Mapping[Symbol, int] | None = None) -> bool:
+    """Whether both give the same results and updates, up to rounding, wherever the conditions of both hold.
+
+    False means only that no proof was found. Inputs and state are matched by position, and dynamic sizes by name.
+    `sizes` narrows the claim to those values.
+    """
+    fixed = {symbol.name: size for symbol, size in (sizes or {}).items()}
+    known: dict[str, Dim] = {symbol.name: symbol for symbol in a.sizes} | fixed
+    bindings = {each: known[each.name] for each in (*a.sizes, *b.sizes) if known.get(each.name, each) is not each}
+    arrays = _Arrays()
+    for by_element in (True,) if sizes else (False, True):
+        forms = _Forms(bindings, arrays, by_element)
+        if forms.program(a) == forms.program(b):
+            return True
+    return False
 
 
-def _constants(graph: Graph) -> set[Op]:
-    inner = (op for node in graph.nodes for region in node.op.regions for op in _constants(region))
-    return {*(node.op for node in graph.nodes if isinstance(node.op, Constant)), *inner}
+@dataclass(frozen=True)
+class _Form:
+    shape: Shape
+    term: Term
+    """The element at `counters("i", shape)`."""
+
+    def read(self, index: Index) -> Term:
+        axes = zip(counters("i", self.shape), index, strict=True)
+        return substitute(self.term, {i: at for i, at in axes if isinstance(i, Symbol) and i is not at})
+
+    @property
+    def operand(self) -> Operand:
+        return Operand(self.term.dtype, self.shape, self.read)
 
 
-class _Numbering:
-    """Gives one number to the nodes that compute the same, and one symbol to the sizes that measure the same."""
+class _Arrays:
+    """Gives one key to the arrays whose elements, in row-major order, have the same bits."""
 
-    def __init__(self, weights: set[Op]) -> None:
-        self._weights = weights  # constants that both programs hold, and whose data need not be read
-        self._numbers: dict[Any, int] = {}
-        self._first_measures: dict[Any, Symbol] = {}
-        self._symbols: dict[Symbol, Dim] = {}
+    def __init__(self) -> None:
+        self._alike: dict[Hashable, list[np.ndarray]] = {}
+        self._keys: dict[int, Hashable] = {}
+
+    def key(self, array: np.ndarray) -> Hashable:
+        if id(array) not in self._keys:
+            bits = array.reshape(-1).view(f"u{array.itemsize}")
+            glimpse = array.dtype, array.size, bits[:_GLIMPSE].tobytes()
+            alike = self._alike.setdefault(glimpse, [])
+            number = next((n for n, other in enumerate(alike) if np.array_equal(bits, other)), len(alike))
+            alike[number : number + 1] = [bits]
+            self._keys[id(array)] = glimpse, number
+        return self._keys[id(array)]
+
+
+class _Forms:
+    """Without `by_element`, no operator is looked into, which is quick and is enough for graphs that are alike."""
+
+    def __init__(self, bindings: Mapping[Symbol, Dim], arrays: _Arrays, by_element: bool) -> None:
+        self._bindings, self._arrays, self._by_element = dict(bindings), arrays, by_element
+        self._numbers: dict[Hashable, int] = {}
+        self._first_measures: dict[Hashable, Symbol] = {}
+        self._made: dict[Hashable, list[_Form]] = {}
 
     def program(self, program: Program) -> Any:
-        graph = self._graph(program.graph, 0)
-        results = [self._fields(result, 0) for result in program.signature.results]
+        graph, results = program.graph, program.signature.results
+        outputs, checks = self._graph(graph, 0)
+        inputs = [self._attribute(value.type, 0) for value in graph.inputs]
+        storages = [(result.of_input, result.source) for result in results]
+        sharing = [storages.index(storage) for storage in storages]
+        windows = [self._result(result, graph, outputs) for result in results]
+        updates = program.updates, outputs[len(outputs) - len(program.updates) :]
         # As text, in which a NaN equals itself and 1 differs from True.
-        return graph, results, program.updates, repr(program.signature.returns)
+        return inputs, program.seeded, windows, sharing, updates, checks, repr(program.signature.returns)
 
-    def _graph(self, graph: Graph, depth: int) -> Any:
-        numbers: dict[Node, int] = {}
+    def _result(self, result: Result, graph: Graph, outputs: Sequence[_Form]) -> Any:
+        shape, strides, offset = self._attribute((result.shape, result.strides, result.offset), 0)
+        at = offset + position(counters("i", shape), strides)
+        if 0 in shape:
+            return result.dtype, shape
+        if result.of_input:
+            whole = graph.inputs[result.source].op
+            assert isinstance(whole, Input)
+            extents, steps = self._attribute((whole.type.shape, whole.strides), 0)
+            return result.dtype, shape, at, result.source, position(counters("i", extents), steps)
+        output = outputs[result.source]
+        if not self._by_element or output.term.dtype is not result.dtype:
+            return result.dtype, shape, at, output
+        index = counters("i", shape)
+        if at != flatten_index(index, shape) or shape != output.shape:
+            index = unflatten_index(at, output.shape)
+        return self._form(shape, output.read(index))
 
-        def number(value: Value) -> tuple[int, int]:
-            return numbers[value.node], value.number
-
+    def _graph(self, graph: Graph, depth: int) -> tuple[tuple[_Form, ...], frozenset[_Form]]:
+        forms: dict[Value, _Form] = {}
+        places = {value.node: (depth, number) for number, value in enumerate(graph.inputs)}
         for node in graph.nodes:
-            op, operands = node.op, tuple(map(number, node.operands))
-            if isinstance(op, Measure):
-                self._symbols[op.symbol] = self._first_measures.setdefault(operands, op.symbol)
-            if isinstance(op, Input):
-                attributes: Any = depth, graph.inputs.index(Value(node))
-            elif isinstance(op, Constant):
-                attributes = op if op in self._weights else op.array.tobytes()
-            else:
-                attributes = self._fields(op, depth)
-            key = type(op), attributes, operands, self._attribute(node.types, depth)
-            numbers[node] = self._numbers.setdefault(key, len(self._numbers))
-        return tuple(map(number, graph.outputs)), frozenset(map(number, graph.measures))
+            operands = tuple(forms[operand] for operand in node.operands)
+            forms.update(zip(node.results, self._node(node, operands, places, depth), strict=True))
+        return tuple(forms[x] for x in graph.outputs), frozenset(forms[x] for x in graph.measures)
 
-    def _fields(self, record: Any, depth: int) -> Any:
-        return self._attribute(tuple(vars(record).values()), depth)
+    def _node(self, node: Node, operands: tuple[_Form, ...], places: Mapping[Node, Any], depth: int) -> list[_Form]:
+        op = node.op
+        if isinstance(op, Measure):
+            self._bindings[op.symbol] = self._first_measures.setdefault(operands, op.symbol)
+        types = tuple(TensorType(dtype, self._attribute(shape, depth)) for dtype, shape in node.types)
+        if isinstance(op, Input):
+            return self._opaque(places.get(node, node), types)
+        if isinstance(op, Constant):
+            if self._by_element and op.array.size == 1:
+                return [_Form(types[0].shape, scalar(op.array.item(), types[0].dtype))]
+            return self._opaque(self._arrays.key(op.array), types)
+        if isinstance(op, Measure):
+            demands = {simplified(demand) for demand in self._attribute(op.demands, depth)}
+            return self._opaque((Measure, operands, frozenset(demands - {scalar(True, DType.BOOL)})), types)
+        attributes = {each.name: self._attribute(getattr(op, each.name), depth) for each in fields(op)}  # type: ignore[arg-type]
+        key = type(op), *attributes.values(), operands, types
+        if key not in self._made:
+            if self._by_element and _has_small_term(op, operands):
+                self._made[key] = [self._element(replace(op, **attributes), operands, types[0])]  # type: ignore[type-var]
+            else:
+                self._made[key] = self._opaque(key, types)
+        return self._made[key]
+
+    def _opaque(self, key: Hashable, types: Sequence[TensorType]) -> list[_Form]:
+        forms = []
+        for number, (dtype, shape) in enumerate(types):
+            index = [flatten_index(counters("i", shape), shape)] if self._by_element else []
+            forms.append(_Form(shape, load(self._number((key, number)), dtype, *index)))
+        return forms
+
+    def _element(self, op: Op, operands: Sequence[_Form], result: TensorType) -> _Form:
+        dtype, shape = result
+        if 0 in shape:
+            return _Form(shape, scalar(0, dtype))
+        return self._form(shape, op.element(counters("i", shape), *(form.operand for form in operands)))
+
+    def _form(self, shape: Shape, term: Term) -> _Form:
+        parts = walk([term := simplified(term)])
+        is_formula = len(parts) <= _LARGEST_FORMULA and all(part.op not in ("load", "reduce") for part in parts)
+        if is_formula or len(parts) == 1:
+            return _Form(shape, term)
+        # Counted along one axis, over those that matter, so that neither a reshape nor a broadcast changes the number.
+        moving = [i for i in counters("i", shape) if isinstance(i, Symbol) and i in free(term)]
+        extents = [i.extent for i in moving]
+        (flat,) = counters("flat", [product(extents)])
+        flattened = substitute(term, dict(zip(moving, unflatten_index(flat, extents), strict=True)))
+        return _Form(shape, load(self._number((flat, flattened)), term.dtype, flatten_index(moving, extents)))
+
+    def _number(self, key: Hashable) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
 
     def _attribute(self, x: Any, depth: int) -> Any:
         if isinstance(x, tuple):
             return tuple(self._attribute(part, depth) for part in x)
-        return self._graph(x, depth + 1) if isinstance(x, Graph) else substitute(x, self._symbols)
+        return self._graph(x, depth + 1) if isinstance(x, Graph) else substitute(x, self._bindings)
+
+
+def _has_small_term(op: Op, operands: Sequence[_Form]) -> bool:
+    
+    return hasattr(op, "element") and not isinstance(op, Sample) and len(operands) <= _MOST_OPERANDS

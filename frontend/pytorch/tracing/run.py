@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from tcc.frontend.aten.table import Refusal
 from tcc.frontend.pytorch import trees
 from tcc.frontend.pytorch.attributes import Snapshot, state_error
-from tcc.frontend.pytorch.equivalence import is_same_program
+from tcc.frontend.pytorch.equivalence import same_function
 from tcc.frontend.pytorch.locations import LAYER, model_line, running_modules
 from tcc.frontend.pytorch.sizes.declaration import Declaration
 from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC, Sizes
@@ -62,7 +62,7 @@ class Trace:
             program = self._run()
             changed = self.snapshot.changes()
             # What the model kept is harmless if it is a cache or a record, and then a second call does the same.
-            if changed and not self.unforeseen and not is_same_program(program, self._run()):
+            if changed and not self.unforeseen and not same_function(program, self._run()):
                 raise state_error(changed[0].name)
             return program
         finally:
