@@ -6,7 +6,7 @@ from typing import Any
 from tcc.frontend.aten.assumptions import Assumptions, collecting
 from tcc.frontend.pytorch.sizes.conditions import assume_valid, is_frozen
 from tcc.frontend.pytorch.sizes.declaration import Declaration
-from tcc.frontend.pytorch.sizes.short_cuts import harmless_at_one
+from tcc.frontend.pytorch.sizes.short_cuts import Settled, widened
 from tcc.frontend.pytorch.sources import Source
 from tcc.frontend.pytorch.tracing.run import Trace, named_arguments
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
@@ -19,6 +19,10 @@ _MOST_TRACES = 16
 
 def capture(source: Source) -> Program:
     """Changes neither the model nor its example inputs."""
+    return demand_conditions(widened(_settle(source), _settle))
+
+
+def _settle(source: Source) -> Settled:
     written: dict[Any, Any] = {}
     static: frozenset[str] = frozenset()
     for _ in range(_MOST_TRACES):
@@ -51,10 +55,8 @@ def capture(source: Source) -> Program:
             "the model writes to a tensor from outside PyTorch's operators that is another one at each call.\n"
             "Clone that tensor before writing to it."
         )
-    doubtful = [condition for key, condition in asked.items() if key not in needed]
-    harmless = harmless_at_one(trace, program, conditions, doubtful, capture)
-    kept = tuple(condition for condition in conditions if condition not in harmless)
-    return demand_conditions(replace(program, signature=replace(program.signature, conditions=kept)))
+    signature = replace(program.signature, conditions=tuple(conditions))
+    return Settled(trace, replace(program, signature=signature), tuple(needed.values()))
 
 
 def _blame_stand_ins(declaration: Declaration, error: TccError) -> set[str]:

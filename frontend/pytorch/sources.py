@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from tcc.frontend.pytorch import fx, training, trees
+from tcc.frontend.pytorch import fx, trees
 from tcc.frontend.pytorch.archives import Archive, read_archive
 from tcc.frontend.pytorch.script.inputs import inputs_from_file, inputs_from_graph
 from tcc.frontend.pytorch.script.walker import ScriptWalker
@@ -36,8 +36,6 @@ class Source:
     parameters: tuple[str, ...]
     """The names of the model's positional parameters, as far as they are known."""
     dynamic_shapes: Any
-    training: bool
-    """Whether dropout or batch norm is left in training mode."""
 
 
 def open_source(model: Any, example_inputs: Any = None, dynamic_shapes: Any = None) -> Source:
@@ -94,7 +92,7 @@ def _open_script(model: Any, inputs: Inputs | None, traced: tuple[Any, ...] | No
         inputs = args, {}
     module = model if isinstance(model, nn.Module) else None
     parameters = tuple(argument.name for argument in walker.arguments if not argument.kwarg_only)
-    return Source(walker, model, module, (), {}, parameters, None, training.script_trains(walker.graph, module)), inputs
+    return Source(walker, model, module, (), {}, parameters, None), inputs
 
 
 def _open_exported(program: torch.export.ExportedProgram, inputs: Inputs | None) -> tuple[Source, Inputs]:
@@ -113,7 +111,7 @@ def _open_exported(program: torch.export.ExportedProgram, inputs: Inputs | None)
             inputs = tuple(named[name] for name in parameters[: len(args)]), {name: named[name] for name in kwargs}
         fx.check_exported_inputs(program, *inputs)
     dynamic_shapes = fx.exported_dynamic_shapes(program, parameters)
-    return Source(function, module, module, (), {}, parameters, dynamic_shapes, training.graph_trains(module)), inputs
+    return Source(function, module, module, (), {}, parameters, dynamic_shapes), inputs
 
 
 def _open_python(model: Any, inputs: Inputs | None) -> tuple[Source, Inputs | None]:
@@ -136,12 +134,10 @@ def _open_python(model: Any, inputs: Inputs | None) -> tuple[Source, Inputs | No
         inputs = (), {}
     owner = getattr(model, "__self__", model)
     module = owner if isinstance(owner, nn.Module) else None
-    function, trains = model, module is not None and training.layers_train(module)
-    if isinstance(model, torch.fx.GraphModule):
-        trains = training.graph_trains(model)
-        if not model._forward_hooks and not model._forward_pre_hooks:
-            function = fx.with_locations(model)
-    return Source(function, model, module, (), {}, _positional(signature), None, trains), inputs
+    function = model
+    if isinstance(model, torch.fx.GraphModule) and not model._forward_hooks and not model._forward_pre_hooks:
+        function = fx.with_locations(model)
+    return Source(function, model, module, (), {}, _positional(signature), None), inputs
 
 
 def _signature(model: Callable[..., Any]) -> inspect.Signature:

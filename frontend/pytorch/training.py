@@ -1,50 +1,50 @@
-"""Finds dropout and batch norm left in training mode, which is nearly always a mistake in a model to be deployed."""
+"""Notices dropout and batch norm that a trace runs in training mode: nearly always a mistake in a model to deploy."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
-import torch
-from torch import nn
-from torch.fx.operator_schemas import normalize_function
-
-_SCRIPT_OPERATORS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+_SWITCHES = ("train", "training", "use_input_stats", "dropout_p")
+_seen: ContextVar[list[str]] = ContextVar("training")
 
 
-def layers_train(module: nn.Module) -> bool:
-    """Whether a layer of a plain or scripted module is in a mode that changes its results."""
-    return any(layer.training and _depends_on_mode(layer) for layer in module.modules())
+@contextmanager
+def noticing() -> Iterator[list[str]]:
+    """Lists the operators that run in training mode. Where these blocks nest, only the outermost is told."""
+    seen: list[str] = []
+    token = _seen.set(_seen.get(seen))
+    try:
+        yield seen
+    finally:
+        _seen.reset(token)
 
 
-def _depends_on_mode(layer: nn.Module) -> bool:
-    names = [layer.original_name] if isinstance(layer, torch.jit.ScriptModule) else []
-    names += [base.__name__ for base in type(layer).__mro__]
-    if any("BatchNorm" in str(name) and "Frozen" not in str(name) for name in names):
-        return getattr(layer, "running_mean", None) is not None
-    return any("Dropout" in str(name) for name in names) and getattr(layer, "p", 1) != 0
+def notice(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    if defaults := _parameters(op):
+        given = defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+        if _trains(given):
+            _seen.get([]).append(op.name())
 
 
-def script_trains(graph: Any, module: nn.Module | None) -> bool:
-    """A trace holds the mode as constants, whatever its flags say now. A scripted module reads the flags."""
-    for name in (*_SCRIPT_OPERATORS, *(f"{name}_" for name in _SCRIPT_OPERATORS), "batch_norm"):
-        for node in graph.findAllNodes(f"aten::{name}", False):
-            names = [argument.name for argument in torch._C.parse_schema(node.schema()).arguments]
-            values = [value.toIValue() if value.node().kind() == "prim::Constant" else ... for value in node.inputs()]
-            if _call_trains(dict(zip(names, values, strict=True))):
-                return True
-    reads_flags = any(node.s("name") == "training" for node in graph.findAllNodes("prim::GetAttr"))
-    return reads_flags and module is not None and layers_train(module)
+def notice_function(function: Any, kwargs: Mapping[str, Any]) -> None:
+    """With gradients on, autograd takes dropout apart before the tracer sees it."""
+    if getattr(function, "__module__", None) == "torch.nn.functional" and kwargs.get("training") and kwargs.get("p"):
+        _seen.get([]).append(function.__name__)
 
 
-def graph_trains(module: torch.fx.GraphModule) -> bool:
-    """An FX graph holds the mode as arguments, except in the layers that it calls whole."""
-    for node in module.graph.nodes:
-        if node.op == "call_function" and any(word in str(node.target) for word in ("dropout", "batch_norm")):
-            call = normalize_function(node.target, node.args, node.kwargs, normalize_to_only_use_kwargs=True)
-            if call is not None and _call_trains(call.kwargs):
-                return True
-    return layers_train(module)
+@cache
+def _parameters(op: Any) -> dict[str, Any]:
+    """With their defaults. There are none for an operator that has no training mode."""
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    return defaults if op.namespace == "aten" and not defaults.keys().isdisjoint(_SWITCHES) else {}
 
 
-def _call_trains(arguments: Mapping[str, Any]) -> bool:
-    training = arguments.get("train", arguments.get("training")) is True
-    return training and arguments.get("p") != 0 and arguments.get("running_mean", ...) is not None
+def _trains(given: Mapping[str, Any]) -> bool:
+    if any(name in given and given[name] in (False, 0) for name in (*_SWITCHES, "p", "dropout")):
+        return False
+    # Without running statistics a norm does the same in both modes, and an RNN drops only between its layers.
+    if "eps" in given:
+        return given.get("running_mean") is not None
+    return given.get("num_layers") != 1

@@ -155,21 +155,24 @@ def _capture_onnx(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple
 def _capture_pytorch(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[Program, str]:
     from torch.utils._pytree import tree_leaves
 
+    from tcc.frontend.pytorch import training
     from tcc.frontend.pytorch.capture import capture
     from tcc.frontend.pytorch.sources import open_source
 
     source = open_source(model, example_inputs, dynamic_shapes)
-    if source.training:
-        warnings.warn(
-            "the model has dropout or batch norm in training mode, and is compiled that way. "
-            "For inference, call model.eval() first.",
-            stacklevel=4,
-        )
     on_gpu = any(getattr(leaf, "is_cuda", False) for leaf in tree_leaves((source.args, source.kwargs)))
     # torch logs a traceback when shapes do not fit, and then raises the error that capture explains.
     logger = logging.getLogger("torch._subclasses.fake_tensor")
     logger.addFilter(without_tracebacks := lambda record: not record.exc_info)
-    try:
-        return capture(source), "cuda" if on_gpu else "cpu"
-    finally:
-        logger.removeFilter(without_tracebacks)
+    with training.noticing() as trained:
+        try:
+            return capture(source), "cuda" if on_gpu else "cpu"
+        finally:
+            logger.removeFilter(without_tracebacks)
+            # After a refusal too, of which the mode may be the cause.
+            if trained:
+                warnings.warn(
+                    f"the model has dropout or batch norm in training mode ({trained[0]}), and is compiled that way. "
+                    "For inference, call model.eval() first.",
+                    stacklevel=4,
+                )

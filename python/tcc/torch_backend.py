@@ -13,6 +13,7 @@ from torch.export import Dim
 from torch.fx import GraphModule
 
 from tcc import compiler
+from tcc.frontend.pytorch import training
 from tcc.frontend.pytorch.fx import with_locations
 from tcc.module import Module
 from tcc.relay_ir.errors import TccError
@@ -85,7 +86,8 @@ class CompiledGraph:
             return list(self._function(*given))
 
         examples = tuple(x.detach() for x in args if isinstance(x, torch.Tensor))
-        return compiler.compile(run, examples, dynamic_shapes=dynamic_shapes, **self._options)
+        with training.noticing():  # training is intended here, so this keeps the warning away
+            return compiler.compile(run, examples, dynamic_shapes=dynamic_shapes, **self._options)
 
 
 def _symbolic(x: Any) -> bool:

@@ -76,7 +76,7 @@ def test_recorded_inputs_come_back_with_structure_dtypes_and_strides(form, tmp_p
         source = open_source(opened)
     assert torch.equal(state, torch.get_rng_state())
     assert (layout(source.args), source.kwargs, source.parameters) == (layout(args), {}, ("x", "pair", "table"))
-    assert (source.dynamic_shapes, source.training) == (None, False)
+    assert source.dynamic_shapes is None
     torch.testing.assert_close(source.function(*args), model(*args))
     torch.testing.assert_close(source.eager(*args), model(*args))
 
@@ -137,32 +137,6 @@ def test_graph_nodes_know_their_layer(convert):
     with Recorder():
         source.function(*source.args)
     assert (seen, LAYER.get()) == (["0 (Tanh)", "1.0 (Sigmoid)"], None)
-
-
-@pytest.mark.parametrize("mode", [False, True])
-@pytest.mark.parametrize(
-    ("layer", "depends_on_mode"),
-    [
-        (nn.Dropout, True),
-        (lambda: nn.BatchNorm1d(3), True),
-        (lambda: nn.Dropout(0.0), False),
-        (lambda: nn.BatchNorm1d(3, track_running_stats=False), False),
-        (nn.ReLU, False),
-    ],
-)
-@pytest.mark.parametrize(
-    "convert",
-    [
-        lambda model, x: model,
-        lambda model, x: torch.jit.trace(model, x, check_trace=False).eval(),
-        lambda model, x: torch.jit.script(model),
-        lambda model, x: torch.fx.symbolic_trace(model),
-        lambda model, x: torch.export.export(model, (x,)),
-    ],
-)
-def test_training_mode_is_noticed_where_it_matters(convert, layer, depends_on_mode, mode):
-    x = torch.randn(2, 3)
-    assert open_source(convert(nn.Sequential(layer()).train(mode), x), x).training == (mode and depends_on_mode)
 
 
 def traced_file(path):

@@ -10,7 +10,7 @@ import torch
 from tcc.frontend.pytorch.trees import children
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.indexing import Shape
-from tcc.relay_ir.symbolic import Dim, Symbol
+from tcc.relay_ir.symbolic import Dim, Symbol, substitute
 
 _STAND_IN = 2
 """The size to trace with where the example's is 0 or 1, which torch would take for empty or for a broadcast."""
@@ -28,6 +28,11 @@ class Declaration:
     """Those given as `Dim.AUTO`, which the model may fix."""
 
     def read(self, arguments: dict[str, Any], specification: Any) -> None:
+        if isinstance(specification, Narrowed):
+            whole, sizes = specification.declaration, specification.sizes
+            self.shapes = {label: tuple(substitute(n, sizes) for n in shape) for label, shape in whole.shapes.items()}
+            self.examples = {symbol: size for symbol, size in whole.examples.items() if symbol not in sizes}
+            return
         if hasattr(specification, "dynamic_shapes"):
             specification = _from_collection(arguments, specification)
         if isinstance(specification, Mapping):
@@ -84,6 +89,14 @@ class Declaration:
                 raise _error(f"uses {name} at {where} and elsewhere, but it {problem}")
         self.examples[symbol] = example
         return symbol
+
+
+@dataclass(frozen=True)
+class Narrowed:
+    """Stands for `dynamic_shapes` in another trace of a model, in which some of its dynamic sizes are fixed."""
+
+    declaration: Declaration
+    sizes: Mapping[Symbol, int]
 
 
 def _from_collection(arguments: dict[str, Any], collection: Any) -> Any:

@@ -1,93 +1,176 @@
-"""Decides whether a program traced at larger sizes is right at a size of 1 too."""
+"""Widens a program traced at larger sizes to sizes of 1, at which models and torch itself often take a short cut.
 
-from collections.abc import Callable
-from dataclasses import replace
+The model is traced again with those sizes fixed at 1 and the others still dynamic. Each such trace answers for its own
+region of sizes, under its own conditions, once it is proved that the program computes the same there.
+"""
 
-import numpy as np
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
 import torch
 
 from tcc.frontend.pytorch import trees
+from tcc.frontend.pytorch.equivalence import same_function
 from tcc.frontend.pytorch.sizes.conditions import holds
+from tcc.frontend.pytorch.sizes.declaration import Narrowed
 from tcc.frontend.pytorch.sources import Source
-from tcc.frontend.pytorch.tensors import to_array
+from tcc.frontend.pytorch.tensors import identity
 from tcc.frontend.pytorch.tracing.run import Trace, named_arguments
 from tcc.relay_ir.errors import TccError
-from tcc.relay_ir.interpreter import interpret
-from tcc.relay_ir.ops.measures import defined_by
+from tcc.relay_ir.indexing import dense_strides, order_of
+from tcc.relay_ir.ops.measures import measured
+from tcc.relay_ir.passes.demand import demand_conditions
 from tcc.relay_ir.program import Condition, Program
-from tcc.relay_ir.symbolic import Symbol, substitute
+from tcc.relay_ir.symbolic import Dim, Symbol, at_most, free, maximum, minimum, substitute
 
-_SMALL = 3
-Capture = Callable[[Source], Program]
-
-
-def harmless_at_one(
-    trace: Trace, program: Program, conditions: list[Condition], doubtful: list[Condition], capture: Capture
-) -> set[Condition]:
-    """The conditions that only exclude a size of 1, where the model's other branch computes the same.
-
-    Models and torch itself often ask whether a size is 1, to take a short cut. Tracing again at that size tells.
-    """
-    harmless: set[Condition] = set()
-    harmful: set[Condition] = set()
-    candidates = [symbol for symbol in program.sizes if symbol.lo <= 1]
-    small = {symbol: max(min(symbol.typical, _SMALL), int(symbol.lo)) for symbol in program.sizes}
-    if not all(holds(condition, small) for condition in conditions):
-        small = {symbol: symbol.typical for symbol in program.sizes}
-    for ones in dict.fromkeys([*((symbol,) for symbol in candidates), tuple(candidates)]):
-        sizes = small | dict.fromkeys(ones, 1)
-        broken = {condition for condition in conditions if not holds(condition, sizes)}
-        twos = small | dict.fromkeys(ones, 2)
-        excusable = {each for each in broken if each in doubtful and each.relation != "==" and holds(each, twos)}
-        if excusable - harmless - harmful:
-            (harmless if broken == excusable and _agrees(trace, program, sizes, capture) else harmful).update(
-                excusable - harmless
-            )
-    return harmless
+_MOST_RETRACES = 15
+_MOST_SPLIT_SYMBOLS = 4
 
 
-def _agrees(trace: Trace, program: Program, sizes: dict[Symbol, int], capture: Capture) -> bool:
-    """Whether the program gives what a trace at these fixed sizes gives, on the example cut to fit."""
-    examples = {
-        label: _resized(example, [substitute(size, sizes) for size in trace.declaration.shapes[label]])
-        for label, example in trace.examples.items()
-    }
-    named = [
-        (name, trees.rebuild(argument, name, lambda label, leaf: examples.get(label, leaf)))
-        for name, argument in named_arguments(trace.source).items()
+@dataclass(frozen=True)
+class Settled:
+    """A finished trace. Its program has all of its conditions, of which the graph itself has `needed` some."""
+
+    trace: Trace
+    program: Program
+    needed: tuple[Condition, ...]
+
+    @property
+    def state(self) -> list[Any]:
+        return [identity(lifted.real) for lifted in self.trace.outside.state]
+
+
+@dataclass(frozen=True)
+class _Case:
+    """What a trace assumed, for the region where all of `ones` are 1 and none of `others` is."""
+
+    conditions: tuple[Condition, ...]
+    ones: tuple[Symbol, ...] = ()
+    others: tuple[Symbol, ...] = ()
+
+    def ensures(self, condition: Condition) -> bool:
+        dim = substitute(condition.dim, dict.fromkeys(self.ones, 1))
+        return any((each.dim, each.relation) == (dim, condition.relation) for each in self.conditions)
+
+    def makes_true(self, condition: Condition) -> bool:
+        """Whether the region's bounds alone prove it. A size that is not 1 is either 0 or at least 2."""
+        split = [symbol for symbol in self.others if symbol in free(condition.dim)][:_MOST_SPLIT_SYMBOLS]
+        choices = [[*[0] * (symbol.lo == 0), *[_from_two(symbol)] * (symbol.hi > 1)] for symbol in split]
+        for sizes in itertools.product(*choices):
+            bindings: dict[Symbol, Any] = dict(zip(split, sizes, strict=True)) | dict.fromkeys(self.ones, 1)
+            if not at_most(0, _slack(substitute(condition.dim, bindings), condition.relation)):
+                return False
+        return True
+
+    def confine(self, condition: Condition) -> Condition:
+        """The condition, made to hold of all sizes outside the region."""
+        slack = _slack(condition.dim, condition.relation)
+        for symbol in (*self.ones, *self.others):
+            slack = maximum(slack, _slack(symbol - 1, "!=" if symbol in self.ones else "=="))
+        escapes = [*(f"{symbol} != 1" for symbol in self.ones), *(f"{symbol} == 1" for symbol in self.others)]
+        return Condition(slack, ">=", " or ".join([condition.text, *escapes]))
+
+
+def widened(general: Settled, settle: Callable[[Source], Settled]) -> Program:
+    program, conditions = general.program, general.program.signature.conditions
+    fixed = [each for each in conditions if each in general.needed or measured(each.dim)]
+    search = _Search(general, fixed, settle)
+    cases = list(search.cases(_Case(conditions), [symbol for symbol in program.sizes if symbol.lo <= 1]))
+    everywhere = [
+        each
+        for each in conditions
+        if each in fixed or all(case.ensures(each) or case.makes_true(each) for case in cases)
     ]
+    kept = list(everywhere)
+    for case in cases:
+        known = {(substitute(each.dim, dict.fromkeys(case.ones, 1)), each.relation) for each in everywhere}
+        rest = [each for each in case.conditions if (each.dim, each.relation) not in known]
+        kept += [case.confine(each) for each in rest if not case.makes_true(each)]
+    return replace(program, signature=replace(program.signature, conditions=tuple(kept)))
+
+
+class _Search:
+    def __init__(self, general: Settled, fixed: Sequence[Condition], settle: Callable[[Source], Settled]) -> None:
+        self._general, self._fixed, self._settle = general, fixed, settle
+        self._retraces = 0
+
+    def cases(self, case: _Case, symbols: Sequence[Symbol]) -> Iterator[_Case]:
+        """Splits the case's region, by whether each of the symbols is 1."""
+        for number, symbol in enumerate(symbols):
+            later = symbols[number + 1 :]
+            if symbol in case.ones or not _may_exclude(case.conditions, symbol, later):
+                continue
+            ones = _with_equals((*case.ones, symbol), case.conditions)
+            if set(ones).isdisjoint(case.others) and (conditions := self._conditions_at(ones)) is not None:
+                # A size that only had to equal `symbol` stays a condition, so that the regions leave no gap.
+                ties = tuple(Condition(each - 1, "==", f"{each} == 1") for each in ones[len(case.ones) + 1 :])
+                own = replace(case, conditions=conditions, ones=ones)
+                yield from [replace(case, conditions=ties, ones=(*case.ones, symbol))] * bool(ties)
+                yield from self.cases(own, later)
+                case = replace(case, others=(*case.others, symbol))
+        yield case
+
+    def _conditions_at(self, ones: Sequence[Symbol]) -> tuple[Condition, ...] | None:
+        """Those of a trace with these sizes at 1, if the program is proved to compute the same."""
+        sizes = dict.fromkeys(ones, 1)
+        if self._retraces == _MOST_RETRACES or any(_is_false(each, sizes) for each in self._fixed):
+            return None
+        self._retraces += 1
+        try:
+            other = self._settle(_narrowed(self._general.trace, sizes))
+        except TccError:
+            return None
+        ours, theirs = demand_conditions(self._general.program), demand_conditions(other.program)
+        is_same = other.state == self._general.state and same_function(ours, theirs, sizes)
+        return theirs.signature.conditions if is_same else None
+
+
+def _may_exclude(conditions: Sequence[Condition], symbol: Symbol, later: Sequence[Symbol]) -> bool:
+    """Whether a trace at 1 is worth making. A wrong guess costs only time, or a refusal at the call."""
+    points = [{symbol: 1}, dict.fromkeys([symbol, *later], 1)]
+    own = [each for each in conditions if symbol in free(each.dim) and each.relation != "=="]
+    return any(not holds(each, sizes) for each in own for sizes in points)
+
+
+def _with_equals(ones: tuple[Symbol, ...], conditions: Sequence[Condition]) -> tuple[Symbol, ...]:
+    """These sizes, then those that the conditions make 1 along with them."""
+    for each in conditions:
+        dim = substitute(each.dim, dict.fromkeys(ones, 1))
+        for symbol in free(dim):
+            if each.relation == "==" and dim in (symbol - 1, 1 - symbol) and not measured(symbol):
+                return _with_equals((*ones, symbol), conditions)
+    return ones
+
+
+def _is_false(condition: Condition, sizes: Mapping[Symbol, int]) -> bool:
+    return at_most(_slack(substitute(condition.dim, sizes), condition.relation), -1)
+
+
+def _slack(dim: Dim, relation: str) -> Dim:
+    """A size that is at least 0 exactly where the relation holds."""
+    return dim if relation == ">=" else minimum(dim, -dim) if relation == "==" else maximum(dim, -dim) - 1
+
+
+def _from_two(symbol: Symbol) -> Symbol:
+    return Symbol(symbol.name, max(symbol.lo, 2), symbol.last, symbol.typical)
+
+
+def _narrowed(trace: Trace, sizes: Mapping[Symbol, int]) -> Source:
+    """The source with some sizes fixed, and with examples of those sizes."""
+    declared, resized = trace.declaration, {}
+
+    def example(label: str, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor) or free(*declared.shapes[label]).isdisjoint(sizes):
+            return leaf
+        if id(leaf) not in resized:
+            shape: Any = [substitute(size, declared.examples | dict(sizes)) for size in declared.shapes[label]]
+            strides: Any = dense_strides(shape, None if leaf.is_contiguous() else order_of(leaf.stride()))
+            resized[id(leaf)] = leaf.new_empty_strided(shape, strides).zero_()
+        return resized[id(leaf)]
+
+    named = [(name, trees.rebuild(x, name, example)) for name, x in named_arguments(trace.source).items()]
     count = len(trace.source.args)
-    args, kwargs = tuple(argument for _, argument in named[:count]), dict(named[count:])
-    try:
-        other = capture(replace(trace.source, args=args, kwargs=kwargs, dynamic_shapes=None))
-        ours, theirs = (_outcome(each, [*map(to_array, examples.values())], sizes) for each in (program, other))
-    except TccError:
-        return False
-    return (program.signature.returns, len(ours)) == (other.signature.returns, len(theirs)) and all(
-        (a.dtype, a.shape) == (b.dtype, b.shape) and np.allclose(a.astype(float), b.astype(float), 1e-4, 1e-5, True)
-        for a, b in zip(ours, theirs, strict=True)
-    )
-
-
-def _resized(example: torch.Tensor, shape: list[int]) -> torch.Tensor:
-    if not example.numel():
-        return example.new_ones(shape)
-    for axis, size in enumerate(shape):
-        example = example.index_select(axis, torch.arange(size, device=example.device) % example.shape[axis])
-    return example
-
-
-def _outcome(program: Program, inputs: list[np.ndarray], sizes: dict[Symbol, int]) -> list[np.ndarray]:
-    """Each result that is not a view of an input, then each update."""
-    measures = program.graph.measures
-    graph = program.graph.with_outputs([*measures, *program.graph.outputs])
-    outputs = interpret(graph, [*inputs, *[np.zeros(1, np.int64)] * program.seeded, *program.state], sizes)
-    sizes = sizes | {symbol: int(outputs.pop(0)) for symbol in defined_by(measures)}
-    found = []
-    for result in program.signature.results:
-        shape, strides = ([substitute(size, sizes) for size in each] for each in (result.shape, result.strides))
-        positions = np.asarray(substitute(result.offset, sizes) + np.tensordot(strides, np.indices(shape), 1), int)
-        found.append(
-            positions if result.of_input else outputs[result.source].ravel().view(result.dtype.numpy)[positions]
-        )
-    return found + outputs[len(outputs) - len(program.updates) :]
+    args, kwargs = tuple(x for _, x in named[:count]), dict(named[count:])
+    return replace(trace.source, args=args, kwargs=kwargs, dynamic_shapes=Narrowed(declared, sizes))

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from tcc.frontend.aten.table import Refusal
+from tcc.frontend.pytorch import training
 from tcc.frontend.pytorch.decompositions import operators
 from tcc.frontend.pytorch.tracing.higher_order import HIGHER_ORDER, forget_callers
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
@@ -45,6 +46,7 @@ class PythonCalls(TorchFunctionMode):
             # PyTorch calls these under torch.compile, which must not go on to compile the tracer.
             with self:
                 return torch.compiler.disable(HIGHER_ORDER[func.name()])(*args, **kwargs or {})
+        training.notice_function(func, kwargs or {})
         func = _REPLACEMENTS.get(func, func)
         try:
             # Autograd is what splits composites such as attention, before any dispatch mode sees them.

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tcc.frontend.aten.table import RULES, Operands, Refusal, Rule
+from tcc.frontend.pytorch import training
 from tcc.frontend.pytorch.decompositions import losses  # noqa: F401 (registers its decompositions)
 from tcc.frontend.pytorch.decompositions.operators import DECOMPOSITIONS
 from tcc.frontend.pytorch.sizes.symbols import Sizes
@@ -161,6 +162,7 @@ class Tracer(TorchDispatchMode):
     def _call(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
         if op.namespace in ("prim", "profiler") or op in _QUERIES:
             return self._run_fake(op, args, kwargs)
+        training.notice(op, args, kwargs)
         if op is aten.narrow.default and self.sizes.depends_on_data(args[2]):
             args = (*args[:2], self.sizes.position(args[2], args[0].shape[args[1]]), *args[3:])
         if op in _SPECIAL:
