@@ -23,7 +23,7 @@ def simplified(term: Term, memo: dict[Term, Term] | None = None) -> Term:
         if term.op in _COMMUTATIVE:
             operands.sort(key=lambda x: (x.op == "const", x.digest))
         rebuilt = term.with_operands(operands)
-        memo[term] = _folded(rebuilt) or _on_indices(rebuilt) or _without_effect(rebuilt) or rebuilt
+        memo[term] = _folded(rebuilt) or _on_indices(rebuilt) or _reduced(rebuilt) or rebuilt
     return memo[term]
 
 
@@ -69,9 +69,11 @@ def _dim(x: object) -> Dim | None:
     return dim if all(math.isinf(end) or abs(end) <= _LARGEST_SMALL_FACTOR for end in bounds(dim)) else None
 
 
-def _without_effect(term: Term) -> Term | None:
+def _reduced(term: Term) -> Term | None:
     if term.op in ("where", "max", "min", "and", "or") and term.operands[-1] is term.operands[-2]:
         return term.operands[-1]
+    if term.op == "add" and term.operands[0] is term.operands[1]:
+        return term.operands[0] * 2
     if term.op in _NEUTRAL and term.operands[1].op == "const":
         if term.operands[1].number == _NEUTRAL[term.op]:
             return term.operands[0]

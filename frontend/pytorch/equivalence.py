@@ -32,7 +32,7 @@ def same_function(a: Program, b: Program, sizes: Mapping[Symbol, int] | None = N
     `sizes` narrows the claim to those values.
     """
     fixed = {symbol.name: size for symbol, size in (sizes or {}).items()}
-    known: dict[str, Dim] = {symbol.name: symbol for symbol in a.sizes} | fixed
+    known: dict[str, Dim] = {symbol.name: fixed.get(symbol.name, symbol) for symbol in a.sizes}
     bindings = {each: known[each.name] for each in (*a.sizes, *b.sizes) if known.get(each.name, each) is not each}
     arrays = _Arrays()
     for by_element in (True,) if sizes else (False, True):
@@ -136,7 +136,7 @@ class _Forms:
             demands = {simplified(demand) for demand in self._attribute(op.demands, depth)}
             return self._opaque((Measure, operands, frozenset(demands - {scalar(True, DType.BOOL)})), types)
         attributes = {each.name: self._attribute(getattr(op, each.name), depth) for each in fields(op)}  # type: ignore[arg-type]
-        key = type(op), *attributes.values(), operands, types
+        key: Hashable = (type(op), *attributes.values(), operands, types)
         if key not in self._made:
             if self._by_element and _has_small_term(op, operands):
                 self._made[key] = [self._element(replace(op, **attributes), operands, types[0])]  # type: ignore[type-var]
@@ -179,5 +179,5 @@ class _Forms:
 
 
 def _has_small_term(op: Op, operands: Sequence[_Form]) -> bool:
-    
+
     return hasattr(op, "element") and not isinstance(op, Sample) and len(operands) <= _MOST_OPERANDS

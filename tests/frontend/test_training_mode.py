@@ -70,9 +70,11 @@ def test_only_what_runs_counts(make, depends_on_mode, mode):
     assert warns(make().train(mode), torch.randn(2, 3, 4)) == (mode and depends_on_mode)
 
 
-@pytest.mark.parametrize("make", [nn.RReLU, lambda: nn.GRU(4, 2, 2, dropout=0.5), lambda: nn.TransformerEncoderLayer(4, 2, 4)])
+@pytest.mark.parametrize(
+    "make", [nn.RReLU, lambda: nn.GRU(4, 2, 2, dropout=0.5), lambda: nn.TransformerEncoderLayer(4, 2, 4)]
+)
 def test_a_refusal_that_the_mode_causes_comes_with_the_warning(make):
-    with pytest.warns(UserWarning, match="training mode"), pytest.raises(TccError, match="dropout|rrelu"):
+    with pytest.warns(UserWarning, match="training mode"), pytest.raises(TccError, match=r"dropout|rrelu"):
         capture_model(make(), torch.randn(2, 3, 4), None)
 
 
