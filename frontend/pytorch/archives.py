@@ -1,4 +1,4 @@
-"""Reads model files. A file is known by its content, never by its name."""
+"""Reads model files. A file is known by its content, never by its name, and none of its code runs."""
 
 import io
 import os
@@ -6,14 +6,16 @@ import pickle
 import pickletools
 import warnings
 import zipfile
+import zlib
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 
 from tcc.frontend.pytorch.examples import Recorded
+from tcc.frontend.pytorch.files.errors import NeedsTrust
+from tcc.frontend.pytorch.files.script_text import check_source
 from tcc.relay_ir.bounds import check_nesting
 from tcc.relay_ir.errors import TccError
 
@@ -21,7 +23,8 @@ _HOW_TO_SAVE = (
     "Save the model with torch.jit.trace(model, inputs).save(path) "
     "or torch.export.save(torch.export.export(model, inputs), path)."
 )
-_ZIP_START = b"PK\x03\x04"
+_ZIP_START, _MOBILE_MARK = b"PK\x03\x04", b"PTMF"
+_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
 _DAMAGED = "its record of traced inputs is damaged"
 _LONGEST_RECORD = 1 << 20
 _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
@@ -48,7 +51,13 @@ def read_archive(location: str | os.PathLike[str]) -> Archive:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return Archive(_load_exported(path)) if exported else _load_scripted(path, entries)
+            return Archive(_load_exported(path, entries)) if exported else _load_scripted(path, entries)
+    except NeedsTrust as error:
+        loader = "torch.export.load" if exported else "torch.jit.load"
+        raise TccError(
+            f"'{path}' holds {error}, and tcc runs no code from a model file.\n"
+            f"If you trust the file, load it in Python: tcc.compile({loader}({str(path)!r}))."
+        ) from error
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise TccError(
@@ -59,21 +68,31 @@ def read_archive(location: str | os.PathLike[str]) -> Archive:
 
 
 def _entries(path: Path) -> dict[str, str]:
-    """The names in the zip file, keyed by their path below the archive's one top folder."""
+    """The names in the zip file, keyed by their path below the archive's one top folder. Each one's CRC is checked."""
     if path.is_dir():
         raise TccError(
             f"'{path}' is a folder, not a model file.\n"
             "Name a TorchScript or torch.export file. A module that tcc saved is opened with tcc.load."
         )
+    start = b""
     try:
         with path.open("rb") as file:
-            start = file.read(len(_ZIP_START))
+            start = file.read(len(_ZIP_START) + len(_MOBILE_MARK))
         with zipfile.ZipFile(path) as archive:
+            if (name := archive.testzip()) is not None:
+                raise TccError(
+                    f"'{path}' is damaged: {name!r} does not match its checksum.\nCopy, download or save it again."
+                )
+            # torch tells a file's format by how it starts, and a zip file may have anything before it.
+            if archive.namelist() and (not start.startswith(_ZIP_START) or start.endswith(_MOBILE_MARK)):
+                raise zipfile.BadZipFile
             return {name.split("/", 1)[-1]: name for name in archive.namelist()}
+    except TccError:
+        raise
     except OSError as error:
         raise TccError(f"cannot read '{path}': {error.strerror}.\nCheck the path and its permissions.") from error
-    except zipfile.BadZipFile as error:
-        if _ZIP_START.startswith(start):
+    except _ZIP_FAULTS as error:
+        if _ZIP_START.startswith(start[: len(_ZIP_START)]):
             raise TccError(f"'{path}' is cut short or damaged.\nCopy, download or save it again.") from error
         if start.startswith(_PICKLE_STARTS):
             raise _checkpoint_error(path) from error
@@ -87,17 +106,18 @@ def _checkpoint_error(path: Path) -> TccError:
     )
 
 
-def _load_exported(path: Path) -> torch.export.ExportedProgram:
+def _load_exported(path: Path, entries: dict[str, str]) -> torch.export.ExportedProgram:
+    from tcc.frontend.pytorch.files.exported import read_exported  # which takes a second to import sympy
+
     with zipfile.ZipFile(path) as archive:
-        if any(b"quantized_decomposed" in archive.read(name) for name in archive.namelist() if name.endswith(".json")):
-            # These operators exist only once this module is imported.
-            import_module("torch.ao.quantization.fx._decomposed")
-    # Given a path, torch insists on the suffix .pt2.
-    with path.open("rb") as file:
-        return torch.export.load(file)
+        return read_exported(entries, lambda name: archive.read(entries.get(name, name)))
 
 
 def _load_scripted(path: Path, entries: dict[str, str]) -> Archive:
+    with zipfile.ZipFile(path) as archive:
+        for entry in archive.infolist():
+            if entry.filename.lower().endswith(".py") and not entry.filename.partition("/")[2].startswith("extra/"):
+                check_source(archive.read(entry).decode(errors="replace"))
     model = torch.jit.load(path, map_location="cpu")
     _move_code_to_cpu(model)
     if "traced_inputs.pkl" not in entries:

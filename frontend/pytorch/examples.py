@@ -1,6 +1,6 @@
 """Makes up example tensors for models that record the shapes of their inputs but not the values."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,13 +20,23 @@ class Recorded:
     device: torch.device | str = "cpu"
 
 
-def make_up(recorded: Any) -> Any:
+def stand_ins(inputs: Any) -> Iterator[Any]:
+    """Inputs like these that hold none of their values: ordinary ones first, then some that more models accept."""
+    recorded = tree_map_only(torch.Tensor, lambda x: Recorded(x.shape, x.stride(), x.dtype, x.device), inputs)
+    yield make_up(recorded)
+    yield make_up(recorded, between=(0.1, 0.9))
+    yield make_up(recorded, between=(1, 3))
+
+
+def make_up(recorded: Any, between: tuple[float, float] | None = None) -> Any:
     """Replace each `Recorded` in a nested value by a tensor, leaving torch's global generator alone."""
     generator = torch.Generator().manual_seed(0)
 
     def tensor(like: Recorded) -> torch.Tensor:
         span = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.strides, strict=True) if size)
-        if like.dtype.is_floating_point:
+        if between:
+            values = torch.empty(span).uniform_(*between, generator=generator)
+        elif like.dtype.is_floating_point:
             values = torch.randn(span, generator=generator)
         else:
             # 0 and 1 are valid as a mask, a token type and an index into nearly any table.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from tcc.frontend.pytorch.files.errors import OUTSIDE_OPERATORS
 from tcc.frontend.pytorch.script.builtins import BUILTINS, CONVERSIONS, DTYPES, TENSOR_QUERIES
 from tcc.frontend.pytorch.script.numbers import Number, fold
 
@@ -23,6 +24,8 @@ _ENUMERATIONS: dict[str, Sequence[Any]] = {
 @cache
 def resolve(kind: str, schema_text: str) -> Callable[..., Any] | None:
     """The function that performs a node of this kind and schema on the node's inputs, or None if there is none."""
+    if kind.partition("::")[2] in OUTSIDE_OPERATORS:
+        return None
     if kind in CONVERSIONS:
         return CONVERSIONS[kind]
     if kind in TENSOR_QUERIES:
