@@ -29,9 +29,11 @@ class Tool:
     title: str
     remedy: str
 
-    def run(self, *arguments: str | Path) -> str:
+    def run(self, *arguments: str | Path, inside: Path | None = None) -> str:
         """Gives what it printed."""
-        result = subprocess.run([*self.command, *arguments], capture_output=True, text=True, errors="replace")
+        result = subprocess.run(
+            [*self.command, *arguments], cwd=inside, capture_output=True, text=True, errors="replace"
+        )
         printed = result.stderr + result.stdout
         if result.returncode and os.strerror(errno.ENOSPC) in printed:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -63,6 +65,12 @@ def find_host_compiler(language: str, variable: str, names: Sequence[str], remed
         subject = named or f"no {language} compiler was"
         raise TccError(f"{subject} found.\nInstall {usual}, or set {variable} to the path of one.")
     return identify((program, *words[1:]), f"the {language} compiler", remedy)
+
+
+def write_source(path: Path, source: str) -> Path:
+    """The compiler is told its name alone: GCC copies a source's path into assembly without escaping quotes."""
+    path.write_text(f'#line 1 "{path.name}"\n{source}', encoding="utf-8")
+    return path
 
 
 def digest(*parts: object) -> str:

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from tcc.codegen.c.cpu import Cpu
-from tcc.codegen.tools import Cached, Tool, digest, find_host_compiler
+from tcc.codegen.tools import Cached, Tool, digest, find_host_compiler, write_source
 
 RUNTIME = Path(__file__).with_name("runtime")
 # Rounding, NaN and overflow must follow PyTorch, and the schedules have already vectorised what is worth it.
@@ -48,8 +48,7 @@ def build_library(source: str, parts: int, cpu: Cpu, cached: Cached) -> Path:
         build_object(RUNTIME / "tcc_runtime.c", [], output)
 
     def link(output: Path) -> None:
-        model = output.with_name("model.c")
-        model.write_text(source, encoding="utf-8")
+        model = write_source(output.with_name("model.c"), source)
         options = [[f"-DTCC_PART={part}"] for part in range(parts)] if parts > 1 else [[]]
         steps = [partial(build_object, model, each, model.with_name(f"{n}.o")) for n, each in enumerate(options)]
         objects = _in_parallel([*steps, partial(cached, f"{setting}.o", build_runtime)])

@@ -11,7 +11,7 @@ from pathlib import Path
 from tcc.codegen.c import toolchain as c_toolchain
 from tcc.codegen.c.cpu import Cpu
 from tcc.codegen.cuda.gpu import Gpu
-from tcc.codegen.tools import Cached, Tool, digest, find_host_compiler, identify
+from tcc.codegen.tools import Cached, Tool, digest, find_host_compiler, identify, write_source
 from tcc.relay_ir.errors import TccError
 
 RUNTIME, SIMULATOR = Path(__file__).with_name("runtime"), Path(__file__).with_name("simulator")
@@ -38,7 +38,7 @@ def find_nvcc() -> Tool:
             f"{subject}.\nInstall the CUDA toolkit and set CUDA_HOME to its folder, or use the target 'cuda-sim'."
         )
     remedy = "It needs CUDA 12 or later, a host compiler that it supports, and an --arch it knows."
-    return identify((program,), "nvcc", remedy)
+    return identify((str(Path(program).absolute()),), "nvcc", remedy)
 
 
 def find_cxx() -> Tool:
@@ -60,13 +60,15 @@ def build_for_gpu(source: str, gpu: Gpu, cached: Cached) -> Path:
     nvcc = find_nvcc()
     setting = digest(nvcc, _NVCC_FLAGS, _NVCC_LINK_FLAGS, runtime_files())
 
+    # nvcc hands its paths to a shell, so it is given none of the cache's.
     def build_runtime(output: Path) -> None:
-        nvcc.run(*_NVCC_FLAGS, "-c", RUNTIME / "tcc_runtime.cpp", "-o", output)
+        nvcc.run(*_NVCC_FLAGS, "-c", RUNTIME / "tcc_runtime.cpp", "-o", output.name, inside=output.parent)
 
     def link(output: Path) -> None:
-        (model := output.with_name("model.cu")).write_text(source, encoding="utf-8")
-        runtime, cores = cached(f"{setting}.o", build_runtime), str(len(os.sched_getaffinity(0)))
-        nvcc.run(*gpu_flags(gpu), *_NVCC_LINK_FLAGS, "--threads", cores, model, runtime, "-o", output)
+        model = write_source(output.with_name("model.cu"), source)
+        shutil.copy(cached(f"{setting}.o", build_runtime), runtime := output.with_name("runtime.o"))
+        options = *gpu_flags(gpu), *_NVCC_LINK_FLAGS, "--threads", str(len(os.sched_getaffinity(0)))
+        nvcc.run(*options, model.name, runtime.name, "-o", output.name, inside=output.parent)
 
     return cached(f"{digest(setting, gpu, source)}.so", link)
 
@@ -81,7 +83,7 @@ def build_for_simulator(source: str, cpu: Cpu, cached: Cached) -> Path:
         cxx.run(*flags, *options, "-x", "c++", "-c", source, "-o", output)
 
     def link(output: Path) -> None:
-        (model := output.with_name("model.cu")).write_text(source, encoding="utf-8")
+        model = write_source(output.with_name("model.cu"), source)
         build_object(model, ["-O1", *checks], model.with_suffix(".o"))
         parts = RUNTIME / "tcc_runtime.cpp", *sorted(SIMULATOR.glob("*.cpp"))
         objects = [

@@ -39,8 +39,10 @@ def cached(name: str, build: Callable[[Path], None]) -> Path:
     root, limit = folder(), limit_bytes()
     entry = root / "tcc-builds" / name
     try:
+        # Libraries tell of the models that they were built from. A folder that exists keeps its permissions.
+        root.mkdir(0o700, parents=True, exist_ok=True)
         for part in ("tcc-builds", "tcc-locks", "tcc-unfinished"):
-            (root / part).mkdir(parents=True, exist_ok=True)
+            (root / part).mkdir(exist_ok=True)
         # Entries share a bounded set of locks. Each kind has its own, since a library's build asks for objects.
         with FileLock(root / "tcc-locks" / f"{name[:2]}{entry.suffix}"):
             if entry.exists():

@@ -8,8 +8,10 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import tcc
 from tcc import TccError, cache
 from tcc.codegen.c.cpu import find_cpu
 from tcc.codegen.c.toolchain import build_library, find_compiler
@@ -68,6 +70,13 @@ def test_a_failed_build_shows_the_compilers_words_and_leaves_no_library():
     with pytest.raises(TccError, match="planted"):
         build_library("#error planted\n", 2, find_cpu(), cache.cached)
     assert not [path for path in cache.entries() if path.suffix == ".so"]
+
+
+@pytest.mark.parametrize("name", ['a"b', "it's `x` $(y),\\z\n", "$LIB"])
+def test_any_folder_can_be_the_cache_and_a_new_one_is_private(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("TCC_CACHE_DIR", str(tmp_path / name))
+    assert tcc.compile(lambda x: x + 1, np.ones(4))(np.ones(4)).tolist() == [2] * 4
+    assert (tmp_path / name).stat().st_mode & 0o077 == 0
 
 
 def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import _ctypes
 import ctypes
+import tempfile
 import weakref
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
 from pathlib import Path
@@ -33,7 +34,7 @@ class Library:
 
     def __init__(self, path: Path) -> None:
         try:
-            self.functions = ctypes.CDLL(str(path.absolute()))
+            self.functions = _open(path.absolute())
         except OSError as error:
             raise TccError(f"cannot open the module's library: {error}.\nConvert the model on this machine.") from error
         for name, (result, arguments) in _PROTOTYPES.items():
@@ -44,6 +45,15 @@ class Library:
     def check(self, status: int) -> None:
         if status:
             raise _ERRORS[status]() if status in _ERRORS else TccError(self.functions.tcc_error_text(status).decode())
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    if "$" not in str(path):
+        return ctypes.CDLL(str(path))
+    # The loader would expand $LIB and $ORIGIN, and has no way to quote them.
+    with tempfile.TemporaryDirectory() as folder:
+        (link := Path(folder, path.name)).symlink_to(path)
+        return ctypes.CDLL(str(link))
 
 
 class Context:
