@@ -125,7 +125,8 @@ class Printer:
             case "nonnegative", [dim]:
                 return f"{dim} >= 0"
             case "load", _:
-                return self.element(value.args[0])
+                # Any byte but 0 is true: PIL, for one, writes 255.
+                return self.element(value.args[0]) + " != 0" * (dtype is BOOL)
             case "address", [address]:
                 return f"(intptr_t)({address})"
             case "fault", [code]:

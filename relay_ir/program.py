@@ -71,6 +71,8 @@ class Signature:
     returns: Tree
     """What a call returns, with slots for `results`."""
     conditions: tuple[Condition, ...] = ()
+    gives_arrays: bool = False
+    """Whether a call with no tensors, which cannot tell by those, returns numpy arrays and never torch's tensors."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tcc.codegen.loops import Address, Apply, Assign, Buffer, Declare, For, Let, Register, Statement, Store
 from tcc.codegen.printer import Printer
-from tcc.relay_ir.dtypes import FLOAT32, INT64, UINT32, UINT64, DType
+from tcc.relay_ir.dtypes import BOOL, FLOAT32, INT64, UINT32, UINT64, DType
 from tcc.relay_ir.symbolic import Dim, Sum, Symbol, terms
 
 WORD_BYTES = 16
@@ -60,7 +60,9 @@ class CudaPrinter(Printer):
                 head = f"{self.type(target.dtype)} {target.name}[{target.lanes}]; "
                 if isinstance(value, Apply) and value.op == "load" and value.args[0].buffer not in self._arrays:
                     (address,) = value.args
-                    return head + f"tcc_load<{_is_aligned(address, target.lanes)}>({target.name}, {self.text(address)})"
+                    load = f"tcc_load<{_is_aligned(address, target.lanes)}>({target.name}, {self.text(address)})"
+                    truths = f"; TCC_EACH({target.lanes}) {self.text(target)} = {self.text(target)} != 0"
+                    return head + load + truths * (target.dtype is BOOL)
                 text = self._in_lane(value, target) if isinstance(value, Apply) else self.text(value)
                 return head + f"TCC_EACH({target.lanes}) {self.text(target)} = {text}"
             case Assign(target, value, lane) if lane is not None:
@@ -103,13 +105,14 @@ class CudaPrinter(Printer):
 
     def _in_lane(self, value: Apply, result: Register) -> str:
         """The part of a vector operation that lane `e` does."""
+        truth = " != 0" * (result.dtype is BOOL)
         match value.op, value.args:
             case "splat", [x]:
                 return self.text(x)
             case "load", [address]:
-                return self._lane_at(address, "e")
+                return self._lane_at(address, "e") + truth
             case "load_strided", [address, stride]:
-                return self._lane_at(address, f"e * (int64_t)({self.dim(stride)})")
+                return self._lane_at(address, f"e * (int64_t)({self.dim(stride)})") + truth
             case (("ramp" | "ramp_nonnegative"), [first, stride]):
                 return f"{self.dim(first)} + e * (int64_t)({self.dim(stride)})" + " >= 0" * (value.op != "ramp")
         return self.apply(value, result)

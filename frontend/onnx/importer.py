@@ -51,7 +51,7 @@ def import_onnx(
     )
     graph = Graph(tuple(x for _, x in inputs), tuple(x for _, x in outputs))
     graph = replace(graph, measures=_assumed_measures(graph, signature.conditions))
-    return demand_conditions(Program(graph, signature, tuple(symbols)))
+    return demand_conditions(Program(graph, replace(signature, gives_arrays=True), tuple(symbols)))
 
 
 def _assumed_measures(graph: Graph, conditions: Sequence[Condition]) -> tuple[Value, ...]:

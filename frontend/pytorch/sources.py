@@ -16,6 +16,7 @@ from tcc.frontend.pytorch import fx, trees
 from tcc.frontend.pytorch.archives import Archive, read_archive
 from tcc.frontend.pytorch.script.inputs import inputs_from_file, inputs_from_graph
 from tcc.frontend.pytorch.script.walker import ScriptWalker
+from tcc.frontend.pytorch.tensors import from_array
 from tcc.relay_ir.errors import TccError
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -74,14 +75,7 @@ def split_inputs(example_inputs: Any) -> Inputs:
         inputs = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,), {}
     for argument in (*inputs[0], *inputs[1].values()):
         trees.describe(argument, "", lambda label, leaf: None)  # refuses deep nesting, which torch would recurse into
-    return tree_map_only(np.ndarray, _from_numpy, inputs)
-
-
-def _from_numpy(array: np.ndarray) -> torch.Tensor:
-    copy = array.copy(order="K")
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(copy)
+    return tree_map_only(np.ndarray, from_array, inputs)
 
 
 def _open_script(model: Any, inputs: Inputs | None, traced: tuple[Any, ...] | None) -> tuple[Source, Inputs | None]:

@@ -5,6 +5,7 @@ import torch
 
 from tcc.frontend.aten.table import Refusal
 from tcc.relay_ir.dtypes import DType
+from tcc.relay_ir.errors import TccError
 
 _DTYPES = {getattr(torch, dtype.value): dtype for dtype in DType}
 
@@ -27,7 +28,22 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
     dtype = ir_dtype(tensor.dtype)
     tensor = tensor.detach().cpu().resolve_neg()
     bits = tensor.view(torch.int16) if dtype is DType.BFLOAT16 else tensor
+    if dtype is DType.BOOL:
+        return np.array(bits.numpy().view(np.uint8) != 0, order="C")  # any byte but 0 is true
     return bits.numpy().copy(order="C").view(dtype.numpy)
+
+
+def from_array(array: np.ndarray) -> torch.Tensor:
+    """A copy in this machine's byte order, with its axes in the same order in memory."""
+    if array.dtype.name not in {dtype.value for dtype in DType}:
+        raise TccError(
+            f"an example input is a numpy array of {array.dtype}, which tcc does not compute with.\n"
+            "Convert it to the model's dtype with .astype."
+        )
+    copy = np.array(array, DType(array.dtype.name).numpy, order="K")
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(copy)
 
 
 def identity(tensor: torch.Tensor) -> tuple[object, ...]:

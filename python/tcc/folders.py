@@ -12,22 +12,27 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tcc.linux import exchange
+from tcc.permissions import inherit, inherit_folder, restrict
 from tcc.relay_ir.errors import TccError
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file to write, which takes the path once it is whole."""
+    real = path.resolve()
     try:
-        with tempfile.TemporaryDirectory(prefix=".tcc-", dir=path.parent) as private:
+        with tempfile.TemporaryDirectory(prefix=".tcc-", dir=real.parent) as private:
             with (written := Path(private, "new")).open("wb") as file:
                 yield file
-            written.replace(path)
+            if real.is_file():
+                inherit(written, real)
+            written.replace(real)
     except OSError as error:
         raise TccError(f"cannot write '{path}': {error.strerror}.\nCheck its folder and the free space.") from error
 
 
-def write_folder(destination: Path, contents: Mapping[str, Any]) -> None:
+def write_folder(destination: Path, contents: Mapping[str, Any], source: Path | None = None) -> None:
+    """It keeps the permissions of the folder that it replaces, and is closed to those who cannot read `source`."""
     prefix = f".tcc-{hashlib.sha256(os.fsencode(destination.name)).hexdigest()[:8]}-"
     destination.parent.mkdir(parents=True, exist_ok=True)
     # First, because what killed saves left may be the reason why the disk is full.
@@ -40,8 +45,19 @@ def write_folder(destination: Path, contents: Mapping[str, Any]) -> None:
             new.mkdir()
             for name, content in contents.items():
                 (new / name).write_bytes(content)
+            _inherit(new, destination)
+            if source:
+                restrict(new, source)
             _move(new, destination)
     _remove_abandoned(destination.parent, prefix)
+
+
+def _inherit(new: Path, destination: Path) -> None:
+    while destination.exists():
+        # Another save may take the old folder away meanwhile.
+        with contextlib.suppress(FileNotFoundError):
+            return inherit_folder(new, destination)
+    return None
 
 
 def _move(new: Path, destination: Path) -> None:

@@ -30,6 +30,8 @@ def describe(program: Program, artifact: Artifact) -> dict[str, Any]:
         "positional": list(signature.positional),
         "defaults": {name: _tree(tree) for name, tree in signature.defaults.items()},
         "returns": _tree(signature.returns),
+        "gives_arrays": signature.gives_arrays,
+        "any_byte_is_true": True,
         "weights_bytes": artifact.weights_bytes,
         "arena_bytes": _dim(artifact.arena_bytes),
         "scratch_bytes": _dim(artifact.scratch_bytes),

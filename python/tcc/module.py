@@ -2,6 +2,7 @@
 
 import struct
 import tempfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,12 +12,13 @@ import numpy as np
 from tcc.calls.cuda import GpuRunner
 from tcc.calls.dims import evaluate_all, show
 from tcc.calls.library import Context, Library
+from tcc.calls.old_bools import TidyingRunner, needs_tidy_bools
 from tcc.calls.runner import Runner
 from tcc.calls.trees import Arguments, builder
 from tcc.codegen.artifact import Kernel
 from tcc.codegen.c.cpu import missing_features
 from tcc.relay_ir.errors import TccError
-from tcc.store import IR, Bundle, StrPath, malformed, read_bundle, write_bundle
+from tcc.store import IR, Bundle, StrPath, damaged_pickle, malformed, read_bundle, write_bundle
 
 _MOST_THREADS = 1024
 
@@ -40,7 +42,7 @@ class Module:
         """`library` is None for a module that was built for another machine."""
         self.bundle, self._manifest, self._library, self._threads = bundle, bundle.manifest, library, threads
         self._arguments, self._arrange = Arguments(bundle.manifest), builder(bundle.manifest["returns"])
-        runner = GpuRunner if self.target == "cuda" else Runner
+        runner = GpuRunner if self.target == "cuda" else TidyingRunner if needs_tidy_bools(bundle.manifest) else Runner
         self._runner = runner(bundle.manifest, Context(library, bundle.weights, threads)) if library else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -148,7 +150,8 @@ class Module:
         return f"<tcc.Module for {self.target}: ({inputs}) -> ({outputs})>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.bundle, self._threads, self._runner and self._runner.context.get_state())
+        state = self._runner.context.get_state() if self._runner else None
+        return _unpickle, (self.bundle, self._threads, state, zlib.crc32(state or b""))
 
     def _example_sizes(self) -> dict[str, int]:
         return {size["name"]: size["example"] for size in self._manifest["sizes"]}
@@ -168,7 +171,7 @@ def load(path: StrPath, *, threads: int | None = None) -> Module:
 
 def open_saved(path: StrPath, threads: int | None) -> Module:
     """Unlike `load`, this also opens a module that can only be looked at here."""
-    bundle = read_bundle(path)
+    bundle = read_bundle(path, threads)
     try:
         module = open_module(bundle, Path(path, bundle.manifest["library"]), threads)
         _ = module.inputs, module.outputs, module.kernels, module.example_shapes, module.arena_bytes, module.cpu
@@ -189,7 +192,9 @@ def check_threads(threads: Any) -> int | None:
     return None if threads is None else int(threads)
 
 
-def _unpickle(bundle: Bundle, threads: int | None, state: bytes | None) -> Module:
+def _unpickle(bundle: Bundle, threads: int | None, state: bytes | None, checksum: int | None = None) -> Module:
+    if checksum not in (None, zlib.crc32(state or b"")):
+        raise damaged_pickle()
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, bundle.manifest["library"])
         library.write_bytes(bundle.files[library.name])

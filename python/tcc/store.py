@@ -4,21 +4,23 @@ import contextlib
 import hashlib
 import json
 import os
+import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 import tcc
 from tcc.folders import write_folder
 from tcc.relay_ir.errors import TccError
-from tcc.weights import map_weights, pack_weights
+from tcc.weights import map_weights, pack_weights, piece_checksums
 
-FORMAT, VERSION = "tcc-module", 1
+FORMAT, VERSION = "tcc-module", 2
 MANIFEST, WEIGHTS, IR = "manifest.json", "weights.bin", "model.ir"
-_CONVERT_AGAIN = "Copy the folder again, or convert the model again."
+_CONVERT_AGAIN = "Copy the folder again, or move it away and convert the model again."
+_BUILT_START = b"\x7fELF"
 
 StrPath = str | os.PathLike[str]
 
@@ -32,11 +34,25 @@ class Bundle:
     weights: np.ndarray
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _realign, (self.manifest, self.files, self.weights)
+        return _realign, (self.manifest, self.files, self.weights, self.checksum())
+
+    def checksum(self) -> str:
+        files = {name: _checksum(content) for name, content in self.files.items()}
+        return _own_checksum({"module": self.manifest, "files": files, "weights": piece_checksums(self.weights)})
 
 
-def _realign(manifest: dict[str, Any], files: dict[str, bytes], weights: np.ndarray) -> Bundle:
-    return Bundle(manifest, files, pack_weights([(0, weights)], weights.size))
+def _realign(
+    manifest: dict[str, Any], files: dict[str, bytes], weights: np.ndarray, checksum: str | None = None
+) -> Bundle:
+    """Pickles of version 1 have no checksum."""
+    bundle = Bundle(manifest, files, pack_weights([(0, weights)], weights.size))
+    if checksum not in (None, bundle.checksum()):
+        raise damaged_pickle()
+    return bundle
+
+
+def damaged_pickle() -> TccError:
+    return TccError("a pickled module is damaged: it does not match its checksum.\nCopy or pickle it again.")
 
 
 def library_name(content: bytes) -> str:
@@ -45,56 +61,92 @@ def library_name(content: bytes) -> str:
 
 
 def write_bundle(
-    bundle: Bundle, path: StrPath, extras: Mapping[str, bytes] | None = None, products: Sequence[str] = ()
+    bundle: Bundle,
+    path: StrPath,
+    extras: Mapping[str, bytes] | None = None,
+    products: Sequence[str] = (),
+    origin: Path | None = None,
 ) -> None:
-    """`extras` are files for the user, which loading ignores. `products` names the files that building there makes."""
+    """`extras` are files for the user, which loading ignores. `products` names the files that building there makes.
+
+    `origin` is the model file that the module was converted from.
+    """
     check_destination(path)
     contents: dict[str, Any] = {**bundle.files, WEIGHTS: bundle.weights}
     listing = {name: {"bytes": len(content), "sha256": _checksum(content)} for name, content in contents.items()}
+    listing[WEIGHTS]["crc32"] = piece_checksums(bundle.weights)
     manifest: dict[str, Any] = {"format": FORMAT, "version": VERSION, "writer": f"tcc {tcc.__version__}"}
     manifest |= {"module": bundle.manifest, "files": listing, "products": list(products)}
     manifest["extras"] = {name: _checksum(content) for name, content in (extras or {}).items()}
+    manifest["origin"] = origin and _origin_name(origin, Path(path))
     contents |= extras or {}
     contents[MANIFEST] = json.dumps(manifest | {"sha256": _own_checksum(manifest)}, indent=1).encode()
     try:
-        write_folder(Path(path).resolve(), contents)
+        write_folder(Path(path).resolve(), contents, origin)
     except OSError as error:
         raise TccError(
             f"cannot write '{path}': {error.strerror}.\nCheck its permissions and the free space."
         ) from error
 
 
+def _origin_name(model: Path, folder: Path) -> str:
+    """It tells the files beside the folder from all others, and gives away no path."""
+    return model.name if model.parent.resolve() == folder.parent.resolve() else f".../{model.name}"
+
+
+def recorded_origin(path: StrPath) -> str | None:
+    """The name of the model file that a module was converted from, after ".../" unless it lay beside the module."""
+    with _open_folder(path) as folder:
+        return _read_manifest(path, folder).get("origin")
+
+
 def check_destination(path: StrPath) -> None:
-    """Raise unless saving there would replace nothing but files that tcc wrote."""
-    folder = Path(path)
-    if not folder.exists():
-        return
-    if not folder.is_dir():
-        raise TccError(f"'{path}' is a file, and a module is saved as a folder.\nChoose another name.")
+    """Raise unless saving there would replace nothing but files that are still as tcc wrote them."""
+    while Path(path).exists():
+        if not Path(path).is_dir():
+            raise TccError(f"'{path}' is a file, and a module is saved as a folder.\nChoose another name.")
+        with _open_folder(path) as folder:
+            if (name := _users_file(path, folder)) is None:
+                return
+            # Otherwise another save has replaced the folder, and is emptying this one.
+            if os.path.samestat(os.fstat(folder.handle), Path(path).stat()):
+                raise TccError(
+                    f"'{path}' holds '{name}', which tcc did not write or which has changed, so it is left as it is.\n"
+                    "Choose another name, or move the folder away."
+                )
+
+
+def _users_file(path: StrPath, folder: "_Folder") -> str | None:
+    """The first entry that the user has added or changed."""
+    names = sorted(os.listdir(folder.handle))  # noqa: PTH208
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        unchanged = [name for name, checksum in manifest["extras"].items() if _still_has(folder / name, checksum)]
-        ours = {MANIFEST, *manifest["files"], *manifest["products"], *unchanged}
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        ours = set()
-    if others := sorted(entry.name for entry in folder.iterdir() if entry.name not in ours):
-        raise TccError(
-            f"'{path}' holds '{others[0]}', which tcc did not write or which has changed, so it is left as it is.\n"
-            "Choose another name, or move the folder away."
-        )
+        manifest = _read_manifest(path, folder)
+        checksums = {name: entry["sha256"] for name, entry in manifest["files"].items()} | manifest["extras"]
+        products = set(manifest["products"])
+    except (TccError, LookupError, TypeError):
+        return MANIFEST if MANIFEST in names else next(iter(names), None)
+
+    def is_ours(name: str) -> bool:
+        try:
+            if not stat.S_ISREG((status := os.lstat(name, dir_fd=folder.handle)).st_mode):
+                return False
+            with folder.open(name) as file:
+                if name in checksums:
+                    return _checksum(map_weights(file, status.st_size)) == checksums[name]
+                return name == MANIFEST or (name in products and file.read(len(_BUILT_START)) == _BUILT_START)
+        except (OSError, TccError):
+            return False
+
+    return next((name for name in names if not is_ours(name)), None)
 
 
-def _still_has(file: Path, checksum: str) -> bool:
-    return file.is_file() and _checksum(file.read_bytes()) == checksum
-
-
-def read_bundle(path: StrPath) -> Bundle:
-    """Checks every file but the weights in full. Those are only mapped, so only their size is checked."""
-    with _open_folder(path) as open_file:
-        manifest = _read_manifest(path, open_file)
+def read_bundle(path: StrPath, threads: int | None = None) -> Bundle:
+    """Checks every file. The weights are mapped, and have a checksum of their own that is quick to take."""
+    with _open_folder(path) as folder:
+        manifest = _read_manifest(path, folder)
         files = {}
         for name, entry in manifest["files"].items():
-            with open_file(name) as file:
+            with folder.open(name) as file:
                 if (size := os.fstat(file.fileno()).st_size) != entry["bytes"]:
                     raise _damaged(path, f"{name} has {size} bytes where it should have {entry['bytes']}")
                 if name == WEIGHTS:
@@ -102,19 +154,28 @@ def read_bundle(path: StrPath) -> Bundle:
                 else:
                     files[name] = file.read()
                     _check_checksum(path, name, files[name], entry)
+    if manifest["version"] == 1:
+        _check_checksum(path, WEIGHTS, weights, manifest["files"][WEIGHTS])
+    elif piece_checksums(weights, threads) != manifest["files"][WEIGHTS].get("crc32"):
+        raise _damaged(path, f"{WEIGHTS} does not match its checksum")
     return Bundle(manifest["module"], files, weights)
 
 
 def check_checksums(path: StrPath) -> None:
     """Raise if any file of a saved module has changed."""
-    with _open_folder(path) as open_file:
-        for name, entry in _read_manifest(path, open_file)["files"].items():
-            with open_file(name) as file:
+    with _open_folder(path) as folder:
+        for name, entry in _read_manifest(path, folder)["files"].items():
+            with folder.open(name) as file:
                 _check_checksum(path, name, map_weights(file, os.fstat(file.fileno()).st_size), entry)
 
 
+class _Folder(NamedTuple):
+    handle: int
+    open: Callable[[str], BinaryIO]
+
+
 @contextlib.contextmanager
-def _open_folder(path: StrPath) -> Iterator[Callable[[str], BinaryIO]]:
+def _open_folder(path: StrPath) -> Iterator[_Folder]:
     """Files are opened through one handle, so that a save in between cannot mix those of two modules."""
     try:
         folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
@@ -134,14 +195,14 @@ def _open_folder(path: StrPath) -> Iterator[Callable[[str], BinaryIO]]:
             raise _damaged(path, f"cannot read {name}: {error.strerror}") from error
 
     try:
-        yield open_file
+        yield _Folder(folder, open_file)
     finally:
         os.close(folder)
 
 
-def _read_manifest(path: StrPath, open_file: Callable[[str], BinaryIO]) -> dict[str, Any]:
+def _read_manifest(path: StrPath, folder: _Folder) -> dict[str, Any]:
     try:
-        with open_file(MANIFEST) as file:
+        with folder.open(MANIFEST) as file:
             manifest = json.load(file)
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise _not_a_module(path)
@@ -153,7 +214,7 @@ def _read_manifest(path: StrPath, open_file: Callable[[str], BinaryIO]) -> dict[
         # A changed shape would make generated code write out of bounds, so nothing in here is used unchecked.
         if manifest.pop("sha256", None) != _own_checksum(manifest):
             raise _damaged(path, f"{MANIFEST} has been changed")
-        if version != VERSION or not _lists_its_files(manifest):
+        if version not in range(1, VERSION + 1) or not _lists_its_files(manifest):
             raise malformed(path)
     except (ValueError, RecursionError) as error:
         raise _damaged(path, f"{MANIFEST} is not valid JSON") from error

@@ -2,6 +2,9 @@
 
 import contextlib
 import mmap
+import os
+import threading
+import zlib
 from collections.abc import Iterable
 from typing import BinaryIO
 
@@ -10,6 +13,8 @@ import numpy as np
 from tcc.calls.tensors import array_address
 
 _HUGE_PAGE = 2 << 20
+PIECE_BYTES = 16 << 20
+_MOST_READERS = 8
 
 
 def pack_weights(arrays: Iterable[tuple[int, np.ndarray]], size: int) -> np.ndarray:
@@ -28,6 +33,25 @@ def map_weights(file: BinaryIO, size: int) -> np.ndarray:
     mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
     _advise_huge_pages(mapping)
     return np.frombuffer(mapping, np.uint8)
+
+
+def piece_checksums(weights: np.ndarray, threads: int | None = None) -> list[int]:
+    """The CRC-32 of each piece. zlib frees the interpreter's lock, so several threads share the pieces."""
+    starts = range(0, weights.size, PIECE_BYTES)
+    checksums = [0] * len(starts)
+    count = max(1, min(threads or len(os.sched_getaffinity(0)), _MOST_READERS, len(starts)))
+
+    def read(first: int) -> None:
+        for start in starts[first::count]:
+            checksums[start // PIECE_BYTES] = zlib.crc32(weights[start : start + PIECE_BYTES].data)
+
+    readers = [threading.Thread(target=read, args=(first,)) for first in range(1, count)]
+    for reader in readers:
+        reader.start()
+    read(0)
+    for reader in readers:
+        reader.join()
+    return checksums
 
 
 def _allocate(size: int) -> np.ndarray:

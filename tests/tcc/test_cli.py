@@ -220,3 +220,22 @@ def test_help_imports_no_torch():
     assert (result.returncode, "convert" in result.stdout) == (0, True)
     assert "typer" in imported
     assert not imported & {"torch", "tcc.compiler"}
+
+
+def test_convert_replaces_only_the_module_of_the_same_file(model, cli):
+    Path("model.pt2").write_bytes(Path("model.pt").read_bytes())
+    assert [cli("convert model.pt")[0], cli("convert ./model.pt")[0]] == [0, 0]
+    status, _, err = cli("convert model.pt2")
+    assert (status, "converted from 'model.pt'" in err) == (1, True)
+    assert cli("convert model.pt2 -o model.tcc")[0] == 0
+    tcc.load("model.tcc").save("model.tcc")  # which records no file
+    status, _, err = cli("convert model.pt2")
+    assert (status, "may have been made from 'model.pt'" in err) == (1, True)
+    Path("model.pt").unlink()
+    assert cli("convert model.pt2")[0] == 0
+
+
+def test_a_private_model_file_gives_a_private_module(model, cli):
+    Path("model.pt").chmod(0o600)
+    assert cli("convert model.pt")[0] == 0
+    assert Path("model.tcc").stat().st_mode & 0o077 == 0

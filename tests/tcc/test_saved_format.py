@@ -46,3 +46,9 @@ def test_every_version_of_the_format_opens_and_runs(version, tmp_path):
     for batch in (5, 2):
         x = torch.linspace(-3, 3, batch * 4).reshape(batch, 4)
         torch.testing.assert_close((module(ours := x.clone(), 2), ours), (model(x), x))
+    module.save(tmp_path)
+    assert tcc.load(tmp_path).source == module.source
+    shutil.unpack_archive(SAVED / f"version-{version}.zip", tmp_path)
+    (tmp_path / "weights.bin").write_bytes(bytes(module.weights_bytes))
+    with pytest.raises(tcc.TccError, match=r"weights\.bin does not match"):
+        tcc.load(tmp_path)

@@ -51,6 +51,26 @@ def test_make_check_passes_after_a_move_and_fails_on_a_wrong_answer(tmp_path):
     save(folder, error=1e-4)
     status, said = check(folder)
     assert (status, "WRONG" in said) == (2, True), said
+    (folder / "weights.bin").write_bytes((folder / "weights.bin").read_bytes()[:-1] + b"?")
+    status, said = check(folder)
+    assert (status, "weights.bin: is damaged" in said) == (2, True), said
+
+
+class Logarithm(nn.Module):
+    def forward(self, x):
+        return x.log().sum(1)
+
+
+@pytest.mark.parametrize("option", ["", "--real-sample"])
+def test_the_files_example_input_is_shipped_only_on_request(option, cli, tmp_path):
+    private = torch.rand(2, 40) + 1
+    torch.export.save(torch.export.export(Logarithm(), (private,)), tmp_path / "m.pt2")
+    assert cli(f"convert {tmp_path}/m.pt2 --standalone {option}")[0] == 0
+    folder = tmp_path / "m.tcc"
+    assert any(private[0].numpy().tobytes() in file.read_bytes() for file in folder.iterdir()) == bool(option)
+    assert torch.frombuffer(bytearray((folder / "sample.bin").read_bytes()), dtype=torch.float32).isfinite().all()
+    status, said = check(folder)
+    assert status == 0, said
 
 
 def test_an_edited_example_still_loads_and_is_never_replaced(tmp_path):

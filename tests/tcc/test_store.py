@@ -7,6 +7,7 @@ import json
 import os
 import pickle
 import shutil
+import stat
 import sys
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import tcc
-from tcc import folders
+from tcc import folders, weights
 from tcc.codegen.c import cpu
 from tcc.store import _own_checksum, check_checksums
 
@@ -42,12 +43,13 @@ def rewrite(path, change):
 
 DAMAGE = {
     "cut_weights": (lambda at: rewrite(at / "weights.bin", lambda data: data[:-1]), "weights.bin has"),
+    "zeroed_weights": (lambda at: rewrite(at / "weights.bin", lambda data: bytes(len(data))), "weights.bin does not"),
     "no_weights": (lambda at: (at / "weights.bin").unlink(), "cannot read weights.bin"),
     "library": (lambda at: rewrite(next(at.glob("*.so")), lambda data: data[::-1]), "checksum"),
     "cut_manifest": (lambda at: rewrite(at / "manifest.json", lambda data: data[:99]), "not valid JSON"),
     "nested_manifest": (lambda at: (at / "manifest.json").write_text("[" * 10**5), "not valid JSON"),
     "shape": (lambda at: rewrite(at / "manifest.json", lambda data: data.replace(b" 5\n", b" 6\n")), "changed"),
-    "newer": (lambda at: rewrite(at / "manifest.json", lambda data: data.replace(b'ion": 1', b'ion": 2')), "Upgrade"),
+    "newer": (lambda at: rewrite(at / "manifest.json", lambda data: data.replace(b'ion": 2', b'ion": 3')), "Upgrade"),
     "no_manifest": (lambda at: (at / "manifest.json").unlink(), "not a saved module"),
     "no_folder": (shutil.rmtree, "No such file"),
     "file": (lambda at: shutil.rmtree(at) or at.write_text(""), "tcc convert"),
@@ -165,6 +167,69 @@ def test_a_users_file_in_a_saved_folder_is_never_lost(built, saved):
         with pytest.raises(tcc.TccError, match=message):
             built[0].save(path)
     assert (saved / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["model.c", "model.ir", "tcc.h", "tcc_runtime.c", "weights.bin", "manifest.json"])
+def test_an_edited_file_is_never_replaced(name, built, saved):
+    rewrite(saved / name, lambda data: data + b"/* mine */")
+    with pytest.raises(tcc.TccError, match=f"holds '{name}'"):
+        built[0].save(saved)
+    assert (saved / name).read_bytes().endswith(b"/* mine */")
+
+
+def test_a_link_in_the_place_of_a_file_is_kept_and_a_missing_file_is_restored(built, saved, tmp_path):
+    (saved / "model.c").symlink_to((saved / "model.c").rename(tmp_path / "shared.c"))
+    with pytest.raises(tcc.TccError, match=r"holds 'model\.c'"):
+        built[0].save(saved)
+    (saved / "model.c").unlink()
+    built[0].save(saved)
+    assert_close(tcc.load(saved)(X), built[1])
+
+
+def mode(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+def test_saving_keeps_the_permissions_of_what_it_replaces(built, tmp_path):
+    (folder := tmp_path / "private").mkdir(0o700)
+    built[0].save(folder)
+    assert mode(folder) == 0o700
+    folder.chmod(0o750)
+    for file in folder.iterdir():
+        file.chmod(0o640 if file.name == "model.c" else 0o600)
+    tcc.compile(nn.Linear(5, 3), X).save(folder)  # whose library has another name
+    assert (mode(folder), mode(folder / "model.c")) == (0o750, 0o640)
+    assert {mode(file) for file in folder.iterdir() if file.name != "model.c"} == {0o600}
+
+
+def test_a_replaced_file_keeps_its_permissions_and_its_links(tmp_path):
+    (file := tmp_path / "results").touch(0o600)
+    (link := tmp_path / "link").symlink_to(file)
+    with folders.replacing(link) as new:
+        new.write(b"new")
+    assert (mode(file), file.read_bytes(), link.is_symlink()) == (0o600, b"new", True)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_flipped_bit_is_noticed_in_every_piece_of_the_weights(threads, built, tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "PIECE_BYTES", 20)
+    built[0].save(tmp_path)
+    assert_close(tcc.load(tmp_path, threads=threads)(X), built[1])
+    whole = (tmp_path / "weights.bin").read_bytes()
+    for place in (*range(0, len(whole), 19), len(whole) - 1):
+        (tmp_path / "weights.bin").write_bytes(whole[:place] + bytes([whole[place] ^ 4]) + whole[place + 1 :])
+        with pytest.raises(tcc.TccError, match=r"weights\.bin does not match"):
+            tcc.load(tmp_path, threads=threads)
+
+
+def test_damage_to_a_pickles_weights_or_state_is_noticed():
+    model = nn.BatchNorm1d(5)
+    module = tcc.compile(lambda x: model(x), X)
+    module(X)
+    whole = pickle.dumps(module)
+    for part in (module.bundle.weights.tobytes(), module._runner.context.get_state()):
+        with pytest.raises(tcc.TccError, match="pickled module is damaged"):
+            pickle.loads(whole.replace(part, bytes(len(part))))
 
 
 def test_a_module_for_a_better_cpu_saves_but_does_not_run(built, saved, monkeypatch):

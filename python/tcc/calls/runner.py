@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from tcc.calls.library import Context
+from tcc.calls.mixed import run_on_arrays, writes_to_a_copy
 from tcc.calls.plans import Plan, make_plan
-from tcc.calls.tensors import Kind, array_address, common_kind, draw_seed
+from tcc.calls.tensors import NUMPY, Kind, array_address, common_kind, draw_seed
 from tcc.relay_ir.errors import TccError
 
 _MOST_PLANS = 512
@@ -24,14 +25,19 @@ class Runner:
         self._is_simple = not (self._updated or manifest["seeded"] or manifest["data_sizes"])
         self._pack_inputs = struct.Struct(f"{len(self._names) + manifest['seeded']}P").pack
         self._pack_outputs = struct.Struct(f"{len(manifest['buffers'])}P").pack
-        self._kinds: dict[tuple[type, ...], Kind] = {}
+        self._kinds: dict[tuple[type, ...], Kind] = (
+            {(): NUMPY} if manifest.get("gives_arrays") and not self._names else {}
+        )
         self._plans: dict[object, Plan] = {}
         self._reserved_memory = threading.Lock()
 
     def run(self, tensors: Sequence[Any], out: Sequence[Any] | None = None) -> list[Any]:
         kind = self._kinds.get(tuple(map(type, tensors)))
         if kind is None:
-            kind, tensors = self._adopt(tensors)
+            kind, adopted = self._adopt(tensors)
+            if writes_to_a_copy(tensors, adopted, self._updated):
+                return run_on_arrays(self.run, self._manifest, tensors, out)
+            tensors = adopted
         plan = self._plans.get(key := (kind, kind.key(tensors))) or self._plan(key, kind, tensors)
         inputs = _lay_out(kind, plan, tensors) if plan.copies else tensors
         address, empty = kind.address, kind.empty

@@ -162,11 +162,24 @@ class Torch:
         return tensor.detach().view(self.dtype(f"int{8 * tensor.element_size()}")).numpy()
 
     def from_array(self, array: np.ndarray) -> Any:
-        if not array.flags.writeable or not array.dtype.isnative or min(array.strides, default=0) < 0:
-            array = array.astype(array.dtype.newbyteorder("="))
+        if not is_viewable(array):
+            array = np.array(array, array.dtype.newbyteorder("="))
         if array.dtype.name == "bfloat16":
             return self._torch.from_numpy(array.view(np.int16)).view(self._torch.bfloat16)
-        return self._torch.from_numpy(array)
+        try:
+            return self._torch.from_numpy(array)
+        except TypeError as error:
+            raise TccError(
+                f"an input is a numpy array of {array.dtype}, which torch has no tensors of.\n"
+                "Convert it to the model's dtype with .astype."
+            ) from error
+
+
+def is_viewable(array: Any) -> bool:
+    """Whether a torch tensor can lie in this array's own memory."""
+    if not isinstance(array, np.ndarray) or not (array.flags.writeable and array.flags.aligned):
+        return False
+    return array.dtype.isnative and all(stride >= 0 and stride % (array.itemsize or 1) == 0 for stride in array.strides)
 
 
 NUMPY: Any = Numpy()

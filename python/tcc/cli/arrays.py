@@ -1,6 +1,7 @@
 """The arrays that go into and come out of a module on the command line: read from files, made up, or saved."""
 
 import zipfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -53,7 +54,7 @@ def _read(path: Path) -> list[tuple[str | None, np.ndarray]]:
             return [(None, content)] if isinstance(content, np.ndarray) else list(content.items())
     except OSError as error:
         raise TccError(f"cannot read '{path}': {error.strerror}.\nCheck the path and its permissions.") from error
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise TccError(
             f"'{path}' is not a whole .npy or .npz file of numbers.\nWrite it with numpy.save or numpy.savez."
         ) from error

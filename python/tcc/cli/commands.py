@@ -1,5 +1,6 @@
 """The commands of `tcc`. The three longest have files of their own."""
 
+import copy
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +12,7 @@ import typer
 import tcc
 from tcc.cli.arrays import made_up_inputs, read_inputs, write_outputs
 from tcc.cli.bench import bench
+from tcc.cli.destination import choose_destination
 from tcc.cli.inspect import inspect
 from tcc.cli.opening import open_file, open_or_compile
 from tcc.cli.options import (
@@ -31,7 +33,7 @@ from tcc.cli.reports import show_summary
 from tcc.cli.terminal import progress, report, say
 from tcc.cli.verify import verify
 from tcc.relay_ir.errors import TccError
-from tcc.store import check_destination
+from tcc.store import write_bundle
 
 app = typer.Typer(
     add_completion=False,
@@ -72,25 +74,33 @@ def convert(
     standalone: Annotated[
         bool, typer.Option("--standalone", help="Add a Makefile, an example in C, and a sample for `make check`.")
     ] = False,
+    real_sample: Annotated[
+        bool,
+        typer.Option("--real-sample", help="Take the example input in the file as the sample, not made-up values."),
+    ] = False,
 ) -> None:
     """Compile a model file and save it as a module."""
     shapes = parse_shapes(input_shapes)
+    if real_sample and not standalone:
+        raise typer.BadParameter("only --standalone adds a sample", param_hint="--real-sample")
     start = time.perf_counter()
     with progress("loading the model") as step:
         file = open_file(model, shapes)
-        output = output or model.with_suffix(".tcc")
-        check_destination(output)
+        output = choose_destination(model, output)
         lowering = lowering_options(precision, calibration, keep)
         module = file.compile(target=target, cpu=cpu, arch=arch, winograd=winograd, progress=step, **lowering)
         step("saving")
         if standalone:
             from tcc.standalone import save_standalone
 
-            args, kwargs, expected = file.sample(module)
-            # A lowered module is not meant to match the model closely, so its copy in C is held to the module itself.
-            save_standalone(module, output, args, kwargs, module.context()(*args, **kwargs) if precision else expected)
+            args, kwargs, expected = file.sample(module, real_sample)
+            if precision:
+                # A lowered module is not meant to match the model closely, so its copy in C is held to itself.
+                spare_args, spare_kwargs = copy.deepcopy((args, kwargs))
+                expected = module.context()(*spare_args, **spare_kwargs)
+            save_standalone(module, output, args, kwargs, expected, model)
         else:
-            module.save(output)
+            write_bundle(module.bundle, output, origin=model)
     say(f"wrote {output} in {time.perf_counter() - start:.1f} s")
     show_summary(module)
 

@@ -47,7 +47,7 @@ class OnnxFile:
         arrays = list(inputs.values())
         yield Race(lambda: module.run(*arrays), *reference_for(self.path, inputs, module.threads, optimize=True))
 
-    def sample(self, module: Module) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+    def sample(self, module: Module, real: bool) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
         inputs = self._inputs(module)
         results = reference_for(self.path, inputs)[1]()
         return (), inputs, results[0] if len(results) == 1 else tuple(results)

@@ -41,8 +41,8 @@ class ModelFile(Protocol):
     def race(self, module: Module) -> AbstractContextManager[Race]:
         """Calls of the module and of the reference, to be timed inside the block."""
 
-    def sample(self, module: Module) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
-        """The example's arguments, and what the reference returns for them."""
+    def sample(self, module: Module, real: bool) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+        """Made-up arguments, or if `real` any that the file holds, and what the reference returns for them."""
 
 
 def is_saved(path: Path) -> bool:

@@ -13,9 +13,11 @@ from tcc import compiler
 from tcc.cli.arrays import made_up_inputs
 from tcc.cli.opening import Race, Step
 from tcc.frontend.pytorch.archives import Archive, read_archive
+from tcc.frontend.pytorch.examples import stand_ins
 from tcc.frontend.pytorch.sources import Inputs, Source, inspect_model, open_source, split_inputs
 from tcc.input_shapes import InputShape, example_shapes, make_arrays, match_names
 from tcc.module import Module
+from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.program import Program
 from tcc.verify.diagnosis import diagnose
 from tcc.verify.pytorch import assert_agrees, copy_inputs, copy_model
@@ -63,14 +65,42 @@ class TorchFile:
         with torch.no_grad():
             yield Race(lambda: module(*args, **kwargs), "eager", lambda: source.eager(*args, **kwargs))
 
-    def sample(self, module: Module) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
-        source = self._source()
-        args, kwargs = copy_inputs((source.args, source.kwargs))
-        with torch.no_grad():
-            return source.args, source.kwargs, copy_model(source.eager)(*args, **kwargs)
+    def sample(self, module: Module, real: bool) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+        source, fault = self._source(), "all its results are NaN"
+        example = source.args, source.kwargs
+        candidates = []
+        for inputs in [example] if real else stand_ins(example):
+            args, kwargs = copy_inputs(inputs)
+            try:
+                with torch.no_grad():
+                    expected = copy_model(source.eager)(*args, **kwargs)
+            except (RuntimeError, IndexError, ValueError, AssertionError, torch.jit.Error) as error:
+                if real:
+                    raise
+                fault = str(error).strip().partition("\n")[0]
+                continue
+            candidates.append((_worth(expected), (*inputs, expected)))
+            if candidates[-1][0] == 1:
+                break
+        worth, sample = max(candidates, key=lambda candidate: candidate[0], default=(0, ((), {}, None)))
+        if not worth and not real:
+            raise TccError(
+                f"the model cannot be checked on made-up inputs: {fault}.\n"
+                "Pass --real-sample to put the example input that its file holds into the folder."
+            )
+        return sample
 
     def _source(self) -> Source:
         return open_source(self.archive, self.examples)
+
+
+def _worth(results: Any) -> float:
+    """As a check, from 0 to 1: the share of the numbers that are not NaN, halved if they are all zero."""
+    tensors = [leaf for leaf in tree_flatten(results)[0] if isinstance(leaf, torch.Tensor) and leaf.numel()]
+    if not tensors:
+        return 1
+    share = sum(int((~x.isnan()).sum()) for x in tensors) / sum(x.numel() for x in tensors)
+    return share if any(x.ne(0).any() for x in tensors) else share / 2
 
 
 def _with_shapes(archive: Archive, shapes: list[InputShape]) -> TorchFile:

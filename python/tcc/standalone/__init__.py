@@ -1,5 +1,6 @@
 """Saves a module with a Makefile, an example program and a sample: a C compiler alone can build and check it."""
 
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from tcc.codegen.artifact import ALIGNMENT
 from tcc.codegen.c.toolchain import FLAGS
 from tcc.module import Module
 from tcc.relay_ir.errors import TccError
-from tcc.store import StrPath, write_bundle
+from tcc.store import Bundle, StrPath, write_bundle
 
 # The error allowed, as a share of a result's largest magnitude.
 _TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-4, "float64": 1e-7}
@@ -47,9 +48,14 @@ clean:
 
 
 def save_standalone(
-    module: Module, path: StrPath, args: Sequence[Any], kwargs: Mapping[str, Any], expected: Any
+    module: Module,
+    path: StrPath,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    expected: Any,
+    origin: Path | None = None,
 ) -> None:
-    """`expected` is what the original model returns for these arguments."""
+    """`expected` is what the original model returns for these arguments, which go into the folder."""
     manifest = module.bundle.manifest
     if module.target != "c":
         raise TccError(
@@ -63,7 +69,7 @@ def save_standalone(
         )
     as_argument = {"inputs": manifest["results"], "arguments": {"result": manifest["returns"]}}
     results = Arguments(as_argument | {"positional": ["result"], "defaults": {}}).tensors([expected], {})
-    header, sample = _sample(manifest, _arrays(Arguments(manifest).tensors(args, kwargs)), _arrays(results))
+    header, sample = _sample(module.bundle, _arrays(Arguments(manifest).tensors(args, kwargs)), _arrays(results))
     cpu_flags = " ".join(flag for flag in manifest["cpu"]["flags"] if not flag.endswith("=native"))
     extras = {
         "Makefile": _MAKEFILE.format(cpu_flags=cpu_flags, flags=" ".join(FLAGS), products=" ".join(_PRODUCTS)).encode(),
@@ -71,7 +77,7 @@ def save_standalone(
         "sample.h": header.encode(),
         "sample.bin": sample,
     }
-    write_bundle(module.bundle, path, extras, _PRODUCTS)
+    write_bundle(module.bundle, path, extras, _PRODUCTS, origin)
 
 
 def _arrays(tensors: Sequence[Any]) -> list[np.ndarray]:
@@ -79,8 +85,9 @@ def _arrays(tensors: Sequence[Any]) -> list[np.ndarray]:
     return [kind.as_array(x).view(numpy_dtype(kind.layout(x).dtype)) for x in tensors]
 
 
-def _sample(manifest: dict[str, Any], inputs: list[np.ndarray], results: list[np.ndarray]) -> tuple[str, bytes]:
+def _sample(bundle: Bundle, inputs: list[np.ndarray], results: list[np.ndarray]) -> tuple[str, bytes]:
     """The text of sample.h and the content of sample.bin."""
+    manifest = bundle.manifest
     plan, data = make_plan(manifest, NUMPY, inputs), bytearray()
 
     def append(array: np.ndarray) -> int:
@@ -117,7 +124,9 @@ def _sample(manifest: dict[str, Any], inputs: list[np.ndarray], results: list[np
         *(f"   {note}" for note in notes),
         "*/",
         f"#define WEIGHTS_BYTES {manifest['weights_bytes']}",
+        f"#define WEIGHTS_CRC32 {zlib.crc32(bundle.weights.data):#010x}",
         f"#define SAMPLE_BYTES {len(data)}",
+        f"#define SAMPLE_CRC32 {zlib.crc32(data):#010x}",
         f"enum {{ INPUTS = {len(inputs)}, OUTPUTS = {len(plan.buffers)} }};",
         _table("sizes", plan.sizes.values()),
         _table("input_offsets", offsets),

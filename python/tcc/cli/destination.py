@@ -1,0 +1,26 @@
+"""Where `tcc convert` saves when it is not told. model.pt and model.onnx both lead to model.tcc."""
+
+from pathlib import Path
+
+from tcc.relay_ir.errors import TccError
+from tcc.store import MANIFEST, check_destination, recorded_origin
+
+_MODEL_SUFFIXES = (".onnx", ".pt", ".pt2", ".pth", ".ts", ".torchscript", ".jit")
+
+
+def choose_destination(model: Path, output: Path | None) -> Path:
+    """Raises if saving there would cost the user a file, or another model's module."""
+    folder = output or model.with_suffix(".tcc")
+    check_destination(folder)
+    if output is None and (folder / MANIFEST).exists():
+        if origin := recorded_origin(folder):
+            fault = None if origin == model.name else f"was converted from '{origin}'"
+        else:
+            others = [x for x in map(folder.with_suffix, _MODEL_SUFFIXES) if x.is_file() and not x.samefile(model)]
+            fault = f"may have been made from '{others[0].name}'" if others else None
+        if fault:
+            raise TccError(
+                f"the module '{folder}' {fault}, so it is left as it is.\n"
+                "Name another folder with -o, or name this one with -o to replace it."
+            )
+    return folder
