@@ -44,7 +44,7 @@ def _settle(source: Source) -> Settled:
         conditions = list((asked | needed).values())
         frozen = {symbol for symbol in program.sizes if is_frozen(symbol, conditions)}
         if frozen - declaration.optional:
-            raise _frozen_error(min(frozen - declaration.optional, key=str), conditions)
+            raise _frozen_error(min(frozen - declaration.optional, key=str), conditions, source.is_exported)
         if not frozen and not trace.unforeseen:
             break
         # Holding the tensors keeps their addresses from being reused.
@@ -70,12 +70,17 @@ def _blame_stand_ins(declaration: Declaration, error: TccError) -> set[str]:
     raise error
 
 
-def _frozen_error(symbol: Symbol, conditions: list[Condition]) -> TccError:
+def _frozen_error(symbol: Symbol, conditions: list[Condition], is_exported: bool) -> TccError:
     own = [condition for condition in conditions if free(condition.dim) == {symbol}]
     alone = [condition for condition in own if is_frozen(symbol, [condition])]
     reasons = " and ".join(condition.text for condition in alone[:1] or own)
+    remedy = (
+        "export the model again with that axis in its dynamic_shapes: this graph holds for one size alone"
+        if is_exported
+        else "remove what fixes it: a size written as a constant, a conversion with int() or len(), "
+        "or a loop over the axis"
+    )
     return TccError(
         f"dynamic_shapes declares {symbol} dynamic, but the model works only where {reasons}.\n"
-        "Leave that axis out of dynamic_shapes, or remove what fixes it: a size written as a constant, "
-        "a conversion with int() or len(), or a loop over the axis."
+        f"Leave that axis out of dynamic_shapes, or {remedy}."
     )

@@ -136,7 +136,7 @@ class _Forms:
             demands = {simplified(demand) for demand in self._attribute(op.demands, depth)}
             return self._opaque((Measure, operands, frozenset(demands - {scalar(True, DType.BOOL)})), types)
         attributes = {each.name: self._attribute(getattr(op, each.name), depth) for each in fields(op)}  # type: ignore[arg-type]
-        key: Hashable = (type(op), *attributes.values(), operands, types)
+        key: Any = (type(op), *attributes.values(), operands, types)
         if key not in self._made:
             if self._by_element and _has_small_term(op, operands):
                 self._made[key] = [self._element(replace(op, **attributes), operands, types[0])]  # type: ignore[type-var]

@@ -7,20 +7,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.export import Dim, ExportedProgram
+from torch import nn
+from torch.export import Dim, ExportedProgram, UnflattenedModule
 from torch.fx import GraphModule, Node
 from torch.fx._pytree import tree_flatten_spec
 from torch.utils._pytree import tree_unflatten
 
 from tcc.frontend.pytorch.examples import Recorded, make_up
 from tcc.frontend.pytorch.locations import LAYER, inside
+from tcc.frontend.pytorch.sizes.contracts import REMEDY, Contract, declared_inputs, is_symbolic, linear, of_graph
 from tcc.relay_ir.errors import TccError
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
-def with_locations(module: GraphModule) -> Callable[..., Any]:
-    """A function that does what `module` does, on the same weights, and sets `LAYER` as it goes."""
+def with_locations(module: GraphModule, contract: Contract | None = None) -> Callable[..., Any]:
+    """A function that does what the module's `forward` does, on the same weights, and sets `LAYER` as it goes."""
     graph = copy.deepcopy(module.graph)
     for node in list(graph.nodes):
         if node.target is torch.ops.aten._assert_tensor_metadata.default:
@@ -28,11 +30,58 @@ def with_locations(module: GraphModule) -> Callable[..., Any]:
         elif node.op.startswith("call_"):
             with graph.inserting_before(node):
                 graph.call_function(_enter, (_location(node),))
+    if contract and (inputs := graph.find_nodes(op="placeholder")):
+
+        def check_inputs(*given: Any) -> None:
+            contract.check(*given)
+
+        with graph.inserting_after(inputs[-1]):
+            graph.call_function(check_inputs, tuple(inputs))
     forward = GraphModule(module, graph).forward
 
     def run(*args: Any, **kwargs: Any) -> Any:
         with inside(None):
             return forward(*args, **kwargs)
+
+    return run
+
+
+def stand_ins(root: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
+    """A `forward` for the root if it is a graph, and for each exported module in it, which checks its inputs.
+
+    An exported module's own hook passes any size that is dynamic.
+    """
+    forwards: dict[nn.Module, Callable[..., Any]] = {}
+    for module in root.modules():
+        if isinstance(module, UnflattenedModule):
+            forwards[module] = _checked_unflattened(module)
+        elif (module is root or hasattr(module, "range_constraints")) and _runs_its_graph(module):
+            assert isinstance(module, GraphModule)
+            placeholders = module.graph.find_nodes(op="placeholder")
+            forwards[module] = with_locations(module, of_graph(module, placeholders) if is_recorded(module) else None)
+    return forwards
+
+
+def is_recorded(module: Any) -> bool:
+    """Whether its graph holds the operators that ran on one example, and not the model's calls on any."""
+    if not isinstance(module, GraphModule | UnflattenedModule):
+        return False
+    calls_aten = any(isinstance(node.target, torch._ops.OpOverload) for node in module.graph.nodes)
+    return calls_aten or hasattr(module, "range_constraints")
+
+
+def _runs_its_graph(module: nn.Module) -> bool:
+    """Not if its `forward` was replaced, or its graph was edited and not compiled again."""
+    is_graph = isinstance(module, GraphModule) and "forward" not in vars(module)
+    return is_graph and module.code == module.graph.python_code("self").src  # type: ignore[union-attr, operator]
+
+
+def _checked_unflattened(module: UnflattenedModule) -> Callable[..., Any]:
+    contract, forward = of_graph(module, module.input_placeholders), module.forward
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        contract.check(*module.process_forward_inputs(*args, **kwargs))
+        return forward(*args, **kwargs)
 
     return run
 
@@ -60,6 +109,8 @@ def exported_inputs(program: ExportedProgram) -> tuple[tuple[Any, ...], dict[str
     def example(size: Any) -> int:
         if isinstance(size, int):
             return size
+        if size.node.hint is not None:
+            return int(size.node.hint)
         lows = {symbol: max(2, program.range_constraints[symbol].lower) for symbol in size.node.expr.free_symbols}
         return int(size.node.expr.subs(lows))
 
@@ -67,39 +118,18 @@ def exported_inputs(program: ExportedProgram) -> tuple[tuple[Any, ...], dict[str
         Recorded([*map(example, value.shape)], [*map(example, value.stride())], value.dtype, value.device)
         if isinstance(value, torch.Tensor)
         else value
-        for _, value in _declared_inputs(program)
+        for _, value in declared_inputs(program)
     ]
     return tree_unflatten(make_up(leaves), program.call_spec.in_spec)
 
 
-def check_exported_inputs(program: ExportedProgram, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """An export is specialised to its fixed sizes and constants, and would run on others with wrong results."""
-    remedy = "Give inputs like those it was exported with, or export it again with dynamic_shapes."
-    declared = _declared_inputs(program)
+def check_exported_inputs(program: ExportedProgram, contract: Contract, args: Any, kwargs: dict[str, Any]) -> None:
     spec = program.call_spec.in_spec
-    expected_args, expected_kwargs = tree_unflatten([None] * len(declared), spec)
+    expected_args, expected_kwargs = tree_unflatten([None] * len(contract.inputs), spec)
     if (len(args), kwargs.keys()) != (len(expected_args), expected_kwargs.keys()):
         by_name = f" and {', '.join(expected_kwargs)} by name" if expected_kwargs else ""
-        raise TccError(f"the exported program takes {len(expected_args)} inputs by position{by_name}.\n{remedy}")
-    for (name, wanted), given in zip(declared, tree_flatten_spec((args, kwargs), spec), strict=True):
-        if not _fits(given, wanted):
-            raise TccError(f"input '{name}' is {_describe(given)}, but was exported as {_describe(wanted)}.\n{remedy}")
-
-
-def _fits(given: Any, wanted: Any) -> bool:
-    if not isinstance(wanted, torch.Tensor):
-        return isinstance(wanted, torch.SymInt) or (not isinstance(given, torch.Tensor) and given == wanted)
-    if not isinstance(given, torch.Tensor) or (given.dtype, given.dim()) != (wanted.dtype, wanted.dim()):
-        return False
-    return all(
-        not isinstance(fixed, int) or size == fixed for size, fixed in zip(given.shape, wanted.shape, strict=True)
-    )
-
-
-def _describe(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        return f"{str(value.dtype).removeprefix('torch.')} {tuple(value.shape)}"
-    return repr(value)
+        raise TccError(f"the exported program takes {len(expected_args)} inputs by position{by_name}.\n{REMEDY}")
+    contract.check(*tree_flatten_spec((args, kwargs), spec))
 
 
 def exported_dynamic_shapes(program: ExportedProgram, parameters: tuple[str, ...]) -> dict[str, Any] | None:
@@ -107,42 +137,27 @@ def exported_dynamic_shapes(program: ExportedProgram, parameters: tuple[str, ...
     dims: dict[Any, Any] = {}
 
     def dim(size: Any, name: str) -> Any:
-        expression = size.node.expr
-        if len(expression.free_symbols) != 1:
+        if not (line := linear(size.node.expr)):
             return Dim.DYNAMIC
-        (symbol,) = expression.free_symbols
-        offset = expression.subs(symbol, 0)
-        scale = (expression - offset) / symbol
-        if not (scale.is_Integer and scale > 0 and offset.is_Integer):
-            return Dim.DYNAMIC
+        symbol, scale, offset = line
         if symbol not in dims:
             bounds = program.range_constraints[symbol]
-            # Export reports 2 as the least size of an unbounded dimension, yet accepts 0 and 1 for it.
-            low = int(bounds.lower) if bounds.lower > 2 or offset < 0 else None
+            # The root of a derived size is said to start at 2, whatever was declared. The contract has its true start.
+            low = int(bounds.lower) if size.node.expr is symbol or bounds.lower > 2 or offset < 0 else None
             dims[symbol] = Dim(name, min=low, max=int(bounds.upper) if bounds.upper.is_Integer else None)
-        scaled = dims[symbol] if scale == 1 else int(scale) * dims[symbol]
-        return scaled + int(offset) if offset else scaled
+        scaled = dims[symbol] if scale == 1 else scale * dims[symbol]
+        return scaled + offset if offset else scaled
 
     leaves = [
         {
             axis: dim(size, f"{name}_{axis}")
             for axis, size in enumerate(value.shape if isinstance(value, torch.Tensor) else ())
-            if isinstance(size, torch.SymInt) and size.node.expr.free_symbols
+            if is_symbolic(size)
         }
         or None
-        for name, value in _declared_inputs(program)
+        for name, value in declared_inputs(program)
     ]
     if not any(leaves):
         return None
     args, kwargs = tree_unflatten(leaves, program.call_spec.in_spec)
     return dict(zip(parameters, args, strict=False)) | kwargs
-
-
-def _declared_inputs(program: ExportedProgram) -> list[tuple[str, Any]]:
-    """The name and the fake tensor or constant of each input that the caller gives."""
-    placeholders = program.graph.find_nodes(op="placeholder")
-    return [
-        (node.name, getattr(spec.arg, "value", node.meta.get("val")))
-        for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True)
-        if spec.kind is torch.export.graph_signature.InputKind.USER_INPUT
-    ]

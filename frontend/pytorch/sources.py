@@ -12,10 +12,11 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from tcc.frontend.pytorch import fx, trees
+from tcc.frontend.pytorch import fx, hooks, trees
 from tcc.frontend.pytorch.archives import Archive, read_archive
 from tcc.frontend.pytorch.script.inputs import inputs_from_file, inputs_from_graph
 from tcc.frontend.pytorch.script.walker import ScriptWalker
+from tcc.frontend.pytorch.sizes import contracts
 from tcc.frontend.pytorch.tensors import from_array
 from tcc.relay_ir.errors import TccError
 
@@ -37,6 +38,8 @@ class Source:
     parameters: tuple[str, ...]
     """The names of the model's positional parameters, as far as they are known."""
     dynamic_shapes: Any
+    is_exported: bool = False
+    """Whether it was recorded at some sizes, so that only another export can make others dynamic."""
 
 
 def open_source(model: Any, example_inputs: Any = None, dynamic_shapes: Any = None) -> Source:
@@ -86,15 +89,32 @@ def _open_script(model: Any, inputs: Inputs | None, traced: tuple[Any, ...] | No
         inputs = args, {}
     module = model if isinstance(model, nn.Module) else None
     parameters = tuple(argument.name for argument in walker.arguments if not argument.kwarg_only)
-    return Source(walker, model, module, (), {}, parameters, None), inputs
+    return Source(
+        _with_hooks(walker, module) if module is not None else walker, model, module, (), {}, parameters, None
+    ), inputs
+
+
+def _with_hooks(walker: ScriptWalker, module: nn.Module) -> Callable[..., Any]:
+    """The walker runs the hooks that were scripted. If there are others too, only torch knows their order."""
+    own = hooks.own_hooks(module)
+    scripted = [hook for hook in own if isinstance(hook, torch.jit.ScriptFunction)]
+    if len(scripted) == len(own) and not hooks.global_hooks():
+        return walker
+    function = hooks.with_forwards(module, {} if scripted else {module: walker})
+    function.arguments = walker.arguments  # type: ignore[attr-defined]
+    return function
 
 
 def _open_exported(program: torch.export.ExportedProgram, inputs: Inputs | None) -> tuple[Source, Inputs]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        # With `check_guards`, torch would run the guards' text as Python.
         module = program.module(check_guards=False)
-        function = fx.with_locations(module)
-    parameters = _positional(_signature(module))
+        parameters = _positional(_signature(module))
+        contract = contracts.of_program(program, parameters)
+        function = fx.with_locations(module, contract)
+    if hooks.global_hooks():
+        function = hooks.with_forwards(module, {module: function})
     args, kwargs = fx.exported_inputs(program)
     if inputs is None:
         inputs = args, kwargs
@@ -103,9 +123,9 @@ def _open_exported(program: torch.export.ExportedProgram, inputs: Inputs | None)
         named = dict(zip(parameters, inputs[0], strict=False)) | inputs[1]
         if len(named) == len(inputs[0]) + len(inputs[1]) and named.keys() == {*parameters[: len(args)], *kwargs}:
             inputs = tuple(named[name] for name in parameters[: len(args)]), {name: named[name] for name in kwargs}
-        fx.check_exported_inputs(program, *inputs)
+        fx.check_exported_inputs(program, contract, *inputs)
     dynamic_shapes = fx.exported_dynamic_shapes(program, parameters)
-    return Source(function, module, module, (), {}, parameters, dynamic_shapes), inputs
+    return Source(function, module, module, (), {}, parameters, dynamic_shapes, is_exported=True), inputs
 
 
 def _open_python(model: Any, inputs: Inputs | None) -> tuple[Source, Inputs | None]:
@@ -128,10 +148,20 @@ def _open_python(model: Any, inputs: Inputs | None) -> tuple[Source, Inputs | No
         inputs = (), {}
     owner = getattr(model, "__self__", model)
     module = owner if isinstance(owner, nn.Module) else None
-    function = model
-    if isinstance(model, torch.fx.GraphModule) and not model._forward_hooks and not model._forward_pre_hooks:
-        function = fx.with_locations(model)
-    return Source(function, model, module, (), {}, _positional(signature), None), inputs
+    function, recorded = model if module is None else _with_stand_ins(model, module), fx.is_recorded(module)
+    return Source(function, model, module, (), {}, _positional(signature), None, is_exported=recorded), inputs
+
+
+def _with_stand_ins(model: Callable[..., Any], module: nn.Module) -> Callable[..., Any]:
+    """`model` is the module or one of its methods."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        forwards = fx.stand_ins(module)
+    if module in forwards:
+        has_hooks = hooks.own_hooks(module) or hooks.global_hooks()
+        if model == module.forward or (model is module and not has_hooks):
+            model = forwards.pop(module)
+    return hooks.with_forwards(model, forwards) if forwards else model
 
 
 def _signature(model: Callable[..., Any]) -> inspect.Signature:

@@ -60,6 +60,9 @@ class Interpreted:
         for value, tensor in zip(self.program.graph.inputs, inputs, strict=False):
             if tuple(substitute(dim, sizes) for dim in value.shape) != tensor.shape:
                 raise TccError(f"needs the shape {value.shape}")
+        for symbol in self.program.sizes:
+            if not symbol.lo <= sizes[symbol] <= symbol.hi:
+                raise TccError(f"needs {symbol} from {symbol.lo} to {symbol.hi}")
         for condition in self.program.signature.conditions:
             if not holds(condition, sizes):
                 raise TccError(f"needs {condition.text}")
