@@ -177,10 +177,10 @@ class CpuBuilder(Builder):
                         self._take_turn(combine, value, start, running, position if width > 1 else None, own)
             results = [self.let(_fold(combine, running)) for combine, running in zip(combines, totals, strict=True)]
             if width > 1:
-                results = [self._across_lanes(*each, own) for each in zip(combines, results, strict=True)]
+                results = [self.across_lanes(*each, own) for each in zip(combines, results, strict=True)]
         return results
 
-    def _across_lanes(self, combine: str, vector: Term, lane: Symbol) -> Term:
+    def across_lanes(self, combine: str, vector: Term, lane: Symbol) -> Term:
         width = self.lanes[lane].width
         for level in range(1, width.bit_length()):
             partner = self.shuffle(lane, vector, vector, [n ^ (width >> level) for n in range(width)])

@@ -19,7 +19,7 @@ from tcc.codegen.c.pointwise import schedule_pointwise
 from tcc.codegen.c.prepare import prepare
 from tcc.codegen.c.printer import CPrinter
 from tcc.codegen.c.serial import Shuffle, Top, schedule_scan, schedule_scatter, schedule_shuffle, schedule_sort
-from tcc.codegen.c.winograd import Winograd, schedule_winograd
+from tcc.codegen.c.winograd.schedule import Winograd, schedule_winograd
 from tcc.codegen.loops import Function
 from tcc.codegen.plan import Plan, make_plan
 from tcc.codegen.source import Definition, Source, with_sizes

@@ -9,6 +9,7 @@ from tcc.codegen.c.builder import GRAIN, CpuBuilder
 from tcc.codegen.c.cpu import Cpu
 from tcc.codegen.c.tiles import Dot, Strips, Tile, choose_tile, multiply, point_at_rows
 from tcc.codegen.loops import Address
+from tcc.relay_ir.dtypes import FLOAT32
 from tcc.relay_ir.graph import Operand, TensorType, Value
 from tcc.relay_ir.indexing import Index, broadcast_index
 from tcc.relay_ir.ops.linear import Anchor
@@ -20,6 +21,7 @@ from tcc.relay_ir.terms import Term, nonnegative, reduce
 _ENOUGH_TASKS = 12
 _ENOUGH_ROWS = 160
 _SHALLOW = 32
+_LONGEST_SUM = 128  # in a convolution, since deep stacks of them magnify rounding
 _DYNAMIC_ROWS = 96  # what a tile is chosen for, at the least, when the number of rows is not known
 
 
@@ -36,6 +38,7 @@ class PackedMatmul(Anchor):
     per_block: int  # panels
     interleaved: bool = False
     title: str = "matmul"
+    longest_sum: int | None = None
 
     @property
     def name(self) -> str:
@@ -85,7 +88,8 @@ def packed_matmul(cpu: Cpu, a: Value, b: Value, is_conv: bool = False, dot: Dot 
     per_block = _panels_per_block(
         cpu, tile, *(max(1, typical(n)) for n in (product(a.shape[:-2]), *a.shape[-2:], b.shape[-1]))
     )
-    op = PackedMatmul(tile, b.shape[-1], per_block, is_conv and a.shape[0] != 1, "conv" if is_conv else "matmul")
+    title, longest_sum = "conv" if is_conv else "matmul", _LONGEST_SUM if is_conv and tile.dtype is FLOAT32 else None
+    op = PackedMatmul(tile, b.shape[-1], per_block, is_conv and a.shape[0] != 1, title, longest_sum)
     return op(a, pack(b, tile.columns, tile.group))
 
 
@@ -136,7 +140,9 @@ def schedule_matmul(b: CpuBuilder, access: Access, op: PackedMatmul) -> None:
                 with b.loop(rows.count, "r") as r, b.loop(width // 16, "line") as line:
                     target = access.finish((*image, first + r, block * width + line * 16), sums[0])
                     b.call("tcc_prefetch", Address(target.buffer, target.offset))
-            multiply(b, tile, rows, start, count, Address(sums), width, ahead if streams else None, pace)
+            multiply(
+                b, tile, rows, start, count, Address(sums), width, ahead if streams else None, pace, op.longest_sum
+            )
 
             columns = minimum(width, op.columns - block * width)
             with b.loop(rows.count, "r") as r:

@@ -11,7 +11,8 @@ from tcc.codegen.c.dots import choose_dot, dot_product, store_shorts
 from tcc.codegen.c.matmul import packed_matmul
 from tcc.codegen.c.serial import Shuffle, Top
 from tcc.codegen.c.tiles import Dot
-from tcc.codegen.c.winograd import choose_sizes, winograd_conv
+from tcc.codegen.c.winograd.choice import choose_sizes
+from tcc.codegen.c.winograd.schedule import winograd_conv
 from tcc.codegen.unfolding import unfold_conv, windows
 from tcc.relay_ir.dtypes import DType
 from tcc.relay_ir.graph import Constant, Graph, Node, Value

@@ -7,7 +7,7 @@ shared by all kernels of a module. It leaves its results in scratch memory, from
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from tcc.codegen.access import Write
@@ -30,7 +30,7 @@ from tcc.relay_ir.symbolic import (
     substitute,
     typical,
 )
-from tcc.relay_ir.terms import Term, scalar
+from tcc.relay_ir.terms import Term, nonnegative, scalar
 
 _MOST_ROWS = 8  # each takes a general register
 _SHORTEST_RUN = 8  # of contiguous elements, below which a row is better copied
@@ -202,18 +202,32 @@ def multiply(
     out_stride: Dim,
     ahead: Address | None = None,
     pace: Dim = 0,
+    longest_sum: int | None = None,
 ) -> None:
-    """Multiplies the rows by `count` panels. Meanwhile it prefetches from `ahead`, `pace` bytes for each step."""
+    """Multiplies the rows by `count` panels. Meanwhile it prefetches from `ahead`, `pace` bytes for each step.
+
+    A running sum's rounding error grows with its length, so one of more than `longest_sum` steps is taken in parts.
+    """
     steps, lines = rows.depth // tile.group, ceil_div(_STRETCH * pace, _LINE)
     # Where the pace is slow, asking for each line just once leaves more of the load ports to the products.
     is_slow = ahead and steps % _STRETCH == 0 and isinstance(lines, int) and lines <= _STRETCH // 4
     stretch, lines = (_STRETCH, typical(lines)) if is_slow else (1, int(ahead is not None))
+    part = _part(rows.taps, steps, stretch, longest_sum) if longest_sum else ()
     for height in rows.heights:
-        name = _tile_function(b, tile, height, rows.step == 1, stretch, lines)
-        arguments = [rows.table, rows.taps, steps // stretch, panels, count, out, out_stride]
+        name = _tile_function(b, tile, height, rows.step == 1, stretch, lines, bool(part))
+        arguments = [rows.table, rows.taps, steps // stretch, panels, count, out, out_stride, *part]
         arguments += [rows.step] * (rows.step != 1) + ([ahead, pace * stretch] if ahead else [])
         with b.when(scalar(True, BOOL) if rows.count == height else scalar(rows.count).eq(height)):
             b.call(name, *arguments)
+
+
+def _part(taps: Dim, steps: Dim, stretch: int, longest: int) -> tuple[int, ...]:
+    """The taps and the stretches in each of a sum's nearly equal parts, or nothing if it is taken whole."""
+    if not (isinstance(taps, int) and isinstance(steps, int)) or taps * steps <= longest:
+        return ()
+    if steps <= longest:
+        return -(-taps // -(-taps // (longest // steps))), steps // stretch
+    return 1, -(-(steps // stretch) // -(-steps // longest))
 
 
 def _multiply_add(tile: Tile, element: Term, columns: Address, lane: Symbol, total: Term) -> Term:
@@ -225,10 +239,12 @@ def _multiply_add(tile: Tile, element: Term, columns: Address, lane: Symbol, tot
     return Term(tile.dot.name, tile.dtype, total, element, column)
 
 
-def _tile_function(kernel: CpuBuilder, tile: Tile, height: int, contiguous: bool, stretch: int, lines: int) -> str:
+def _tile_function(
+    kernel: CpuBuilder, tile: Tile, height: int, contiguous: bool, stretch: int, lines: int, in_parts: bool
+) -> str:
     """Its depth is counted in stretches of steps. Before each it prefetches some lines, and moves on by `pace`."""
     kind = f"{tile.panel_dtype}_{tile.dot.name}" if tile.dot else tile.panel_dtype
-    name = f"tile_{height}x{tile.columns}_{kind}{'_strided' * (not contiguous)}"
+    name = f"tile_{height}x{tile.columns}_{kind}{'_strided' * (not contiguous)}{'_in_parts' * in_parts}"
     name += f"_prefetching_{lines}_in_{stretch}" * (lines > 0)
     if name in kernel.helpers:
         return name
@@ -241,35 +257,54 @@ def _tile_function(kernel: CpuBuilder, tile: Tile, height: int, contiguous: bool
     taps, depth, count, out_stride, step, pace = (
         Symbol(x, 0, None, 0) for x in ["taps", "depth", "count", "out_stride", "step", "pace"]
     )
+    part_taps, part_depth = Symbol("part_taps", 1, None, 0), Symbol("part_depth", 1, None, 0)
     ahead = Buffer("ahead", tile.panel_dtype, False)
+
+    def add_tap(sums: list[list[Term]], lane: Symbol, panel: Dim, tap: Dim, start: Dim, stop: Dim) -> None:
+        rows = [b.pointer("row", INT32 if tile.dot else tile.dtype, table[tap * tile.rows + r]) for r in range(height)]
+        done = (panel * taps + tap) * depth
+        columns = b.pointer("columns", tile.panel_dtype, Address(panels, done * stretch * tile.columns * tile.group))
+        if tile.dot:
+            words = DType(f"int{8 * tile.panel_dtype.size * tile.group}")
+            columns = b.pointer("words", words, Term("address", INT64, columns, 0))
+        if lines:
+            later = b.pointer("later", UINT8, Term("address", INT64, ahead, 0) + scalar(done * pace))
+        with b.loop(stop, "k", start, unroll=2 * (stretch == 1)) as turn:
+            for line in range(lines):
+                b.call("tcc_prefetch", Address(later, turn * pace + line * _LINE))
+            with b.loop(stretch, "k", unroll=2) as within:
+                k = turn * stretch + within
+                for row, row_sums in zip(rows, sums, strict=True):
+                    for n, total in enumerate(row_sums):
+                        element, at = row[k if contiguous else k * step], k * tile.columns + n * tile.lanes
+                        b.assign(total, _multiply_add(tile, element, Address(columns, at), lane, total))
+
+    def spans(extent: Dim, length: Dim) -> Iterator[tuple[Dim, Dim]]:
+        if not in_parts:
+            yield 0, extent
+            return
+        with b.loop(extent, "part", step=length) as start:
+            yield start, minimum(extent, start + length)
+
     with b.loop(count, "panel") as panel, b.lane(tile.lanes, tile.lanes) as lane:
-        sums = [[b.variable(scalar(0, tile.dtype), lane) for _ in range(tile.vectors)] for _ in range(height)]
-        with b.loop(taps, "tap") as tap:
-            rows = [
-                b.pointer("row", INT32 if tile.dot else tile.dtype, table[tap * tile.rows + r]) for r in range(height)
-            ]
-            done = (panel * taps + tap) * depth
-            columns = b.pointer(
-                "columns", tile.panel_dtype, Address(panels, done * stretch * tile.columns * tile.group)
-            )
-            if tile.dot:
-                words = DType(f"int{8 * tile.panel_dtype.size * tile.group}")
-                columns = b.pointer("words", words, Term("address", INT64, columns, 0))
-            if lines:
-                later = b.pointer("later", UINT8, Term("address", INT64, ahead, 0) + scalar(done * pace))
-            with b.loop(depth, "k", unroll=2 * (stretch == 1)) as turn:
-                for line in range(lines):
-                    b.call("tcc_prefetch", Address(later, turn * pace + line * _LINE))
-                with b.loop(stretch, "k", unroll=2) as within:
-                    k = turn * stretch + within
-                    for row, row_sums in zip(rows, sums, strict=True):
-                        for n, total in enumerate(row_sums):
-                            element, at = row[k if contiguous else k * step], k * tile.columns + n * tile.lanes
-                            b.assign(total, _multiply_add(tile, element, Address(columns, at), lane, total))
-        for r, row_sums in enumerate(sums):
-            for n, total in enumerate(row_sums):
-                b.store(out, r * out_stride + panel * tile.columns + n * tile.lanes + lane, total)
+        for first_tap, last_tap in spans(taps, part_taps):
+            for start, stop in spans(depth, part_depth):
+                sums = [[b.variable(scalar(0, tile.dtype), lane) for _ in range(tile.vectors)] for _ in range(height)]
+                with b.loop(last_tap, "tap", first_tap) as tap:
+                    add_tap(sums, lane, panel, tap, start, stop)
+                places = [
+                    (r * out_stride + panel * tile.columns + n * tile.lanes + lane, total)
+                    for r, row_sums in enumerate(sums)
+                    for n, total in enumerate(row_sums)
+                ]
+                with b.when(nonnegative(-first_tap - start)):
+                    for at, total in places:
+                        b.store(out, at, total)
+                if in_parts:
+                    with b.otherwise():
+                        for at, total in places:
+                            b.store(out, at, total + out[at])
     parameters: list[Buffer | Symbol] = [table, taps, depth, panels, count, out, out_stride]
-    parameters += [step] * (not contiguous) + [ahead, pace] * (lines > 0)
+    parameters += [part_taps, part_depth] * in_parts + [step] * (not contiguous) + [ahead, pace] * (lines > 0)
     kernel.helpers[name] = Function(name, tuple(parameters), b.body)
     return name

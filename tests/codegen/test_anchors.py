@@ -168,10 +168,12 @@ def test_winograd_shares_its_work_among_any_number_of_threads(threads):
     assert_agrees(module, model, inputs, rtol=1e-4, atol=3e-5)
 
 
-def test_without_winograd_a_nan_spreads_only_as_in_eager():
+def test_winograd_can_be_turned_off():
     model, x = nn.Conv2d(32, 32, 3, padding=1).eval(), torch.randn(1, 32, 32, 32)
     x[0, 3, 10, 10] = torch.nan
-    assert_agrees(tcc.compile(model, x, winograd=False), model, (x,))
+    module = tcc.compile(model, x, winograd=False)
+    assert not any("winograd" in kernel.name for kernel in module.kernels)
+    assert_agrees(module, model, (x,))
 
 
 def test_convolutions_take_any_batch_and_size(small_caches):

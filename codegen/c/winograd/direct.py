@@ -1,0 +1,41 @@
+"""The plain convolution of one patch, in which each output depends only on its own window."""
+
+from __future__ import annotations
+
+from tcc.codegen.c.builder import CpuBuilder
+from tcc.codegen.c.tiles import Tile
+from tcc.codegen.c.winograd.transforms import tap_slots
+from tcc.codegen.loops import Address, Buffer, Function
+from tcc.relay_ir.dtypes import FLOAT32
+from tcc.relay_ir.symbolic import Symbol
+from tcc.relay_ir.terms import Term, as_index, scalar
+
+
+def multiply_directly(
+    b: CpuBuilder, tile: Tile, size: int, pixels: Address, slots: Address, channels: int, out: Address
+) -> None:
+    """From pixels [side, side, channels] and a panel's slots, to the first corner of [side, side, columns]."""
+    name = f"direct_{size}x{size}x{tile.columns}"
+    if name not in b.helpers:
+        b.helpers[name] = _function(CpuBuilder(b.cpu, {}), name, tile, size)
+    b.call(name, pixels, slots, channels, out)
+
+
+def _function(b: CpuBuilder, name: str, tile: Tile, size: int) -> Function:
+    pixels, slots, out = Buffer("pixels", FLOAT32, False), Buffer("slots", FLOAT32, False), Buffer("out", FLOAT32, True)
+    channels, side = Symbol("channels", 1, None, 0), size + 2
+    with b.loop(size, "row") as i, b.lane(tile.lanes, tile.lanes) as lane:
+        places = [(j, n * tile.lanes + lane) for j in range(size) for n in range(tile.vectors)]
+        sums = [b.variable(scalar(0, FLOAT32), lane) for _ in places]
+        with b.loop(9, "tap") as tap:
+            slot = scalar(0)
+            for number, each in enumerate(tap_slots(size)):
+                slot = scalar(tap).eq(number).where(each, slot)
+            weights = b.pointer("weights", FLOAT32, Address(slots, as_index(slot) * channels * tile.columns))
+            row = b.pointer("row", FLOAT32, Address(pixels, ((i + tap // 3) * side + tap % 3) * channels))
+            with b.loop(channels, "c") as c:
+                for (j, column), total in zip(places, sums, strict=True):
+                    b.assign(total, Term.apply("fma", row[j * channels + c], weights[c * tile.columns + column], total))
+        for (j, column), total in zip(places, sums, strict=True):
+            b.store(out, (i * side + j) * tile.columns + column, total)
+    return Function(name, (pixels, slots, channels, out), b.body)
