@@ -9,8 +9,10 @@ from typing import NamedTuple
 from tcc.codegen.artifact import Kernel
 from tcc.codegen.loops import Buffer
 from tcc.codegen.plan import Allocation, Launch
+from tcc.relay_ir.dtypes import BOOL, UINT8
 from tcc.relay_ir.graph import Node, Operand, Value
 from tcc.relay_ir.indexing import Index, replaced
+from tcc.relay_ir.ops.bits import Reinterpret
 from tcc.relay_ir.ops.linear import Anchor
 from tcc.relay_ir.ops.views import moved_index
 from tcc.relay_ir.passes.fuse import is_free
@@ -33,6 +35,16 @@ class Write(NamedTuple):
 def as_stores(writes: Sequence[Write]) -> list[Term]:
     """As terms, so that loops can be arranged over their offsets and values alike."""
     return [Term("store", write.term.dtype, *write) for write in writes]
+
+
+def _bytes_of(bools: Operand) -> Operand:
+    """Loading a bool gives 0 or 1, but a view of it as another type shows whatever byte is in memory."""
+
+    def read(index: Index) -> Term:
+        term = bools[index]
+        return Term("load", UINT8, *term.operands) if term.op == "load" else term.cast(UINT8)
+
+    return Operand(UINT8, bools.shape, read)
 
 
 class Access:
@@ -106,9 +118,10 @@ class Access:
             if value in self.launch.reads:
                 terms[value, index] = self.buffers[value][self.places[value].at(index)]
             else:
-                terms[value, index] = value.op.element(
-                    index, *(self._operand(x, terms, element) for x in value.operands)
-                )
+                operands = [self._operand(x, terms, element) for x in value.operands]
+                if isinstance(value.op, Reinterpret) and operands[0].dtype is BOOL:
+                    operands = [_bytes_of(operands[0])]
+                terms[value, index] = value.op.element(index, *operands)
         return terms[value, index]
 
     def title(self) -> str:

@@ -40,7 +40,7 @@ def from_array(array: np.ndarray) -> torch.Tensor:
             f"an example input is a numpy array of {array.dtype}, which tcc does not compute with.\n"
             "Convert it to the model's dtype with .astype."
         )
-    copy = np.array(array, DType(array.dtype.name).numpy, order="K")
+    copy = np.array(array, dtype := DType(array.dtype.name).numpy, order="K").view(dtype)
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(copy)

@@ -45,11 +45,23 @@ def write_folder(destination: Path, contents: Mapping[str, Any], source: Path | 
             new.mkdir()
             for name, content in contents.items():
                 (new / name).write_bytes(content)
+            if destination.exists():
+                _flush(new)
             _inherit(new, destination)
             if source:
                 restrict(new, source)
             _move(new, destination)
     _remove_abandoned(destination.parent, prefix)
+
+
+def _flush(folder: Path) -> None:
+    """Or else a power cut could keep the swap but not the new files, and so lose both modules."""
+    for path in (*folder.iterdir(), folder):
+        handle = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
 
 
 def _inherit(new: Path, destination: Path) -> None:

@@ -21,6 +21,7 @@ from tcc.frontend.pytorch.archives import read_archive
 
 pytestmark = pytest.mark.filterwarnings("ignore:No complete tensor")
 X = torch.randn(5, 4)
+CPU = torch.device("cpu")
 CODE = "open('marker','w')"
 Pair = collections.namedtuple("Pair", "left right")
 _pytree._register_namedtuple(Pair, serialized_type_name="untrusted_files.Pair")
@@ -221,9 +222,7 @@ class Defaults(nn.Module):
         super().__init__()
         self.save = [2]
 
-    def forward(
-        self, x, k: int = 7, text: str = "f(#", on: torch.device = torch.device("cpu"), pair: tuple[int, int] = (1, 2)
-    ):
+    def forward(self, x, k: int = 7, text: str = "f(#", on: torch.device = CPU, pair: tuple[int, int] = (1, 2)):
         return x.to(on) * self.save[0] + k + len(text) + pair[1]
 
 

@@ -29,6 +29,26 @@ def test_any_byte_but_zero_is_true_in_an_input(target):
     assert_close(tuple(map(torch.from_numpy, module(*CODES.view(bool)))), expected)
 
 
+@pytest.mark.parametrize("target", ["c", "cuda-sim"])
+def test_a_view_of_bools_as_numbers_shows_their_bytes(target):
+    def numbers(a):
+        return a.view(torch.uint8) + 0, a.t().view(torch.int8).sum(0), a.view(torch.int32) + 1, (~a).view(torch.uint8)
+
+    odd = torch.from_numpy(CODES[0].view(bool))
+    expected = *numbers(odd)[:3], torch.from_numpy(CODES[0] == 0).byte()
+    assert_close(tcc.compile(numbers, odd, target=target)(odd), expected)
+
+
+def test_either_of_numpys_types_for_uint64_is_an_input():
+    x = np.arange(3, dtype=np.ulonglong)
+    assert tcc.compile(lambda x, y: x.float() + y, (x, STEP[0, :3]))(x, STEP[0, :3]).tolist() == [0, 2, 4]
+
+
+def test_results_are_not_written_into_a_mixture_of_kinds(bumper):
+    with pytest.raises(tcc.TccError, match="inputs' kind"):
+        bumper.run(STEP.clone(), STEP.clone(), out=[np.zeros(4, "f4"), torch.zeros(3, 4)])
+
+
 def test_any_byte_but_zero_is_true_in_a_weight():
     odd, plain = torch.from_numpy(CODES.view(bool)), torch.from_numpy(CODES != 0)
     assert_close(tcc.compile(lambda b: uses_of_bools(odd[0], b), plain[1])(plain[1]), uses_of_bools(*plain))

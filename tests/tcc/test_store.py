@@ -222,6 +222,7 @@ def test_a_flipped_bit_is_noticed_in_every_piece_of_the_weights(threads, built, 
             tcc.load(tmp_path, threads=threads)
 
 
+@pytest.mark.filterwarnings("ignore:.*training mode")
 def test_damage_to_a_pickles_weights_or_state_is_noticed():
     model = nn.BatchNorm1d(5)
     module = tcc.compile(lambda x: model(x), X)

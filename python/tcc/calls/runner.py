@@ -142,7 +142,9 @@ class Runner:
         specs = self._manifest["results"]
         if self._manifest["data_sizes"]:
             raise TccError("the sizes of this module's results depend on data.\nCall it without `out`.")
-        if len(out) != len(specs) or (out and self._kind_of(out, [spec["name"] for spec in specs])[0] is not kind):
+        if len(out) != len(specs) or any(
+            self._kind_of([tensor], [spec["name"]])[0] is not kind for spec, tensor in zip(specs, out, strict=True)
+        ):
             raise TccError(f"`out` does not fit the results.\nPass a list of {len(specs)}, of the inputs' kind.")
         borrowed = {}
         for index, (spec, tensor) in enumerate(zip(specs, out, strict=True)):

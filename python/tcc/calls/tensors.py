@@ -167,7 +167,8 @@ class Torch:
         if array.dtype.name == "bfloat16":
             return self._torch.from_numpy(array.view(np.int16)).view(self._torch.bfloat16)
         try:
-            return self._torch.from_numpy(array)
+            # numpy has two types for uint64, and torch knows one.
+            return self._torch.from_numpy(array.view(array.dtype.str) if array.dtype.kind == "u" else array)
         except TypeError as error:
             raise TccError(
                 f"an input is a numpy array of {array.dtype}, which torch has no tensors of.\n"
