@@ -42,13 +42,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'tcc' has no attribute {name!r}")
-    try:
-        return getattr(import_module(_HOMES[name]), name)
-    except ImportError as error:
-        if name != "verify_model" or error.name != "torch":
-            raise
-        # Without torch, the only models that there can be to verify are ONNX's.
-        return import_module("tcc.verify.onnx").verify_model
+    return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

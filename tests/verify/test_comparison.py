@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tcc.verify.pytorch import assert_agrees, copy_inputs
+from tcc.verify.copies import copy_inputs
+from tcc.verify.pytorch import assert_agrees
 
 WRONG = {
     "value": (
@@ -63,3 +64,17 @@ def test_copies_keep_strides_and_shared_storage():
     whole, part, expanded = copy_inputs((base, base[1::2].t(), torch.ones(1).expand(5)))
     part.add_(1)
     assert (part.stride(), expanded.stride(), whole.sum(), base.sum()) == ((1, 6), (0,), 6, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_the_tolerance_scales_down_with_a_small_result(dtype):
+    inputs = (torch.linspace(1, 2, 9, dtype=dtype),)
+    assert assert_agrees(lambda x: x / 1e9, lambda x: x * 1e-9, inputs, {}) < 1e-10
+    with pytest.raises(AssertionError, match="worst"):
+        assert_agrees(lambda x: x * 1.1e-9, lambda x: x * 1e-9, inputs, {})
+
+
+def test_float64_does_not_excuse_an_error_of_any_size():
+    """Eager loses all of the input here, so that any answer of its size is as close to float64."""
+    with pytest.raises(AssertionError, match="worst"):
+        assert_agrees(lambda x: x.flip(0), lambda x: (x + 1e9) - 1e9, (torch.linspace(0, 1, 50),), {})

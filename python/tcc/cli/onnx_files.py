@@ -18,7 +18,9 @@ from tcc.input_shapes import InputShape, example_shapes, match_names
 from tcc.module import Module
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.program import Program
-from tcc.verify.onnx import assert_agrees, reference_for
+from tcc.verify.engines import engine_for
+from tcc.verify.onnx import OnnxReference
+from tcc.verify.trial import Trial
 
 
 @dataclass(frozen=True)
@@ -39,17 +41,19 @@ class OnnxFile:
 
     def compare(self, module: Module, rtol: float | None, atol: float | None, step: Step) -> tuple[str, float]:
         step("comparing with the reference")
-        return assert_agrees(module, self.path, self._inputs(module), rtol, atol)
+        reference = OnnxReference(self.path, self._inputs(module), is_made_up=True)
+        return reference.name, Trial(reference, rtol, atol).judge(module, step)
 
     @contextmanager
     def race(self, module: Module) -> Iterator[Race]:
         inputs = self._inputs(module)
         arrays = list(inputs.values())
-        yield Race(lambda: module.run(*arrays), *reference_for(self.path, inputs, module.threads, optimize=True))
+        rival, run = engine_for(self.path, inputs, module.threads, optimize=True)
+        yield Race(lambda: module.run(*arrays), rival, lambda: run(inputs))
 
     def sample(self, module: Module, real: bool) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
         inputs = self._inputs(module)
-        results = reference_for(self.path, inputs)[1]()
+        results = engine_for(self.path, inputs)[1](inputs)
         return (), inputs, results[0] if len(results) == 1 else tuple(results)
 
     def _open(self) -> tuple[Any, dict[str, Any], dict[str, Any]]:

@@ -19,9 +19,10 @@ from tcc.input_shapes import InputShape, example_shapes, make_arrays, match_name
 from tcc.module import Module
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.program import Program
-from tcc.verify.diagnosis import diagnose
-from tcc.verify.pytorch import assert_agrees, copy_inputs, copy_model
-from tcc.verify.samples import as_example_inputs
+from tcc.verify.copies import copy_inputs, copy_model
+from tcc.verify.examples import tensors_of
+from tcc.verify.pytorch import Eager, as_example_inputs
+from tcc.verify.trial import Trial
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,9 @@ class TorchFile:
     def compare(self, module: Module, rtol: float | None, atol: float | None, step: Step) -> tuple[str, float]:
         source = self._source()
         inputs = source.args, source.kwargs
+        reference = Eager(self.archive.model, source.eager, inputs, tensors_of(inputs), self.dynamic_shapes)
         step("comparing with eager PyTorch")
-        try:
-            return "eager PyTorch", assert_agrees(module, source.eager, *inputs, rtol=rtol, atol=atol)
-        except AssertionError as error:
-            step("looking for the first wrong layer")
-            cause = diagnose(self.archive.model, source.eager, inputs, module.target, rtol, atol)
-            raise AssertionError(f"{error}.\n{cause}") from None
+        return "eager PyTorch", Trial(reference, rtol, atol).judge(module, step)
 
     @contextmanager
     def race(self, module: Module) -> Iterator[Race]:

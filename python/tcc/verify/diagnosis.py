@@ -29,34 +29,29 @@ from tcc.relay_ir.ops.measures import needed_measures
 from tcc.relay_ir.program import Program, Result, Signature, Slot
 from tcc.stages import IMPORT, Stage, stages
 from tcc.targets import find_target
-from tcc.verify.pytorch import assert_agrees, copy_inputs, copy_model, departs
+from tcc.verify.comparison import Comparator
+from tcc.verify.copies import copy_inputs, fresh_source, restoring
+from tcc.verify.reference import Reference
+from tcc.verify.trial import Trial
 
 _CODE = "code generation"
 _Check = Callable[[list[Point], int], bool]
 """Whether any of the points is wrong after the stage of that number."""
 
 
-def diagnose(
-    model: Any, eager: Any, inputs: Inputs, target: str, rtol: float | None = None, atol: float | None = None
-) -> str:
-    """A sentence or two to follow the report that `model`, compiled for `target`, disagrees with `eager`."""
+def diagnose(model: Any, reference: Reference, target: str, comparator: Comparator) -> str:
+    """A sentence or two to follow the report that `model`, compiled for `target`, is wrong on the example."""
+    inputs = reference.example
     try:
-        return _diagnose(model, eager, inputs, target, rtol, atol)
-    except Exception as error:
-        # The disagreement is what matters, and nothing that goes wrong here may hide it.
-        reason = f"{type(error).__name__}: {error}".splitlines()[0]
-        return f"The fault could not be traced to a layer: {reason}"
-
-
-def _diagnose(model: Any, eager: Any, inputs: Inputs, target: str, rtol: float | None, atol: float | None) -> str:
-    try:
-        assert_agrees(_fresh(model, inputs).function, eager, *inputs, rtol=rtol, atol=atol)
+        with restoring(model):
+            Trial(reference, comparator.rtol, comparator.atol).judge_example(fresh_source(model, inputs).function)
     except AssertionError:
         return (
             "The stage at fault is import: PyTorch itself gives other results for the model's recorded graph.\n"
             "A trace keeps only one way through the Python code. Compile the model itself, or its torch.jit.script."
         )
-    search = _Search(model, inputs, target)
+    with restoring(model):
+        search = _Search(model, inputs, target)
     if search.program.seeded:
         return "The model draws random numbers, and tcc draws other ones than PyTorch."
     # The coarse measure is blind to the rounding that builds up inside a model, so it is trusted where it can be.
@@ -64,20 +59,15 @@ def _diagnose(model: Any, eager: Any, inputs: Inputs, target: str, rtol: float |
 
         def is_wrong(points: list[Point], stage: int, is_coarse: bool = is_coarse) -> bool:
             pairs = zip(search.compute(points, stage), points, strict=True)
-            return any(departs(x, search.expected[point], rtol, atol, is_coarse) for x, point in pairs)
+            return any(comparator.departs(x, to_array(search.expected[point]), is_coarse) for x, point in pairs)
 
         if is_wrong(search.ends, len(search.names) - 1):
             return search.explain(is_wrong)
     return (
         "A fresh build of the model's graph, with fixed sizes, gives the right values. Look at what else differs: "
-        "the weights or precision of a saved module, dynamic sizes, or the way in which results are returned."
+        "the weights or precision of a saved module, dynamic sizes, the state that earlier calls left, or the way in "
+        "which results are returned."
     )
-
-
-def _fresh(model: Any, inputs: Inputs) -> Source:
-    spare = copy.deepcopy(model) if isinstance(model, torch.export.ExportedProgram) else copy_model(model)
-    args, kwargs = copy_inputs(inputs)
-    return replace(inspect_model(spare)[0], args=args, kwargs=kwargs)
 
 
 @dataclass
@@ -87,8 +77,9 @@ class _Search:
     target: str
 
     def __post_init__(self) -> None:
-        self.expected = eager_points(_fresh(self.model, self.inputs))
-        self.program, self.values = captured_points(source := _fresh(self.model, self.inputs))
+        with restoring(self.model):
+            self.expected = eager_points(fresh_source(self.model, self.inputs))
+        self.program, self.values = captured_points(source := fresh_source(self.model, self.inputs))
         self.ends = [point for point in self.values if point.layer == END and point in self.expected]
         self.whole = self.program.graph.with_outputs([self.values[point] for point in self.ends])
         self.arrays: list[np.ndarray] = []
@@ -106,14 +97,14 @@ class _Search:
         point = layers[first]
         return f"The first wrong layer is {point.layer or 'the model itself'}, in its call of {point.call}. {blame}"
 
-    def compute(self, points: list[Point], stage: int) -> list[torch.Tensor]:
+    def compute(self, points: list[Point], stage: int) -> list[np.ndarray]:
         program = self._cut([self.values[point] for point in points])
         if self.names[stage] == _CODE:
             results = self._run_compiled(program)
         else:
             graph = next(islice(self._stages(program), stage, None)).graph
             results = interpret(graph, [*self.arrays, *program.state])
-        return list(split_inputs(results)[0])
+        return list(map(np.asarray, results))
 
     def _note_input(self, label: str, leaf: Any) -> None:
         if isinstance(leaf, torch.Tensor):

@@ -1,139 +1,156 @@
-"""Checks a compiled ONNX model against ONNX Runtime, or where that cannot run it, ONNX's reference evaluator."""
+"""An ONNX engine as the reference. Nothing here needs torch."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
-import onnx
+from onnx import ModelProto
 
 from tcc import compiler
-from tcc.frontend.onnx.elements import as_stored
+from tcc.frontend.onnx.elements import as_stored, numpy_type
 from tcc.frontend.onnx.importer import model_inputs
 from tcc.frontend.onnx.loading import Source, read_model
+from tcc.frontend.onnx.operators import place_of
 from tcc.input_shapes import make_arrays
 from tcc.module import Module
 from tcc.onnx_models import name_inputs
-from tcc.relay_ir.errors import TccError
-
-# Relative and absolute tolerance. The absolute one is a share of the result's typical magnitude.
-_TOLERANCES = {"float64": (1e-7, 1e-7), "float32": (1e-4, 1e-4), "float16": (4e-3, 4e-3), "bfloat16": (3e-2, 3e-2)}
-# Made-up floats are spread this widely, to reach every piece of a function such as HardSwish.
-_SPREAD = 4
-_ERRORS_ONLY = 4
-
-
-def runtime_session(model: Source, threads: int | None = None, optimize: bool = True) -> Any:
-    """An ONNX Runtime session on the CPU."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads or 0, _ERRORS_ONLY
-    if not optimize:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else os.fspath(model)
-    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+from tcc.verify.comparison import Comparator, Seen
+from tcc.verify.engines import engine_for
+from tcc.verify.onnx_graphs import alive, in_float64, output_names, table_sizes, with_outputs
+from tcc.verify.onnx_quantizers import code_names, follow
+from tcc.verify.quantizers import Codes
+from tcc.verify.reference import Change, Inputs
+from tcc.verify.trial import Trial
 
 
-def reference_for(
-    model: Source, inputs: Mapping[str, Any], threads: int | None = None, optimize: bool = False
-) -> tuple[str, Callable[[], list[Any]]]:
-    """The name of an engine that can run the model on these inputs, and a function that does so.
+class OnnxReference:
+    drew_numbers = False
 
-    ONNX Runtime's rewrites of quantised models change their results, so they are off unless it is to be timed.
-    """
-    try:
-        session = runtime_session(model, threads, optimize)
-        session.run(None, inputs)
-        return "ONNX Runtime", lambda: session.run(None, inputs)
-    except Exception:
-        # It is missing, or lacks an operator or a type. Its errors have no common base.
-        from onnx.reference import ReferenceEvaluator
+    def __init__(
+        self, source: Source, inputs: Mapping[str, Any], is_made_up: bool, build: Callable[[str], Module] | None = None
+    ) -> None:
+        self.model, self._build = read_model(source), build
+        inputs = _suited(self.model, inputs) if is_made_up else inputs
+        self.example: Inputs = (), dict(inputs)
+        self.made_up: Sequence[Any] = _leaves(list(inputs.values())) if is_made_up else []
+        self.name, self._engine = engine_for(source, inputs)
 
-    def evaluate() -> Any:
-        try:
-            return ReferenceEvaluator(read_model(model)).run(None, dict(inputs))
-        except Exception as error:
-            raise TccError(f"ONNX's reference evaluator cannot run the model: {error}.\nCheck the inputs.") from error
+    def compile(self, target: str) -> Module:
+        return self._build(target) if self._build else compiler.compile(self.model, self.example[1], target=target)
 
-    return "ONNX's reference evaluator", evaluate
+    def run(self, calls: Sequence[Inputs], exact: bool = False, codes: Codes | None = None) -> Iterator[Seen]:
+        model, feeds = self.model, [inputs for _, inputs in calls]
+        if exact:
+            model, feeds = in_float64(model), [self.vary(inputs, _widened)[1] for inputs in calls]
+        if codes:
+            results = follow(model, feeds, codes)
+        else:
+            results = map(engine_for(model, feeds[0])[1] if exact else self._engine, feeds)
+        for outputs in results:
+            pairs = zip(output_names(model), outputs, strict=True)
+            yield {f"output '{name}'": as_stored(x) for pair in pairs for name, x in _named(*pair)}
+
+    def observe(self, module: Any, inputs: Inputs) -> Seen:
+        results = _call(module, inputs)
+        return {f"output '{spec.name}'": x for spec, x in zip(module.outputs, results, strict=True)}
+
+    def vary(self, inputs: Inputs, change: Change) -> Inputs:
+        def varied(x: Any) -> Any:
+            return list(map(varied, x)) if isinstance(x, list) else None if x is None else change(x, x)
+
+        return (), {name: varied(x) for name, x in inputs[1].items()}
+
+    def codes(self, module: Module, calls: Sequence[Inputs]) -> Codes | None:
+        if not (names := code_names(self.model)):
+            return None
+        shown = with_outputs(self.model, dict.fromkeys([*output_names(self.model), *names]))
+        # The same sizes give the same schedules, which round in the same way.
+        inputs, specs = calls[0][1], dict(zip(module.inputs, module.example_shapes, strict=True))
+        examples = inputs | {spec.name: np.broadcast_to(0, shape) for spec, shape in specs.items() if spec.name in inputs}
+        dynamic = {spec.name: spec.shape for spec in specs if spec.name in inputs}
+        probe = compiler.compile(shown, examples, target=module.target, dynamic_shapes=dynamic)
+        # A module holds the narrow formats as bytes.
+        own = dict(zip(output_names(shown), engine_for(shown, inputs)[1](inputs), strict=True))
+        seen = (self.observe(probe, inputs) for inputs in calls)
+        found = [[each[f"output '{name}'"].view(own[name].dtype) for name in names] for each in seen]
+        return Codes(found, Comparator(self.name))
+
+    def diagnose(self, inputs: Inputs, target: str, comparator: Comparator) -> str:
+        """Ever shorter beginnings of the model are built, as to return every value would stop a fusion that is wrong."""
+        nodes, feed = self.model.graph.node, inputs[1]
+
+        @cache
+        def both(count: int) -> list[tuple[np.ndarray, np.ndarray]]:
+            if not (names := alive(self.model, count)):
+                return []
+            cut = with_outputs(self.model, names, count)
+            expected = map(as_stored, _leaves(engine_for(cut, feed)[1](feed)))
+            return list(zip(_call(compiler.compile(cut, feed, target=target), inputs), expected, strict=True))
+
+        # The coarse measure is blind to the rounding that builds up inside a model, so it is trusted where it can be.
+        for is_coarse in (True, False):
+
+            def is_wrong(last: int, is_coarse: bool = is_coarse) -> bool:
+                return any(comparator.departs(*pair, is_coarse) for pair in both(last + 1))
+
+            if is_wrong(len(nodes) - 1):
+                node = nodes[bisect_left(range(len(nodes) - 1), True, key=is_wrong)]
+                return f"The first wrong layer is {node.op_type} '{place_of(node)}'."
+        return (
+            "A fresh build of the model, with fixed sizes, gives the right values. Look at what else differs: "
+            "the weights or precision of a saved module, or dynamic sizes."
+        )
 
 
-def assert_agrees(
-    module: Module, model: Source, inputs: Mapping[str, Any], rtol: float | None = None, atol: float | None = None
-) -> tuple[str, float]:
-    """The reference's name and the largest difference from it. Raises AssertionError at the worst element."""
-    actual = module.run(*map(as_stored, _leaves(list(inputs.values()))))
-    engine, run = reference_for(model, inputs)
-    expected = _leaves(run())
-    if len(actual) != len(expected):
-        raise AssertionError(f"tcc gives {len(actual)} tensors, but {engine} gives {len(expected)}")
-    pairs = zip(module.outputs, actual, map(as_stored, expected), strict=True)
-    return engine, max((_compare(spec.name, a, b, engine, rtol, atol) for spec, a, b in pairs), default=0)
+def open_onnx(source: Source, input_data: Any, dynamic_shapes: Any, target: str) -> OnnxReference:
+    """Without inputs, they are made up to suit the module for `target`, and open dimensions are left dynamic."""
+    model, given = read_model(source), None
+    if input_data is not None:
+        named = name_inputs([x.name for x in model_inputs(model)], input_data)
+        given = {name: _as_numpy(x) for name, x in named.items()}
+    elif dynamic_shapes is None:
+        dynamic_shapes = True
+    build = cache(lambda target: compiler.compile(model, given, target=target, dynamic_shapes=dynamic_shapes))
+    module = build(target)
+    if given is not None:
+        return OnnxReference(source, given, False, build)
+    arrays = make_arrays(zip(module.example_shapes, (spec.dtype for spec in module.inputs), strict=True))
+    return OnnxReference(source, dict(zip((spec.name for spec in module.inputs), arrays, strict=True)), True, build)
+
+
+def _suited(model: ModelProto, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Made-up arrays in the declared formats, which a module may hold as bytes, and with indices all over a table."""
+    types = {x.name: x.type.tensor_type.elem_type for x in model_inputs(model)}
+    suited = {name: x.view(numpy_type(types[name])) if types.get(name) else x for name, x in inputs.items()}
+    random = np.random.default_rng(0)
+    for name, rows in table_sizes(model).items():
+        if name in suited:
+            suited[name] = np.asarray(random.integers(rows, size=suited[name].shape), suited[name].dtype)
+    return suited
+
+
+def _call(module: Module, inputs: Inputs) -> list[np.ndarray]:
+    return module.run(*map(as_stored, _leaves(list(inputs[1].values()))))
+
+
+def _named(name: str, x: Any) -> list[tuple[str, np.ndarray]]:
+    """The tensors in a value, which may be a sequence or an empty optional, under the names that a module gives."""
+    if isinstance(x, list):
+        return [leaf for number, part in enumerate(x) for leaf in _named(f"{name}[{number}]", part)]
+    return [] if x is None else [(name, np.asarray(x))]
 
 
 def _leaves(x: Any) -> list[np.ndarray]:
-    return (
-        [leaf for part in x for leaf in _leaves(part)] if isinstance(x, list) else [] if x is None else [np.asarray(x)]
-    )
+    return [leaf for _, leaf in _named("", x)]
 
 
-def _compare(
-    name: str, actual: np.ndarray, expected: np.ndarray, engine: str, rtol: float | None, atol: float | None
-) -> float:
-    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
-        raise AssertionError(
-            f"output '{name}' is {actual.dtype} {actual.shape} from tcc, "
-            f"but {expected.dtype} {expected.shape} from {engine}"
-        )
-    ours, theirs = actual.astype(np.float64), expected.astype(np.float64)
-    magnitude = np.abs(np.nan_to_num(theirs, posinf=0, neginf=0))
-    relative, share = _TOLERANCES.get(expected.dtype.name, (0, 0))
-    typical = float(np.median(magnitude[magnitude > 0])) if magnitude.any() else 1
-    rtol, atol = relative if rtol is None else rtol, share * typical if atol is None else atol
-    with np.errstate(invalid="ignore"):
-        # Large integers can differ by less than float64 shows.
-        gap = np.maximum(np.nan_to_num(np.abs(ours - theirs), nan=np.inf), expected.dtype.kind in "iu")
-    distance = np.where((actual == expected) | (np.isnan(ours) & np.isnan(theirs)), 0, gap)
-    excess = distance - (atol + rtol * magnitude)
-    if (excess > 0).any():
-        worst = tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))
-        raise AssertionError(
-            f"output '{name}' differs from {engine} in {(excess > 0).sum()} of {excess.size} elements "
-            f"(rtol {rtol:.3g}, atol {atol:.3g}). The worst is at {worst}: "
-            f"tcc gives {actual[worst]}, {engine} gives {expected[worst]}"
-        )
-    return float(distance.max(initial=0))
+def _widened(tensor: Any, x: np.ndarray) -> np.ndarray:
+    return x.astype(np.float64) if x.dtype == np.float32 else x
 
 
 def _as_numpy(x: Any) -> Any:
     if isinstance(x, list):
         return [_as_numpy(part) for part in x]
     return None if x is None else np.asarray(x.detach().cpu() if hasattr(x, "detach") else x)
-
-
-def verify_model(
-    model: Source,
-    input_data: Any = None,
-    *,
-    targets: str | Sequence[str] | None = None,
-    rtol: float | None = None,
-    atol: float | None = None,
-) -> None:
-    """`tcc.verify_model` for ONNX. Without inputs they are made up, and open dimensions are left dynamic."""
-    proto = read_model(model)
-    names = [x.name for x in model_inputs(proto)]
-    given = None if input_data is None else {k: _as_numpy(x) for k, x in name_inputs(names, input_data).items()}
-    for target in compiler.targets_to_verify(targets):
-        module = compiler.compile(proto, given, target=target, dynamic_shapes=given is None or None)
-        try:
-            assert_agrees(module, model, _made_up(module) if given is None else given, rtol, atol)
-        except AssertionError as error:
-            raise AssertionError(f"on target '{target}', {error}") from None
-
-
-def _made_up(module: Module) -> dict[str, np.ndarray]:
-    arrays = make_arrays(zip(module.example_shapes, (spec.dtype for spec in module.inputs), strict=True))
-    spread = [np.asarray(x * _SPREAD, x.dtype) if "float" in x.dtype.name else x for x in arrays]
-    return {spec.name: x for spec, x in zip(module.inputs, spread, strict=True)}

@@ -1,45 +1,85 @@
-"""Decides whether a compiled module agrees with the eager model: in structure, shapes, dtypes, values and writes."""
+"""Eager PyTorch as the reference: all that a caller sees of its calls, in results and in writes to inputs."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_is_leaf, tree_map_only
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_is_leaf, tree_leaves, tree_map, tree_map_only
 
-# Relative and absolute tolerance. The absolute one is for values of magnitude 1, and grows with larger ones.
-_TOLERANCES = {
-    torch.float64: (1e-7, 1e-7),
-    torch.float32: (1e-4, 1e-5),
-    torch.float16: (2e-3, 2e-3),
-    torch.bfloat16: (1.6e-2, 1.6e-2),
-}
-# Beyond this typical magnitude, the absolute tolerance would hide errors in a tensor's small elements.
-_LARGEST_SCALE = 1000
-# Two equally careful orders of summation do not err by the same amount, only by about the same.
-_ROUNDING_SLACK = 2
-
-
-def copy_inputs(inputs: Any) -> Any:
-    """A copy that keeps strides, offsets and shared storage, which `Tensor.clone` does not."""
-    return copy.deepcopy(tree_map_only(torch.Tensor, torch.Tensor.detach, inputs))
+from tcc import compiler
+from tcc.frontend.pytorch.sources import Inputs, inspect_model, split_inputs
+from tcc.frontend.pytorch.tensors import overlaps_itself, to_array
+from tcc.module import Module
+from tcc.verify.comparison import Comparator, Seen
+from tcc.verify.copies import borrowed, copy_inputs, copy_model, fresh_source, owner_of, restoring
+from tcc.verify.diagnosis import diagnose
+from tcc.verify.pytorch_quantizers import compile_probe, following
+from tcc.verify.quantizers import Codes
+from tcc.verify.reference import Change
+from tcc.verify.trial import Trial
 
 
-def copy_model(model: Any) -> Any:
-    """A copy of a module, or of a method with its module. A function is returned as it is."""
-    owner = getattr(model, "__self__", model)
-    if not isinstance(owner, nn.Module):
-        return model
-    # deepcopy refuses computed tensors, such as the weight that weight_norm leaves on a layer.
-    computed = {
-        id(value): value.detach().clone()
-        for layer in owner.modules()
-        for value in vars(layer).values()
-        if isinstance(value, torch.Tensor) and not value.is_leaf
-    }
-    return copy.deepcopy(model, computed)
+@dataclass
+class Eager:
+    model: Any
+    """What is compiled."""
+    eager: Callable[..., Any]
+    """What that is held to."""
+    example: Inputs
+    made_up: Sequence[Any] = ()
+    dynamic_shapes: Any = None
+    name: str = "eager"
+    drew_numbers: bool = False
+
+    def compile(self, target: str) -> Module:
+        examples = copy_inputs(as_example_inputs(self.model, self.example))
+        return compiler.compile(self.model, examples, target=target, dynamic_shapes=self.dynamic_shapes)
+
+    def run(self, calls: Sequence[Inputs], exact: bool = False, codes: Codes | None = None) -> Iterator[Seen]:
+        seed = torch.get_rng_state()
+        with borrowed(self.eager) as model:
+            if exact:
+                calls = [_in_float64(inputs) for inputs in calls]
+                if (owner := owner_of(model)) is not None:
+                    owner.double()
+            for number, inputs in enumerate(calls):
+                yield _observe(following(model, codes, number) if codes else model, inputs)
+        self.drew_numbers = not seed.equal(torch.get_rng_state())
+
+    def observe(self, module: Any, inputs: Inputs) -> Seen:
+        is_for_cpu = isinstance(module, Module) and module.target != "cuda"
+        return _observe(partial(_call_on_cpu, module) if is_for_cpu else module, inputs)
+
+    def vary(self, inputs: Inputs, change: Change) -> Inputs:
+        made: dict[int, torch.Tensor] = {}
+
+        def varied(x: Any, spare: Any) -> Any:
+            if not isinstance(x, torch.Tensor):
+                return spare
+            if id(x) not in made:
+                (values,), _ = split_inputs(change(x, to_array(x)))
+                if values.shape != x.shape:
+                    spare = torch.empty_permuted(values.shape, x.dim_order(), dtype=x.dtype, device=x.device)
+                made[id(x)] = spare if overlaps_itself(spare) else spare.copy_(values)
+            return made[id(x)]
+
+        return tree_map(varied, inputs, copy_inputs(inputs))
+
+    def codes(self, module: Module, calls: Sequence[Inputs]) -> Codes | None:
+        source = fresh_source(self.model, self.example)
+        source = replace(source, dynamic_shapes=self.dynamic_shapes or source.dynamic_shapes)
+        with restoring(self.model):
+            probe = compile_probe(source, module.target)
+        if probe is None:
+            return None
+        call = probe if probe.target == "cuda" else partial(_call_on_cpu, probe)
+        given = (call(*args, **kwargs)[1] for args, kwargs in map(copy_inputs, calls))
+        return Codes([list(map(to_array, each)) for each in given], Comparator(self.name))
+
+    def diagnose(self, inputs: Inputs, target: str, comparator: Comparator) -> str:
+        return diagnose(self.model, replace(self, example=inputs), target, comparator)
 
 
 def assert_agrees(
@@ -52,56 +92,42 @@ def assert_agrees(
     atol: float | None = None,
 ) -> float:
     """Call both on copies of the inputs. Returns the largest difference, or raises AssertionError at the worst one."""
-    expected = _observe(copy_model(eager), args, kwargs)
-    actual = _observe(compiled, args, kwargs)
-
-    @cache
-    def exact() -> dict[str, Any]:
-        return _observe_in_float64(eager, args, kwargs)
-
-    if actual.keys() != expected.keys():
-        raise AssertionError(
-            f"the results differ in structure: tcc has {', '.join(actual)}; eager has {', '.join(expected)}"
-        )
-    return max(_compare(name, actual[name], expected[name], exact, rtol, atol) for name in expected)
+    return Trial(Eager(eager, eager, (args, kwargs)), rtol, atol).judge_example(compiled)
 
 
-def departs(
-    actual: torch.Tensor, expected: torch.Tensor, rtol: float | None, atol: float | None, is_coarse: bool
-) -> bool:
-    """Whether a tensor is beyond the tolerance. The coarse one is relative to the largest element, not to each."""
-    if is_coarse and expected.is_floating_point() and expected.numel():
-        usual_rtol, usual_atol = _TOLERANCES[expected.dtype]
-        atol = (usual_atol if atol is None else atol) + (rtol or usual_rtol) * _magnitude(expected).max().item()
-    try:
-        _compare("", actual, expected, dict, rtol, atol)
-    except AssertionError:
-        return True
-    return False
+def as_example_inputs(model: Any, inputs: Inputs) -> tuple[Any, ...] | dict[str, Any]:
+    """`tcc.compile` takes them all by position or all by keyword. Only an export's own examples are mixed."""
+    args, kwargs = inputs
+    if args and kwargs:
+        return dict(zip(inspect_model(model)[0].parameters, args, strict=False)) | kwargs
+    return kwargs or args
 
 
-def _observe(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """All that a caller can see after one call, by name."""
-    args, kwargs = copy_inputs((args, kwargs))
+def _in_float64(inputs: Inputs) -> Inputs:
+    return tree_map_only(torch.Tensor, lambda x: x.double() if x.dtype == torch.float32 else x, inputs)
+
+
+def _call_on_cpu(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Lets a target that runs on the CPU take a GPU's tensors, and write to them."""
+    moved = {x: x.cpu() for x in tree_leaves((args, kwargs)) if getattr(x, "is_cuda", False)}
+    if moved:
+        args, kwargs = tree_map_only(torch.Tensor, lambda x: moved.get(x, x), (args, kwargs))
+    result = module(*args, **kwargs)
+    for original, copy in moved.items():
+        if copy._version:
+            original.copy_(copy)
+    return result
+
+
+def _observe(model: Callable[..., Any], inputs: Inputs) -> Seen:
+    args, kwargs = copy_inputs(inputs)
     with torch.no_grad():
         seen = dict(_parts("output", model(*args, **kwargs)))
     for key, value in (*enumerate(args), *kwargs.items()):
         for name, part in _parts(f"input {key}", value):
             if isinstance(part, torch.Tensor):
                 seen[f"{name} after the call"] = part
-    return seen
-
-
-def _observe_in_float64(eager: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    model = copy_model(eager)
-    inputs = tree_map_only(torch.Tensor, lambda x: x.double() if x.dtype == torch.float32 else x, (args, kwargs))
-    try:
-        if isinstance(owner := getattr(model, "__self__", model), nn.Module):
-            owner.double()
-        return _observe(model, *inputs)
-    except RuntimeError:
-        # A model with float32 built into it has no such run, and so the tolerance alone decides.
-        return {}
+    return {name: to_array(part) if isinstance(part, torch.Tensor) else part for name, part in seen.items()}
 
 
 def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -120,71 +146,3 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         children = [(keystr(path), item) for path, item in tree_flatten_with_path(value)[0]]
     for suffix, child in children:
         yield from _parts(name + suffix, child)
-
-
-def _compare(
-    name: str, actual: Any, expected: Any, exact: Callable[[], dict[str, Any]], rtol: float | None, atol: float | None
-) -> float:
-    if isinstance(expected, float) and isinstance(actual, float):
-        # A Python float in a result is nearly always read from a float32 tensor.
-        actual, expected = torch.tensor(actual), torch.tensor(expected)
-    if _describe(actual) != _describe(expected):
-        raise AssertionError(f"{name} is {_describe(actual)} from tcc, but {_describe(expected)} from eager")
-    if not isinstance(expected, torch.Tensor) or expected.numel() == 0:
-        return 0.0
-    actual, expected = actual.cpu(), expected.cpu()
-    if not expected.is_floating_point():
-        if torch.equal(actual, expected):
-            return 0.0
-        distance = torch.where(actual != expected, _distance(actual, expected).clamp(min=2), 0)
-        raise _mismatch(name, actual, expected, distance, "must be equal")
-
-    default_rtol, unit_atol = _TOLERANCES[expected.dtype]
-    rtol = default_rtol if rtol is None else rtol
-    atol = unit_atol * _magnitude(expected).median().clamp(1, _LARGEST_SCALE).item() if atol is None else atol
-    excess = _excess(actual, expected, rtol, atol)
-    if excess.max() > 1:
-        reference = exact().get(name) if expected.dtype == torch.float32 else None
-        if not _as_close_as_eager(actual, expected, reference, rtol, atol):
-            raise _mismatch(name, actual, expected, excess, f"rtol {rtol:.3g}, atol {atol:.3g}")
-    return _distance(actual, expected).max().item()
-
-
-def _as_close_as_eager(actual: torch.Tensor, expected: torch.Tensor, exact: Any, rtol: float, atol: float) -> bool:
-    if not isinstance(exact, torch.Tensor) or exact.shape != expected.shape:
-        return False
-    # Where float32 overflows or gives NaN, that is the behaviour to match, not the float64 value.
-    exact = torch.where(expected.isfinite() & exact.cpu().isfinite(), exact.cpu(), expected)
-    allowed = max(1.0, _ROUNDING_SLACK * _excess(expected, exact, rtol, atol).max().item())
-    return _excess(actual, exact, rtol, atol).max().item() <= allowed
-
-
-def _magnitude(x: torch.Tensor) -> torch.Tensor:
-    return x.double().nan_to_num(0, 0, 0).abs()
-
-
-def _distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """|a − b|, where NaN equals NaN and is infinitely far from any number."""
-    a, b = a.double(), b.double()
-    return torch.where((a == b) | (a.isnan() & b.isnan()), 0, (a - b).abs().nan_to_num(torch.inf, torch.inf))
-
-
-def _excess(a: torch.Tensor, reference: torch.Tensor, rtol: float, atol: float) -> torch.Tensor:
-    """The distance in units of the tolerance."""
-    return _distance(a, reference) / (atol + rtol * _magnitude(reference)).clamp(min=1e-100)
-
-
-def _mismatch(
-    name: str, actual: torch.Tensor, expected: torch.Tensor, excess: torch.Tensor, rule: str
-) -> AssertionError:
-    worst = tuple(int(index) for index in torch.unravel_index(excess.argmax(), excess.shape))
-    return AssertionError(
-        f"{name} differs from eager in {int((excess > 1).sum())} of {excess.numel()} elements ({rule}). "
-        f"The worst is at {worst}: tcc gives {actual[worst].item()!r}, eager gives {expected[worst].item()!r}"
-    )
-
-
-def _describe(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        return f"{str(value.dtype).removeprefix('torch.')} {tuple(value.shape)}"
-    return repr(value)

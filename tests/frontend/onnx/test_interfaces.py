@@ -10,7 +10,8 @@ import pytest
 import tcc
 from benchmarks.onnx_nodes import interpreted
 from tcc import onnx_backend
-from tcc.verify.onnx import assert_agrees
+from tcc.verify.onnx import OnnxReference
+from tcc.verify.trial import Trial
 from tests.frontend.onnx.models import assert_close, floats, parse, reference
 
 LAYER = "(float[batch, 3] x) => (float[batch, 4] y, float[batch, 4] z) { z = MatMul(x, w)  y = HardSwish(z) }"
@@ -30,6 +31,12 @@ for line in sys.argv[1:]:
         assert not stop.code, line
 tcc.verify_model("model.onnx", targets="c")
 """
+
+
+def assert_agrees(module, model, inputs):
+    """Gives the name of the engine."""
+    Trial(engine := OnnxReference(model, inputs, is_made_up=False)).judge_example(module)
+    return engine.name
 
 
 def layer(seed=0):
@@ -105,7 +112,7 @@ def test_verification_notices_other_weights(engine, monkeypatch):
     if engine != "ONNX Runtime":
         monkeypatch.setitem(sys.modules, "onnxruntime", None)
     module, inputs = tcc.compile(layer(), floats(2, 3)), {"x": floats(2, 3)}
-    assert assert_agrees(module, layer(), inputs)[0] == engine
+    assert assert_agrees(module, layer(), inputs) == engine
     with pytest.raises(AssertionError, match=f"output 'y' differs from {engine}"):
         assert_agrees(module, layer(seed=1), inputs)
 
@@ -150,4 +157,4 @@ def test_published_minilm_matches_onnx_runtime_without_torch(tmp_path):
             "attention_mask": np.tri(batch, length, length // 2, dtype=np.int64),
             "token_type_ids": np.zeros((batch, length), np.int64),
         }
-        assert assert_agrees(module, tmp_path / "model.onnx", inputs)[0] == "ONNX Runtime"
+        assert assert_agrees(module, tmp_path / "model.onnx", inputs) == "ONNX Runtime"
