@@ -77,7 +77,9 @@ def test_a_module_that_ignores_its_input_fails(build_instead):
         tcc.verify_model(lambda y: y * 2, x, targets="c")
 
 
-@pytest.mark.parametrize("make", [lambda: (10**n for n in range(99)).__next__, lambda: itertools.count().__next__, lambda: random.random])
+@pytest.mark.parametrize(
+    "make", [lambda: (10**n for n in range(99)).__next__, lambda: itertools.count().__next__, lambda: random.random]
+)
 def test_a_model_that_does_not_repeat_fails_by_that_name(make):
     draw = make()
     with pytest.raises(AssertionError, match="does not repeat its own answer"):

@@ -29,7 +29,9 @@ ONNX = {
 def onnx_model(form):
     scales = {name: np.float32(x) for name, x in {"step": 1 / 8, "wide": 1 / 8, "half": 1 / 16, "one": 1}.items()}
     text = f"(float[4, 16] x) => (float[4, 3] y) {{ h = Mul(x, gain)  {ONNX[form]}  y = MatMul(d, w) }}"
-    return parse(text, gain=np.ones_like(X), w=floats(16, 3), zero=np.uint8(0), eye=np.eye(16, dtype=np.uint8), **scales)
+    return parse(
+        text, gain=np.ones_like(X), w=floats(16, 3), zero=np.uint8(0), eye=np.eye(16, dtype=np.uint8), **scales
+    )
 
 
 def plant_in_onnx(monkeypatch, error, w=1):

@@ -103,7 +103,7 @@ class Comparator:
         noise = max((_distance(*pair).max(initial=0) for pair in pairs), default=0)
         tolerance = self.tolerance(expected, noise)
         beyond = _excess(actual, expected, *tolerance) > 1
-        if not beyond.any() or call not in exact or expected.dtype != np.float32:
+        if not beyond.any() or call not in exact or expected.dtype != np.float32 or min(tolerance) < 0:
             return not beyond.any()
         size = magnitude(expected)
         most = _MOST_EXCUSED * (size + max(np.median(size), min(size.max(), 1)))

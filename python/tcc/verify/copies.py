@@ -93,12 +93,10 @@ def _save(x: Any, undo: list[Callable[[], Any]]) -> list[Any]:
         case np.ndarray() if x.flags.writeable:
             undo.append(partial(np.copyto, x, x.copy()))
         case list() | deque() | set():
-            items, refill = list(x), x.update if isinstance(x, set) else x.extend
-            undo.append(lambda: [*map(id, x)] == [*map(id, items)] or (x.clear(), refill(items)))
+            undo.append(partial(_refill, x, items := list(x)))
             return items
         case dict():
-            entries = dict(x)
-            undo.append(lambda: _ids(x) == _ids(entries) or (x.clear(), x.update(entries)))
+            undo.append(partial(_refill, x, dict(x)))
             return [*x.values()]
         case tuple():
             return [*x]
@@ -145,8 +143,13 @@ def _put_back(now: Mapping[str, Any], before: dict[str, Any], names: set[str] | 
             assign(name, before[name])
 
 
-def _ids(entries: dict[Any, Any]) -> list[tuple[int, int]]:
-    return [(id(key), id(value)) for key, value in entries.items()]
+def _refill(container: Any, before: list[Any] | dict[Any, Any]) -> None:
+    def ids(x: Any) -> list[int]:
+        return list(map(id, (*x, *x.values()) if isinstance(x, dict) else x))
+
+    if ids(container) != ids(before):
+        container.clear()
+        (container.update if isinstance(container, set | dict) else container.extend)(before)
 
 
 def _names(code: CodeType) -> set[str]:

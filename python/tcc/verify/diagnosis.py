@@ -5,7 +5,6 @@ through the stages up to that one. To make every layer an output instead would s
 may be wrong.
 """
 
-import copy
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +19,7 @@ from tcc import compiler
 from tcc.codegen.c.cpu import find_cpu
 from tcc.frontend.pytorch import trees
 from tcc.frontend.pytorch.layers import END, Point, captured_points, eager_points
-from tcc.frontend.pytorch.sources import Inputs, Source, inspect_model, split_inputs
+from tcc.frontend.pytorch.sources import Inputs
 from tcc.frontend.pytorch.tensors import to_array
 from tcc.relay_ir.graph import Input, Value
 from tcc.relay_ir.indexing import dense_strides
@@ -30,7 +29,7 @@ from tcc.relay_ir.program import Program, Result, Signature, Slot
 from tcc.stages import IMPORT, Stage, stages
 from tcc.targets import find_target
 from tcc.verify.comparison import Comparator
-from tcc.verify.copies import copy_inputs, fresh_source, restoring
+from tcc.verify.copies import fresh_source, restoring
 from tcc.verify.reference import Reference
 from tcc.verify.trial import Trial
 

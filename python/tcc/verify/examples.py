@@ -4,7 +4,6 @@ import contextlib
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -52,7 +51,9 @@ def open_scripted(model: Any, input_shapes: Sequence[Any]) -> Eager:
         scripted = torch.jit.script(copy_model(eager))
     generator = torch.Generator().manual_seed(0)
     args = tuple(x if torch.is_tensor(x) else torch.randn(x, generator=generator) for x in input_shapes)
-    return Eager(scripted, eager, (args, {}), [x for x, given in zip(args, input_shapes, strict=True) if x is not given])
+    return Eager(
+        scripted, eager, (args, {}), [x for x, given in zip(args, input_shapes, strict=True) if x is not given]
+    )
 
 
 def tensors_of(inputs: Inputs) -> list[torch.Tensor]:

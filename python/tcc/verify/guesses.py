@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
-from tcc.frontend.pytorch.sources import Inputs, Source, inspect_model
+from tcc.frontend.pytorch.sources import Source
 from tcc.relay_ir.errors import TccError
 from tcc.verify.copies import borrowed, copy_inputs
 

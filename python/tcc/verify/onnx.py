@@ -22,7 +22,6 @@ from tcc.verify.onnx_graphs import alive, in_float64, output_names, table_sizes,
 from tcc.verify.onnx_quantizers import code_names, follow
 from tcc.verify.quantizers import Codes
 from tcc.verify.reference import Change, Inputs
-from tcc.verify.trial import Trial
 
 
 class OnnxReference:
@@ -68,7 +67,9 @@ class OnnxReference:
         shown = with_outputs(self.model, dict.fromkeys([*output_names(self.model), *names]))
         # The same sizes give the same schedules, which round in the same way.
         inputs, specs = calls[0][1], dict(zip(module.inputs, module.example_shapes, strict=True))
-        examples = inputs | {spec.name: np.broadcast_to(0, shape) for spec, shape in specs.items() if spec.name in inputs}
+        examples = inputs | {
+            spec.name: np.broadcast_to(0, shape) for spec, shape in specs.items() if spec.name in inputs
+        }
         dynamic = {spec.name: spec.shape for spec in specs if spec.name in inputs}
         probe = compiler.compile(shown, examples, target=module.target, dynamic_shapes=dynamic)
         # A module holds the narrow formats as bytes.
@@ -78,7 +79,7 @@ class OnnxReference:
         return Codes(found, Comparator(self.name))
 
     def diagnose(self, inputs: Inputs, target: str, comparator: Comparator) -> str:
-        """Ever shorter beginnings of the model are built, as to return every value would stop a fusion that is wrong."""
+        """Builds ever shorter beginnings of the model, as to return every value would stop a wrong fusion."""
         nodes, feed = self.model.graph.node, inputs[1]
 
         @cache

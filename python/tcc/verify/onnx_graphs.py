@@ -52,7 +52,9 @@ def in_float64(model: onnx.ModelProto) -> onnx.ModelProto:
     copy = with_outputs(model, output_names(model))
     outer = [node for owner in (copy.graph, *copy.functions) for node in owner.node]
     graphs = [copy.graph, *subgraphs(outer)]
-    attributes = [a for node in (*outer, *(node for graph in graphs[1:] for node in graph.node)) for a in node.attribute]
+    attributes = [
+        a for node in (*outer, *(node for graph in graphs[1:] for node in graph.node)) for a in node.attribute
+    ]
     for tensor in (*(x for graph in graphs for x in graph.initializer), *(a.t for a in attributes)):
         if tensor.data_type == TensorProto.FLOAT:
             tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float64), tensor.name))

@@ -42,4 +42,4 @@ class Codes:
             self.comparator.compare([{f"the quantiser {name}": ours}], [{f"the quantiser {name}": allowed}])
         except Mismatch as error:
             raise Mismatch(str(error), call) from None
-        self.flips += np.count_nonzero(allowed != own)
+        self.flips += int(np.count_nonzero(allowed != own))

@@ -64,7 +64,7 @@ class Samples:
         """Given values stay within their range, where the model is known to work. Masks and indices only move."""
         shape = shapes.get(id(tensor), x.shape)
         if is_float(x) and any(tensor is each for each in self._reference.made_up):
-            values = np.asarray(self._random.normal(*normal, shape))
+            values = np.asarray(self._random.normal(normal[0], normal[1], shape))
             kinks = _KINKS[: values.size // 2 if normal[0] == 0 else 0]
             values.flat[self._random.choice(values.size, len(kinks), replace=False)] = kinks
             return values.astype(x.dtype)
@@ -75,7 +75,7 @@ class Samples:
             low, high = (low / 2, low) if low else (0, 1)
         elif x.size > 2 and ((x == low) | (x == high)).all():
             return self._shuffled(x, shape)
-        return np.asarray(low + (high - low) * self._random.uniform(*part, shape)).astype(x.dtype)
+        return np.asarray(low + (high - low) * self._random.uniform(part[0], part[1], shape)).astype(x.dtype)
 
     def _shuffled(self, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         values = np.resize(self._random.permutation(x.ravel()), shape)
