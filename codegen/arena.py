@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tcc.codegen.plan import Allocation, Branch, Define, Launch, Place, Repeat, Reserve, Step
+from tcc.codegen.plan import Allocation, Branch, Define, Launch, Place, Repeat, Reserve, Step, Stop
 from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.symbolic import Dim, Symbol, maximum, typical
 
@@ -70,10 +70,12 @@ def _places(step: Step) -> list[Place]:
     """Those that the step itself touches, apart from the steps inside it."""
     if isinstance(step, Launch):
         return [*step.reads.values(), *step.writes.values()]
-    return [step.value] if isinstance(step, Define) else [] if isinstance(step, Reserve) else [step.condition]
+    return [step.value] if isinstance(step, Define) else [] if isinstance(step, Reserve | Stop) else [step.condition]
 
 
 def _blocks(step: Step) -> list[list[Step]]:
+    if isinstance(step, Stop):
+        return [step.first]
     return [step.then, step.otherwise] if isinstance(step, Branch) else [step.body] if isinstance(step, Repeat) else []
 
 

@@ -31,6 +31,7 @@ from tcc.codegen.loops import (
     Store,
 )
 from tcc.relay_ir.dtypes import INT64, DType
+from tcc.relay_ir.errors import DIVISION_FAULT, INDEX_FAULT
 from tcc.relay_ir.symbolic import (
     Binary,
     Dim,
@@ -47,8 +48,6 @@ from tcc.relay_ir.symbolic import (
 )
 from tcc.relay_ir.terms import Datum, Term, all_of, guard, nonnegative, scalar
 from tcc.relay_ir.threefry import threefry
-
-INDEX_FAULT, DIVISION_FAULT = 1, 2
 
 
 class Lanes(NamedTuple):

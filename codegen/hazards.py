@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 def has_work(group: Group, places: Mapping[Value, Place]) -> bool:
     """False where the results are empty, or already lie where they belong."""
+    if group.anchor and any(region.checks for region in group.anchor.op.regions):
+        return True
     if all(0 in root.shape for root in group.roots) or (group.anchor and isinstance(group.anchor.op, Concat | Patch)):
         return False
     if len(group.roots) > 1 or not all(isinstance(node.op, View | Copy) for node in group.nodes):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -11,10 +12,12 @@ from tcc.codegen.artifact import ALIGNMENT
 from tcc.codegen.hazards import has_work, overwritten
 from tcc.relay_ir.graph import Constant, Graph, Input, Value, located
 from tcc.relay_ir.indexing import Index, Shape, counters, dense_strides, position, replaced
+from tcc.relay_ir.ops.checks import Demand, Exit
 from tcc.relay_ir.ops.control import If, While
 from tcc.relay_ir.ops.linear import Anchor
 from tcc.relay_ir.ops.measures import Measure, defined_by, defined_in, measured
 from tcc.relay_ir.ops.movement import Concat, Copy, Patch
+from tcc.relay_ir.ops.regions import stand_in
 from tcc.relay_ir.ops.views import Bijection, Reshape, moved_index
 from tcc.relay_ir.passes.fuse import Group, fuse
 from tcc.relay_ir.passes.isolate import isolate, written_in_place
@@ -85,7 +88,16 @@ class Reserve:
     slot: int = 0
 
 
-Step = Launch | Branch | Repeat | Define | Reserve
+@dataclass(frozen=True)
+class Stop:
+    """Unless `dim` stands in this relation to zero, takes some steps and then ends the call with an index error."""
+
+    dim: Dim
+    relation: str
+    first: list[Step]
+
+
+Step = Launch | Branch | Repeat | Define | Reserve | Stop
 
 
 @dataclass
@@ -100,6 +112,8 @@ class Plan:
     weights: list[tuple[int, np.ndarray]] = field(default_factory=list)
     weights_bytes: int = 0
     state_bytes: int = 0
+    homes: dict[Input, Place] = field(default_factory=dict)
+    """Where each of the program's inputs lies."""
 
     def add_weights(self, array: np.ndarray, region: str = "weights") -> Allocation:
         allocation = Allocation(region, self.weights_bytes, array.nbytes)
@@ -122,10 +136,10 @@ def make_plan(program: Program, crowding_pitch: int = 0) -> Plan:
     homes = [Allocation("inputs", number, _bytes(x)) for number, x in enumerate(given)]
     homes += [plan.add_weights(array, "state") for array in program.state]
     plan.state_bytes = plan.weights_bytes
-    inputs = []
     for home, x in zip(homes, graph.inputs, strict=True):
         assert isinstance(x.op, Input)
-        inputs.append(Place.strided(home, x.shape, x.op.strides))
+        plan.homes[x.op] = Place.strided(home, x.shape, x.op.strides)
+    inputs = list(plan.homes.values())
     outputs = [
         Place.strided(Allocation("outputs", number, _bytes(y)), y.shape, dense_strides(y.shape))
         for number, y in enumerate(graph.outputs[:returned])
@@ -214,6 +228,8 @@ class _Region:
         alone = all(len(self.graph.users[node.operands[0]]) == 1 for node in group.nodes)
         needed = set(measured(place.offset, place.allocation.bytes))
         waits = [x.node.serial for x in self.graph.measures if not needed.isdisjoint(defined_by([x]))]
+        # Until they have been checked, sizes that depend on data may put the place outside its memory.
+        waits += [x.node.serial for x in self.graph.checks if needed and x.node.serial < root.node.serial]
         in_time = source.node.serial > max([self.earliest.get(root, -1), *waits])
         if (alone or place.allocation in self.shared) and source.operands and source not in self.places and in_time:
             index = moved_index(group.nodes, counters("p", source.shape))
@@ -239,7 +255,24 @@ class _Region:
         root = group.roots[0]
         if isinstance(root.op, Measure):
             return [self._step(group), Define(root.op.symbol, self.places[root])]
+        if isinstance(root.op, Exit):
+            copies = self._copies_home(root.op, root.operands)
+            if isinstance(root.op, Demand):
+                return [Stop(root.op.dim, root.op.relation, copies)]
+            return [Branch(self._place(root.operands[0]), [], copies)] if copies else []
         return [self._step(group)] if has_work(group, self.places) else []
+
+    def _copies_home(self, op: Exit, operands: Sequence[Value]) -> list[Step]:
+        """For a call that ends here. There are none for what has been made in place, as most updates are."""
+        sources: dict[Value, Place] = {}
+        values, homes = [], []
+        for kept, x in zip(op.kept, operands[len(operands) - len(op.kept) :], strict=True):
+            if kept.views or self._place(x) != self.plan.homes[kept.home]:
+                sources[source := stand_in("kept", x)] = self._place(x)
+                values.append(functools.reduce(lambda y, view: view(y), kept.views, source))
+                homes.append(self.plan.homes[kept.home])
+        graph = isolate(Graph(tuple(sources), tuple(values)))
+        return _Region(self.plan, graph, list(sources.values())).steps([], homes)
 
     def _step(self, group: Group) -> Step:
         if group.anchor and isinstance(op := group.anchor.op, If | While):

@@ -24,6 +24,7 @@ from tcc.codegen.loops import (
     Store,
 )
 from tcc.relay_ir.dtypes import BOOL, FLOAT32, DType
+from tcc.relay_ir.errors import Failure
 from tcc.relay_ir.symbolic import Binary, Dim, Sum, Symbol, bounds, terms
 
 INFIX = {
@@ -50,10 +51,17 @@ def as_comment(text: str) -> str:
     return re.sub(r"[^\w .,:;()\[\]<>=+'#@/-]", "_", text, flags=re.ASCII)
 
 
+def as_string(text: str) -> str:
+    """A user's text as a literal of UTF-8, in which nothing has a meaning to the compiler."""
+    data = text.replace("\0", " ").encode(errors="backslashreplace")
+    return '"' + re.sub(rb"[^\w .,:;()<>=+'!-]", lambda found: b"\\%03o" % found[0][0], data).decode() + '"'
+
+
 class Printer:
     def __init__(self, sizes: Sequence[Symbol] = ()) -> None:
         # The names of dynamic sizes are the user's, so they never reach the source.
         self.sizes = {symbol: f"size{number}" for number, symbol in enumerate(sizes)}
+        self.failures: dict[Failure, int] = {}  # the status of each
 
     def type(self, dtype: DType, lanes: int = 1) -> str:
         if dtype.is_float:
@@ -156,6 +164,8 @@ class Printer:
     def text(self, item: Any) -> str:
         if isinstance(item, Register):
             return item.name
+        if isinstance(item, Failure):
+            return str(self.failures.setdefault(item, -1 - len(self.failures)))
         if isinstance(item, Literal):
             return self.literal(item)
         if isinstance(item, Address):

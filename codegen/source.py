@@ -10,8 +10,9 @@ from typing import Generic, TypeVar
 from tcc.codegen.access import Access
 from tcc.codegen.arena import count_slots
 from tcc.codegen.artifact import Kernel
-from tcc.codegen.plan import Allocation, Branch, Define, Launch, Place, Plan, Reserve, Step
-from tcc.codegen.printer import Printer, as_comment
+from tcc.codegen.plan import Allocation, Branch, Define, Launch, Place, Plan, Reserve, Step, Stop
+from tcc.codegen.printer import Printer, as_comment, as_string
+from tcc.relay_ir.errors import INDEX_FAULT
 from tcc.relay_ir.program import Program
 from tcc.relay_ir.symbolic import Dim
 
@@ -88,8 +89,14 @@ class Source(Generic[D]):
                 name = self.printer.dim(step.symbol)
                 yield f"{indent}{name} = sizes[{name.removeprefix('size')}] = {self.read('int64_t', step.value)};"
                 yield f"{indent}if (call->fault) return;"
+            elif isinstance(step, Stop):
+                yield f"{indent}if (!({self.printer.dim(step.dim)} {step.relation} 0)) {{"
+                yield from self.steps(step.first, indent + "    ")
+                yield f"{indent}    if (!call->fault) call->fault = {INDEX_FAULT};"
+                yield from (f"{indent}    return;", indent + "}")
             elif isinstance(step, Reserve):
-                memory, size = self.memory(step.allocation), self.printer.dim(step.allocation.bytes)
+                # Where the size is negative, the branch that needs the memory is not taken, or it stops.
+                memory, size = self.memory(step.allocation), f"tcc_max({self.printer.dim(step.allocation.bytes)}, 0)"
                 yield f"{indent}if (!({memory} = (char *)tcc_reserve(call, {step.slot}, {size}))) return;"
             else:
                 yield f"{indent}while ({self.read('uint8_t', step.condition)} && !call->fault) {{"
@@ -105,6 +112,11 @@ class Source(Generic[D]):
     def size_function(self, name: str, size: Dim) -> list[str]:
         body = with_sizes([f"    return {self.printer.dim(size)};"], "sizes")
         return ["", f"static int64_t {name}(const int64_t *sizes) {{", *body, "}"]
+
+    def failure_table(self) -> list[str]:
+        """The text for each negative status, from -1 on. It ends with a null pointer."""
+        texts = [f"    {as_string(str(failure))}," for failure in self.printer.failures]
+        return ["", "static const char *const failures[] = {", *texts, "    0,", "};"]
 
     def _launch(self, access: Access) -> str:
         key = self.key(access)

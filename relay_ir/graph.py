@@ -94,6 +94,10 @@ def located(location: str) -> Iterator[None]:
         _location.reset(token)
 
 
+def current_location() -> str:
+    return _location.get()
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
     op: Op
@@ -165,11 +169,13 @@ class Graph:
     outputs: tuple[Value, ...]
     measures: tuple[Value, ...] = ()
     """The definitions of sizes that depend on data. Like outputs, they are computed even though no node reads them."""
+    checks: tuple[Value, ...] = ()
+    """What may end a call with an error, and the branches and loops that hold such nodes. They too always run."""
 
     @cached_property
     def nodes(self) -> list[Node]:
         """The nodes that the outputs need, in the order in which they were made."""
-        found = {value.node for value in (*self.outputs, *self.measures)}
+        found = {value.node for value in (*self.outputs, *self.measures, *self.checks)}
         stack = list(found)
         while stack:
             for operand in stack.pop().operands:

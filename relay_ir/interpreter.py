@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tcc.relay_ir.errors import DivisionByZeroError, IndexOutOfRangeError
+from tcc.relay_ir.errors import FAULTS, DivisionByZeroError, Failure, IndexOutOfRangeError
 from tcc.relay_ir.graph import Graph, Input, Node, Operand, Value
 from tcc.relay_ir.indexing import counters, dense_strides, position
+from tcc.relay_ir.ops.checks import Demand, Exit
 from tcc.relay_ir.ops.control import If, While
 from tcc.relay_ir.ops.measures import Measure
 from tcc.relay_ir.primitives import PRIMITIVES, identity
@@ -50,6 +51,12 @@ def evaluate(node: Node, arrays: Sequence[np.ndarray], sizes: Sizes) -> list[np.
         while state[0]:
             state[:carried] = interpret(op.body, state, sizes)
         return state[:carried]
+    if isinstance(op, Demand):
+        value = substitute(op.dim, sizes)
+        if not (value >= 0 if op.relation == ">=" else (value == 0) == (op.relation == "==")):
+            raise IndexOutOfRangeError
+    if isinstance(op, Exit):
+        return [np.array(True)]
     with np.errstate(all="ignore"):
         if hasattr(op, "evaluate"):
             results = op.evaluate(*arrays)
@@ -118,6 +125,10 @@ class _Grid:
                 if (self.live & ((index < 0) | (index >= self.index(operands[1])))).any():
                     raise IndexOutOfRangeError
                 return index
+            case "fault":
+                if np.any(self.live):
+                    raise operands[0].error() if isinstance(operands[0], Failure) else FAULTS[operands[0]]()
+                return 0
             case "reduce":
                 return self._reduce(*operands)
         arrays = [self.term(operand) for operand in operands]

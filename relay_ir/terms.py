@@ -5,7 +5,7 @@ Besides the primitives there are:
 
     const(text)                       index(dim)                  nonnegative(dim)
     load(source, *index)              cast(x), bitcast(x)         checked(x, size): an error unless 0 <= x < size
-    guard(condition, then, else)      reduce(combine, body, *counters)
+    guard(condition, then, else)      reduce(combine, body, *counters)     fault(failure): an error
 
 Unlike `where`, `guard` computes only the side that it picks, so it can protect a load.
 """

@@ -78,7 +78,12 @@ class _Source(Source[_Definition]):
         self.outputs = graph.outputs[: len(graph.outputs) - len(program.updates)]
 
     def key(self, access: Access) -> Hashable:
-        return access.key(), tuple(_aliased(access))
+        return access.key(), tuple(_aliased(access)), self._heeds_faults(access)
+
+    def _heeds_faults(self, access: Access) -> bool:
+        """Kernels that are queued run even after a check has failed, so those whose writes last must look first."""
+        lasts = any(place.allocation.region in ("inputs", "state") for place in access.launch.writes.values())
+        return lasts and bool(self.program.graph.checks)
 
     def define(self, access: Access, name: str) -> _Definition:
         b = CudaBuilder()
@@ -87,6 +92,7 @@ class _Source(Source[_Definition]):
         else:
             schedule_pointwise(b, access)
         body = list(self.printer.block(b.body))
+        body[:0] = ["    if (tcc_has_failed(flag)) return;"] * self._heeds_faults(access)
         words = set(re.findall(r"\w+", "\n".join(body)))
         body[:0] = [f"    const int {each} = tcc_{each}();" for each in ("block", "thread") if each in words]
         parameters = [
@@ -94,7 +100,7 @@ class _Source(Source[_Definition]):
             for buffer, is_aliased in zip(access.buffers.values(), _aliased(access), strict=True)
         ]
         extras = {f"int64_t size{n}": f"size{n}" for n in sizes_in(body)}
-        extras |= {"int *flag": "{call->flag, 0}"} if "TCC_FAULT" in words else {}
+        extras |= {"int *flag": "{call->flag, 0}"} if words & {"TCC_FAULT", "tcc_has_failed"} else {}
         return _Definition(name, body, [*parameters, *extras], [*extras.values()], b.blocks, b.threads, b.shared_bytes)
 
     def launch(self, number: int, definition: _Definition, access: Access) -> str:
@@ -121,7 +127,8 @@ class _Source(Source[_Definition]):
         ]
         numbers = plan.weights_bytes, plan.state_bytes, len(self.inputs), len(self.outputs), count_slots(plan.steps)
         model = f"run, arena_bytes, measure, {', '.join(map(str, numbers))}"
-        return "\n".join([*lines, "", f"const tcc_model tcc_the_model = {{{model}}};", ""])
+        lines += self.failure_table()
+        return "\n".join([*lines, "", f"const tcc_model tcc_the_model = {{{model}, failures}};", ""])
 
     def _bytes(self, allocation: Allocation) -> Dim:
         if allocation.region == "inputs" and isinstance(allocation.position, int):

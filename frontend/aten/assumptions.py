@@ -1,14 +1,16 @@
 """Questions about dynamic sizes. The example decides each, and the answer becomes a check at every call."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.program import Condition
 from tcc.relay_ir.symbolic import Dim, at_most, typical
 
 Assumptions = dict[tuple[Dim, str], Condition]
 _made: ContextVar[Assumptions] = ContextVar("assumptions")
+_demand: ContextVar[Callable[[Condition], None] | None] = ContextVar("demand", default=None)
 
 
 @contextmanager
@@ -18,6 +20,16 @@ def collecting(assumptions: Assumptions) -> Iterator[None]:
         yield
     finally:
         _made.reset(token)
+
+
+@contextmanager
+def demanding(demand: Callable[[Condition], None]) -> Iterator[None]:
+    """Takes the assumptions about sizes that depend on data, so that each can be checked only where it is needed."""
+    token = _demand.set(demand)
+    try:
+        yield
+    finally:
+        _demand.reset(token)
 
 
 @contextmanager
@@ -58,4 +70,8 @@ def fixed(size: Dim) -> int:
 
 
 def _assume(a: Dim, relation: str, b: Dim) -> None:
-    _made.get().setdefault((a - b, relation), Condition(a - b, relation, f"{a} {relation} {b}"))
+    condition = Condition(a - b, relation, f"{a} {relation} {b}")
+    if measured(a - b) and (demand := _demand.get()):
+        demand(condition)
+    else:
+        _made.get().setdefault((a - b, relation), condition)

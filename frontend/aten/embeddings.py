@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tcc.frontend.aten.indexing import checked
+from tcc.frontend.aten.checks import check
 from tcc.frontend.aten.ordering import search
 from tcc.frontend.aten.table import Refusal, kept, widened
 from tcc.relay_ir.dtypes import INT64
@@ -20,7 +20,8 @@ SUM, MEAN, MAX = range(3)  # the modes of a bag
 def one_hot(x: Value, classes: Dim = -1) -> Value:
     if classes == -1:
         raise Refusal("a number of classes that depends on data")
-    return unsqueeze(checked(x, (x >= 0) & (x < classes)), x.rank).eq(iota(classes))
+    check((x >= 0) & (x < classes), "one_hot expects class values from 0 to num_classes - 1", RuntimeError, IndexError)
+    return unsqueeze(x, x.rank).eq(iota(classes))
 
 
 @widened("_embedding_bag", "_embedding_bag_forward_only")
@@ -39,6 +40,8 @@ def embedding_bag(
 ) -> list[Value]:
     """Then each index's bag, each bag's size and the row of each maximum, where PyTorch keeps them for its backward."""
     (bags, width), indices = outs[0].shape, indices.cast(INT64)
+    fits = (offsets >= 0) & (offsets <= indices.numel) & (offsets.eq(0) | (iota(offsets.numel) > 0))
+    check(fits, "embedding_bag expects offsets that start at 0 and stay within its indices")
     bag = search(offsets.cast(INT64), iota(indices.numel), right=True) - 1
     counted = indices.ne(padding) & (bag >= 0) & (bag < bags)
     at, rows = clamp(bag, 0, bags - 1), take(table, 0, indices)

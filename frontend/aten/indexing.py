@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from tcc.frontend.aten.arithmetic import add, scaled
+from tcc.frontend.aten.checks import check
 from tcc.frontend.aten.table import Refusal, axis_of, kept
 from tcc.relay_ir.dtypes import BOOL, INT64, UINT8, Number
 from tcc.relay_ir.graph import TensorType, Value, as_value, broadcast_shapes
@@ -21,13 +22,6 @@ Indices = Sequence[Value | None]
 
 def at_least_1d(x: Value) -> Value:
     return x if x.rank else reshape(x, (1,))
-
-
-def checked(x: Value, valid: Value) -> Value:
-    """`x`, with an index error at run time unless the condition holds wherever the two broadcast."""
-    x = expand(x, broadcast_shapes(x.shape, valid.shape))
-    flag = reshape(valid.where(0, as_value(1)), (*[1] * (x.rank + 1 - valid.rank), *valid.shape))
-    return reshape(ops.Gather((0,))(reshape(x, (1, *x.shape)), flag), x.shape)
 
 
 def merge(base: Value, axis: int, indices: Value, updates: Value, combine: str | None) -> Value:
@@ -115,8 +109,9 @@ def _put_by_mask(x: Value, first: int, mask: Value, updates: Value, accumulate: 
     if (count := updates.shape[first]) == 1:
         updates = reshape(updates, replaced(updates.shape, first, *[1] * mask.rank))
     else:
-        at = checked(_ranks(mask), fold("add", mask.cast(INT64), range(mask.rank)).eq(count))
-        updates = ops.take(updates, first, at) if count != 0 else x
+        fits = fold("add", mask.cast(INT64), range(mask.rank)).eq(count)
+        check(fits, "a mask does not select as many elements as it is given", RuntimeError, IndexError)
+        updates = ops.take(updates, first, _ranks(mask)) if count != 0 else x
     updates = add(x.widened(), updates.widened()).cast(x.dtype) if accumulate else updates
     return reshape(mask, mask.shape + (1,) * after).where(updates, x)
 
@@ -125,7 +120,8 @@ def _put_by_mask(x: Value, first: int, mask: Value, updates: Value, accumulate: 
 def masked_scatter(x: Value, mask: Value, source: Value, *, out: TensorType) -> Value:
     mask = expand(mask, out.shape)
     if source.numel == 0:
-        return checked(x, ~mask)
+        check(~mask, "masked_scatter has fewer elements in its source than its mask selects", RuntimeError, IndexError)
+        return x
     return mask.where(ops.take(along(source, 0, 1), 0, _ranks(mask)), x)
 
 

@@ -5,8 +5,10 @@ from functools import partial
 from typing import Any
 
 from tcc.frontend.aten.assumptions import is_at_least
-from tcc.frontend.aten.indexing import at_least_1d, checked
+from tcc.frontend.aten.checks import check
+from tcc.frontend.aten.indexing import at_least_1d
 from tcc.frontend.aten.table import aten, axis_of, compared, kept, widened
+from tcc.relay_ir import symbolic
 from tcc.relay_ir.dtypes import BOOL, INT64, UINT8, Number
 from tcc.relay_ir.graph import Value, as_value
 from tcc.relay_ir.indexing import dense_strides, replaced
@@ -16,7 +18,7 @@ from tcc.relay_ir.ops.ordering import Sort
 from tcc.relay_ir.ops.pointwise import absolute, clamp, exp, fmod, is_nan, log1p, maximum, minimum
 from tcc.relay_ir.ops.reductions import Scan, extreme, fold
 from tcc.relay_ir.ops.views import along, expand, full, iota, narrow, reshape, unsqueeze
-from tcc.relay_ir.symbolic import Dim, bounds
+from tcc.relay_ir.symbolic import Dim, at_most, bounds
 
 _MOST_COMPARED = 32
 _LONGEST_AXIS = 2**32
@@ -49,7 +51,10 @@ def kthvalue(x: Value, k: Dim, dim: int = -1, keepdim: bool = False) -> list[Val
 def median(skip_nan: bool, x: Value, dim: int | None = None, keepdim: bool = False) -> Value | list[Value]:
     """The lower of two middle values."""
     if dim is None:
-        return median(skip_nan, along(x, 0, 1), 0)[0] if is_at_least(x.numel, 1) else as_value(math.nan, x.dtype)  # type: ignore[index]
+        nothing = math.nan if x.dtype.is_float else x.dtype.lowest if x.dtype.size >= 4 else 0
+        # Where there may be no elements, one is added that is the answer just then.
+        x = pad(along(x, 0, 1), [(0, 0 if at_most(1, x.numel) else 1 - symbolic.minimum(x.numel, 1))], nothing)
+        return median(skip_nan, x, 0)[0]  # type: ignore[index]
     x, axis = at_least_1d(x), axis_of(x, dim)
     is_at_least(x.shape[axis], 1)
     numbers = fold("add", (~is_nan(x)).cast(INT64), [axis])
@@ -148,6 +153,8 @@ def histc(x: Value, bins: int = 100, low: Any = 0, high: Any = 0) -> Value:
     x = along(x, 0, 1)
     if low == high and x.numel != 0:
         low, high = fold("min", x, [0]), fold("max", x, [0])
+        if x.dtype.is_float:
+            check((low > -math.inf) & (high < math.inf) | (as_value(x.numel) < 1), "histc: the range is not finite")
     low, high = as_value(low, x.dtype), as_value(high, x.dtype)
     low, high = low.eq(high).where(low - 1, low), low.eq(high).where(high + 1, high)
     inside = (x >= low) & (x <= high)
@@ -157,11 +164,13 @@ def histc(x: Value, bins: int = 100, low: Any = 0, high: Any = 0) -> Value:
 
 @kept("repeat_interleave.Tensor")
 def repeat_interleave(repeats: Value, output_size: Dim | None = None) -> Value:
+    check(repeats >= 0, "repeats can not be negative", RuntimeError, IndexError)
+    total = reshape(fold("add", repeats.cast(INT64), [0]), ())
     if output_size is None:
-        output_size = measure(reshape(fold("add", repeats.cast(INT64), [0]), ()), 2 * repeats.typical_numel + 2)
-    ends = Scan("add", 0)(repeats.cast(INT64))
-    valid = fold("min", repeats >= 0, [0]) & fold("add", repeats.cast(INT64), [0]).eq(output_size)
-    return checked(search(ends, iota(output_size), right=True), valid)
+        output_size = measure(total, 2 * repeats.typical_numel + 2)
+    else:
+        check(total.eq(output_size), "output_size is not the sum of the repeats", RuntimeError, IndexError)
+    return search(Scan("add", 0)(repeats.cast(INT64)), iota(output_size), right=True)
 
 
 @widened("nonzero_static")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tcc.frontend.aten.indexing import checked
+from tcc.frontend.aten.checks import check
 from tcc.frontend.aten.ordering import search
 from tcc.frontend.aten.table import Refusal, widened
 from tcc.relay_ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
@@ -68,7 +68,8 @@ def randn(key: Value, out: TensorType, *like: Any) -> Value:
 def normal(key: Value, out: TensorType, mean: Value | float, std: Value | float = 1, size: Any = None) -> Value:
     z = _draw("normal", key, out)
     if isinstance(std, Value):
-        std = (std >= 0).where(std, math.nan).cast(z.dtype)
+        check(std >= 0, "normal expects all elements of std >= 0.0")
+        std = std.cast(z.dtype)
     else:
         _expect(std >= 0, f"normal needs std >= 0, not {std}")
     return z * std + as_value(mean, z.dtype).cast(z.dtype)
@@ -114,8 +115,8 @@ def bernoulli(key: Value, out: TensorType, x: Value, p: Value | float | None = N
         _expect(0 <= p <= 1, f"bernoulli needs 0 <= p <= 1, not {p}")
         return sample("uniform", key, FLOAT32, out.shape) < p
     p = p.cast(_real(p.dtype))
-    hit = sample("uniform", key, p.dtype, out.shape) < p
-    return ((p >= 0) & (p <= 1)).where(hit.cast(p.dtype), math.nan) if out.dtype.is_float else hit
+    check((p >= 0) & (p <= 1), "bernoulli expects all elements of p between 0 and 1")
+    return sample("uniform", key, p.dtype, out.shape) < p
 
 
 @sampler("native_dropout")
@@ -133,6 +134,7 @@ def gamma(key: Value, out: TensorType, shape: Value, generator: None = None) -> 
 
 @sampler("poisson")
 def poisson(key: Value, out: TensorType, rate: Value, generator: None = None) -> Value:
+    check(rate >= 0, "invalid Poisson rate, expected rate to be non-negative")
     return _draw("poisson", key, out, rate)
 
 
@@ -170,16 +172,17 @@ def randperm(key: Value, out: TensorType, size: Dim) -> Value:
 
 @sampler("multinomial")
 def multinomial(key: Value, out: TensorType, weights: Value, count: Dim, replacement: bool = False) -> Value:
-    """Weights that are negative, not finite or all zero are reported as an index out of range."""
     axis = weights.rank - 1
     top = fold("max", weights, [axis])
     valid = (fold("min", weights, [axis]) >= 0) & (top > 0) & (top < math.inf)
+    problem = "multinomial expects weights that are finite, not negative and not all zero"
+    check(valid, problem, RuntimeError, IndexError)
     if replacement and count != 1:
         edges = Scan("add", axis)(weights.cast(FLOAT64))
         points = sample("uniform", key, FLOAT64, out.shape) * narrow(edges, axis, edges.shape[axis] - 1, 1)
-        return checked(minimum(search(edges, points, right=True), edges.shape[axis] - 1), valid)
+        return minimum(search(edges, points, right=True), edges.shape[axis] - 1)
     # Each category arrives after an exponential time at its weight's rate, and the earliest are taken.
     speeds = weights / top / sample("exponential", key, weights.dtype, weights.shape)
     if count == 1:
-        return checked(extreme("max", speeds, [axis])[1].cast(INT64), valid)
-    return checked(narrow(Sort(axis, descending=True).results(speeds)[1], axis, 0, count), valid)
+        return extreme("max", speeds, [axis])[1].cast(INT64)
+    return narrow(Sort(axis, descending=True).results(speeds)[1], axis, 0, count)

@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from tcc.frontend.aten.assumptions import is_at_least
-from tcc.frontend.aten.indexing import at_least_1d, checked
+from tcc.frontend.aten.assumptions import assume_nonempty
+from tcc.frontend.aten.indexing import at_least_1d
 from tcc.frontend.aten.table import aten, axes_of, axis_of, kept, widened
 from tcc.relay_ir.dtypes import BOOL, Number
-from tcc.relay_ir.graph import Value, as_value
+from tcc.relay_ir.graph import Value
 from tcc.relay_ir.ops import reductions as ops
-from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.ops.pointwise import absolute, exp, is_nan, log, power, sqrt
 from tcc.relay_ir.ops.views import expand
 
@@ -41,26 +40,20 @@ def mean(x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
     return ops.mean(x, axes_of(x, dims))
 
 
-def _of_some(result: Value, x: Value, dims: Dims) -> Value:
-    """The result of a reduction that has no identity, and so needs an element.
-
-    A size that depends on data is checked where the result is computed, so that a branch can guard against none.
-    """
-    for size in (x.shape[axis] for axis in axes_of(x, dims)):
-        if measured(size):
-            result = checked(result, as_value(size) > 0)
-        else:
-            is_at_least(size, 1)
-    return result
+def _nonempty_axes(x: Value, dims: Dims) -> list[int]:
+    """Those of a reduction that has no identity, and so needs an element."""
+    axes = axes_of(x, dims)
+    assume_nonempty(x.shape[axis] for axis in axes)
+    return axes
 
 
 def extreme(combine: str, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
-    return _of_some(ops.fold(combine, x, axes_of(x, dims)), x, dims)
+    return ops.fold(combine, x, _nonempty_axes(x, dims))
 
 
 def extreme_with_index(combine: str, x: Value, dims: Dims = None, keepdim: bool = False) -> tuple[Value, Value]:
-    best, where = ops.extreme(combine, x, axes_of(x, dims))
-    return _of_some(best, x, dims), _of_some(expand(where, best.shape), x, dims)
+    best, where = ops.extreme(combine, x, _nonempty_axes(x, dims))
+    return best, expand(where, best.shape)
 
 
 def index_of_extreme(combine: str, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
@@ -75,7 +68,7 @@ for _combine, _truth in (("max", "any"), ("min", "all")):
     aten(f"a{_combine}", f"{_combine}.default")(partial(extreme, _combine))
     aten(f"{_combine}.dim")(partial(extreme_with_index, _combine))
     widened(f"arg{_combine}")(partial(index_of_extreme, _combine))
-    kept(_truth)(partial(truth, _combine))
+    kept(_truth, f"_is_{_truth}_true")(partial(truth, _combine))
 
 
 @aten("var_mean.correction")
@@ -106,8 +99,9 @@ def vector_norm(x: Value, order: Number = 2, dims: Dims = None, keepdim: bool = 
         return total(x.ne(0).cast(x.dtype), dims)
     if math.isinf(order):
         return extreme("max" if order > 0 else "min", absolute(x), dims)
-    norm = power(total(power(x if order == 2 else absolute(x), order), dims), 1 / order)
-    return norm if order > 0 else _of_some(norm, x, dims)
+    if order < 0:
+        _nonempty_axes(x, dims)
+    return power(total(power(x if order == 2 else absolute(x), order), dims), 1 / order)
 
 
 @aten("cumsum")

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from tcc.frontend.aten.assumptions import Assumptions, collecting
+from tcc.frontend.pytorch.exits import place_exits
 from tcc.frontend.pytorch.sizes.conditions import assume_valid, is_frozen
 from tcc.frontend.pytorch.sizes.declaration import Declaration
 from tcc.frontend.pytorch.sizes.short_cuts import Settled, widened
@@ -19,7 +20,7 @@ _MOST_TRACES = 16
 
 def capture(source: Source) -> Program:
     """Changes neither the model nor its example inputs."""
-    return demand_conditions(widened(_settle(source), _settle))
+    return place_exits(demand_conditions(widened(_settle(source), _settle)))
 
 
 def _settle(source: Source) -> Settled:

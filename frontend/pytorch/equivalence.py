@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tcc.frontend.pytorch.exits import stated_checks
 from tcc.relay_ir.dtypes import DType
 from tcc.relay_ir.graph import Constant, Graph, Input, Node, Op, Operand, TensorType, Value
 from tcc.relay_ir.identities import simplified
@@ -119,7 +120,7 @@ class _Forms:
         for node in graph.nodes:
             operands = tuple(forms[operand] for operand in node.operands)
             forms.update(zip(node.results, self._node(node, operands, places, depth), strict=True))
-        return tuple(forms[x] for x in graph.outputs), frozenset(forms[x] for x in graph.measures)
+        return tuple(forms[x] for x in graph.outputs), frozenset(forms[x] for x in (*graph.measures, *stated_checks(graph)))
 
     def _node(self, node: Node, operands: tuple[_Form, ...], places: Mapping[Node, Any], depth: int) -> list[_Form]:
         op = node.op

@@ -41,12 +41,17 @@ def running_modules() -> Iterator[nn.Module]:
         frame = frame.f_back
 
 
+def is_library(file: str) -> bool:
+    """Whether the code is torch's or the frontend's, and not the model's own."""
+    return file.startswith((*_LIBRARIES, "<eval_with_key>", "<frozen"))
+
+
 def model_line(frames: Iterable[tuple[FrameType, int]]) -> str:
     """The first of the frames that is neither torch's nor the frontend's, short of the one that calls the model."""
     for frame, line in frames:
         file = frame.f_code.co_filename
         if frame.f_code.co_name == "run_model" and file.startswith(_FRONTEND):
             break
-        if not file.startswith((*_LIBRARIES, "<eval_with_key>", "<frozen")):
+        if not is_library(file):
             return f"{Path(file).name}:{line}"
     return ""

@@ -51,4 +51,4 @@ static void run(tcc_call *call) {
 static int64_t arena_bytes(const int64_t *sizes) { return sizes[1] * sizes[3]; }
 static int64_t scratch_bytes(const int64_t *sizes) { return CHAINS * VECTOR_BYTES; }
 
-const tcc_model tcc_the_model = {run, arena_bytes, scratch_bytes, 0, 3, 0};
+const tcc_model tcc_the_model = {run, arena_bytes, scratch_bytes, 0, 3, 0, 0};

@@ -1,6 +1,6 @@
 """Samplers. An element is a function of a key and of its own position, so no schedule or thread count changes it.
 
-A parameter outside its distribution's range gives NaN.
+Parameters are not checked here.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ _DRAW_BITS = 10
 _SMALL_RATE = 10
 _MOST_EVENTS = 34  # at a small rate, more are rarer than any draw of a uniform
 
-_log, _log1p, _exp, _sqrt, _cos, _floor, _abs, _max = (
-    partial(Term.apply, name) for name in ("log", "log1p", "exp", "sqrt", "cos", "floor", "abs", "max")
+_log, _log1p, _exp, _sqrt, _cos, _floor, _abs = (
+    partial(Term.apply, name) for name in ("log", "log1p", "exp", "sqrt", "cos", "floor", "abs")
 )
 
 
@@ -81,7 +81,7 @@ class _Source:
 
         result = _first_accepted(attempt) * (shape < 1).where(_exp(-self.exponential() / shape), 1)
         smallest = 2.0 ** (-126 if self.dtype is FLOAT32 else -1022)
-        return (shape >= 0).where(_max(result, smallest), math.nan)
+        return (result > smallest).where(result, smallest)  # as in PyTorch, for NaN too
 
     def poisson(self, rate: Term) -> Term:
         """Hörmann, "The transformed rejection method for generating Poisson random variables" (1993)."""
@@ -95,8 +95,7 @@ class _Source:
             under = _log(v * height / (a / (edge * edge) + b)) <= _log_poisson(k, rate)
             return k, ((k >= 0) & under) | ~(rate >= _SMALL_RATE)
 
-        count = (rate < _SMALL_RATE).where(_by_inversion(self.fractions()[0], rate), _first_accepted(attempt))
-        return (rate >= 0).where(count, math.nan)
+        return (rate < _SMALL_RATE).where(_by_inversion(self.fractions()[0], rate), _first_accepted(attempt))
 
 
 def _first_accepted(attempt: Callable[[Term], tuple[Term, Term]]) -> Term:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tcc.relay_ir.dtypes import BOOL, INT64
 from tcc.relay_ir.errors import InvalidGraphError
 from tcc.relay_ir.graph import Graph, Input, Node, Value, as_value, placeholder
 from tcc.relay_ir.ops.control import If, While
-from tcc.relay_ir.ops.measures import Measure, measured, needed_measures
+from tcc.relay_ir.ops.measures import measured, needed_measures
 from tcc.relay_ir.ops.movement import Scatter, take
 from tcc.relay_ir.ops.views import full, unsqueeze
 from tcc.relay_ir.symbolic import Dim
@@ -16,24 +17,26 @@ from tcc.relay_ir.symbolic import Dim
 Values = Sequence[Value]
 
 
+class Body(NamedTuple):
+    outputs: Values
+    checks: Values = ()
+
+
 def stand_in(label: str, like: Value) -> Value:
     return placeholder(label, like.dtype, like.shape)
 
 
-def _close(first: Value, inputs: Values, *bodies: Values) -> tuple[list[Graph], list[Value]]:
-    """A closed graph for each list of outputs, and the values made before `first` that become their last inputs.
+def _close(first: Value, inputs: Values, *bodies: Body) -> tuple[list[Graph], list[Value]]:
+    """A closed graph for each body, and the values made before `first` that become their last inputs.
 
-    What depends on no input stays inside, where it can be folded and packed. A `Measure` in a list is no output: it
-    is there to be checked.
+    What depends on no input stays inside, where it can be folded and packed.
     """
     start = first.node.serial
-    graphs = [
-        Graph((), tuple(x for x in body if not isinstance(x.op, Measure)), needed_measures(body, start))
-        for body in bodies
-    ]
+    graphs = [Graph((), tuple(ys), needed_measures([*ys, *checks], start), tuple(checks)) for ys, checks in bodies]
     ends = [x for graph in graphs for x in (*graph.outputs, *graph.measures)]
     if any(symbol.definition.node.serial > start for x in ends for symbol in measured(*x.shape)):
         raise InvalidGraphError("a branch or a loop gives a tensor whose size depends on data computed inside it")
+    ends += [x for graph in graphs for x in graph.checks]
     nodes = Graph((), tuple(ends)).nodes
     outer = {node for node in nodes if isinstance(node.op, Input)} - {x.node for x in inputs}
     for node in nodes:
@@ -47,12 +50,12 @@ def _close(first: Value, inputs: Values, *bodies: Values) -> tuple[list[Graph], 
         if Value(node) not in new and node not in outer:
             copy = Node(node.op, tuple(new[x] for x in node.operands), node.types, node.location)
             new.update(zip(node.results, copy.results, strict=True))
-    closed = [Graph(arguments, tuple(new[x] for x in g.outputs), tuple(new[x] for x in g.measures)) for g in graphs]
+    closed = [Graph(arguments, *(tuple(new[x] for x in xs) for xs in (g.outputs, g.measures, g.checks))) for g in graphs]
     return closed, captured
 
 
 def branch(condition: Value, then: Callable[[], Values], otherwise: Callable[[], Values]) -> list[Value]:
-    return choose(condition, mark(), then(), otherwise())
+    return choose(condition, mark(), Body(then()), Body(otherwise()))
 
 
 def mark() -> Value:
@@ -60,17 +63,20 @@ def mark() -> Value:
     return as_value(0)
 
 
-def choose(condition: Value, start: Value, then: Values, otherwise: Values) -> list[Value]:
-    """One of two lists. Of what was made after the mark `start`, only what that list needs is computed."""
+def choose(condition: Value, start: Value, then: Body, otherwise: Body) -> list[Value]:
+    """The outputs of one of two bodies. Of what was made after the mark `start`, only what it needs is computed."""
     regions, captured = _close(start, (), then, otherwise)
     return If(*regions).results(condition, *captured)
 
 
-def loop(proceed: Value, state: Values, body: Callable[..., tuple[Value, Values]]) -> list[Value]:
-    """The state after repeating `proceed, state = body(*state)` for as long as `proceed` holds."""
+def loop(proceed: Value, state: Values, body: Callable[..., tuple[Value, Values]], checks: Values = ()) -> list[Value]:
+    """The state after repeating `proceed, state = body(*state)` for as long as `proceed` holds.
+
+    `checks` is read once the body has run, so the body may add to it.
+    """
     flag, *inner = (stand_in(f"carried{n}", x) for n, x in enumerate((proceed, *state)))
     again, updated = body(*inner)
-    (region,), captured = _close(flag, (flag, *inner), (again, *updated))
+    (region,), captured = _close(flag, (flag, *inner), Body((again, *updated), checks))
     return While(region).results(proceed, *state, *captured)[1:]
 
 
@@ -85,7 +91,8 @@ def scan(
     empty = [full((count, *row.shape), 0, row.dtype) for row in rows]
     stacks = [stand_in(f"rows{n}", x) for n, x in enumerate(empty)]
     filled = [Scatter(0)(stack, step, unsqueeze(row, 0)) for stack, row in zip(stacks, rows, strict=True)]
-    (region,), captured = _close(flag, (flag, done, *inner, *stacks), (done + 1 < count, done + 1, *updated, *filled))
+    outputs = done + 1 < count, done + 1, *updated, *filled
+    (region,), captured = _close(flag, (flag, done, *inner, *stacks), Body(outputs))
     results = While(region).results(as_value(count) > 0, as_value(0), *state, *empty, *captured)[2:]
     return results[: len(state)], results[len(state) :]
 

@@ -15,7 +15,7 @@ from tcc.relay_ir.terms import Term, nonnegative
 def demand_conditions(program: Program) -> Program:
     """A front end's last step. It also gives the graph the measures that its nodes need."""
     graph, signature = program.graph, program.signature
-    graph = replace(graph, measures=needed_measures([*graph.outputs, *graph.measures]))
+    graph = replace(graph, measures=needed_measures([*graph.outputs, *graph.measures, *graph.checks]))
     defined = set(defined_in(graph))
     demands: dict[Measured, list[Term]] = defaultdict(list)
     for condition in signature.conditions:

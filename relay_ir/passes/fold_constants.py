@@ -6,6 +6,7 @@ import numpy as np
 
 from tcc.relay_ir.graph import Constant, Graph, Input, Node, Scalar, Value, as_value, constant
 from tcc.relay_ir.interpreter import interpret
+from tcc.relay_ir.ops.checks import Check, Exit
 from tcc.relay_ir.ops.measures import symbols_of
 from tcc.relay_ir.ops.movement import Copy
 from tcc.relay_ir.ops.views import Expand, View, expand
@@ -26,7 +27,7 @@ def fold_constants(graph: Graph) -> Graph:
             source_bytes[node] = max([own, *(source_bytes[x.node] for x in node.operands)])
 
     folded: dict[Value, None] = {}
-    read = {*graph.outputs, *graph.measures}
+    read = {*graph.outputs, *graph.measures, *graph.checks}
     for node in reversed(graph.nodes):
         results = [value for value in node.results if value in read]
         if node in source_bytes and all(_is_worth_folding(value, source_bytes[node]) for value in results):
@@ -42,7 +43,7 @@ def fold_constants(graph: Graph) -> Graph:
 
 
 def _is_static(node: Node) -> bool:
-    return not (isinstance(node.op, Input) or node.op.regions or symbols_of(node))
+    return not (isinstance(node.op, Input | Check | Exit) or node.op.regions or symbols_of(node))
 
 
 def _is_worth_folding(value: Value, source_bytes: int) -> bool:

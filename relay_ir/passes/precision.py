@@ -85,7 +85,7 @@ def _given(region: Graph, known: Mapping[Value, Value]) -> Graph:
 
     region = rewrite(region, rule, lambda inner: inner)
     inputs, outputs = (x for x in region.inputs if x not in known), (known.get(x, x) for x in region.outputs)
-    return expose_weights(fold_constants(Graph(tuple(inputs), tuple(outputs), region.measures)))
+    return expose_weights(fold_constants(Graph(tuple(inputs), tuple(outputs), region.measures, region.checks)))
 
 
 def lower_precision(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tcc.relay_ir.graph import Graph, Input, Node, Value, located
+from tcc.relay_ir.graph import Graph, Input, Node, Scalar, Value, located
 
 Rule = Callable[[Node, Node], Value | Sequence[Value] | None]
 """Given a node as it was, and its copy over the rewritten operands, says what replaces it. None keeps the copy."""
@@ -23,4 +23,5 @@ def rewrite(graph: Graph, rule: Rule, inner: Callable[[Graph], Graph]) -> Graph:
             result = rule(node, copy)
         results = copy.results if result is None else [result] if isinstance(result, Value) else result
         new.update(zip(node.results, results, strict=True))
-    return Graph(graph.inputs, tuple(new[x] for x in graph.outputs), tuple(new[x] for x in graph.measures))
+    checks = tuple(dict.fromkeys(new[x] for x in graph.checks if not isinstance(new[x].op, Scalar)))
+    return Graph(graph.inputs, tuple(new[x] for x in graph.outputs), tuple(new[x] for x in graph.measures), checks)

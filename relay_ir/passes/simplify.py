@@ -9,6 +9,7 @@ import numpy as np
 
 from tcc.relay_ir.dtypes import Number
 from tcc.relay_ir.graph import Cast, Elementwise, Graph, Node, Op, Pointwise, Scalar, Value, as_value
+from tcc.relay_ir.ops.checks import Check, Rescue
 from tcc.relay_ir.ops.linear import Attention, Conv, Matmul
 from tcc.relay_ir.ops.movement import Concat, Copy, Overlay
 from tcc.relay_ir.ops.views import Expand, Permute, Reshape, Roll, Slice, View
@@ -24,7 +25,8 @@ def simplify(graph: Graph) -> Graph:
     seen: dict[tuple[Op, tuple[Value, ...]], list[Value]] = {}
 
     def visit(node: Node) -> list[Value]:
-        key = node.op, node.operands
+        # Only the first test of a condition can fail, whatever has been written since.
+        key = (Rescue(()), node.operands[:1]) if isinstance(node.op, Rescue) else (node.op, node.operands)
         if key not in seen:
             rules = (rule for kind, rule in _RULES if isinstance(node.op, kind))
             simpler = next(filter(None, (rule(make, Value(node), node.op, *node.operands) for rule in rules)), None)
@@ -144,6 +146,11 @@ def _identity(make: Make, y: Value, op: Elementwise, *operands: Value) -> Value 
         if numbers[0] == neutral and op.primitive in ("mul", "add"):
             return make(Expand(y.shape), operands[1])
     return None
+
+
+@_rule(Check | Rescue)
+def _never_fails(make: Make, y: Value, op: Op, condition: Value, *kept: Value) -> Value | None:
+    return splat(condition) if number(condition) else None
 
 
 @_rule(Attention)

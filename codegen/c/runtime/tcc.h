@@ -10,6 +10,7 @@
 /* A model's state, working memory and threads. Calls on one context take turns; contexts are independent. */
 typedef struct tcc_context tcc_context;
 
+/* A negative status is an assertion or another check of the model's own. `error_text` gives its message. */
 enum {
     TCC_OK = 0,
     TCC_ERROR_INDEX = 1,

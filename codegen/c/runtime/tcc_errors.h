@@ -4,7 +4,9 @@
 
 #include "tcc.h"
 
-static const char *common_error_text(int error) {
+static const char *common_error_text(int error, const char *const *failures) {
+    for (int status = -1; failures && *failures; status--, failures++)
+        if (status == error) return *failures;
     switch (error) {
     case TCC_OK:
         return "no error.";

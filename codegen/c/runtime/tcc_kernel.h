@@ -47,6 +47,7 @@ typedef struct tcc_model {
     int64_t (*scratch_bytes)(const int64_t *sizes);
     int64_t state_bytes; /* the state's first value is at the start of the weights */
     int launches, slots;
+    const char *const *failures; /* the text for each negative status, from -1 on, and then NULL */
 } tcc_model;
 
 extern const tcc_model tcc_the_model;

@@ -196,6 +196,6 @@ const char *TCC_NAME(error_text)(int error) {
         return "the weights are missing or not aligned to 64 bytes.\n"
                "Map their file, or read it into memory from aligned_alloc.";
     default:
-        return common_error_text(error);
+        return common_error_text(error, tcc_the_model.failures);
     }
 }

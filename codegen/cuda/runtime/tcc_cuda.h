@@ -12,7 +12,8 @@ extern "C" {
 #endif
 
 /* Like `run`, for memory on a device, aligned to 16 bytes. It queues the work on a cudaStream_t and returns.
-   It waits only to upload the weights, to grow its memory, and to read data that decides what is launched.
+   It waits only to upload the weights, to grow its memory, to read data that decides what is launched,
+   and at its end if the model has assertions or other checks of its own.
    An index that turns out to be out of range is the status of `synchronize`, or of a later call. */
 TCC_EXPORT int TCC_NAME(run_on_device)(tcc_context *context, int64_t *sizes, void *const *inputs, void **outputs,
                                        int device, void *stream);

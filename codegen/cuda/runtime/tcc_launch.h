@@ -12,7 +12,7 @@ struct tcc_call {
     void **outputs;
     char *weights, *state, *arena;
     int *flag; /* where kernels report a fault */
-    int fault; /* what the host last saw there */
+    int fault; /* what the host last saw there, or one that it found itself */
 };
 
 /* A kernel's argument. CUDA reads only the value; the simulator holds each buffer to its size. */
@@ -55,6 +55,7 @@ struct tcc_model {
     void (*measure)(const int64_t *sizes, tcc_tensor *tensors); /* the inputs, then the outputs */
     int64_t weights_bytes, state_bytes;                         /* the state's first value starts the weights */
     int inputs, outputs, slots;
+    const char *const *failures; /* the text for each negative status, from -1 on, and then null */
 };
 
 extern const tcc_model tcc_the_model;

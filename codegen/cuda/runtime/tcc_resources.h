@@ -3,6 +3,7 @@
 #define TCC_RESOURCES_H
 
 #include <cuda_runtime_api.h>
+#include <memory>
 
 #include "tcc_cuda.h"
 
@@ -60,26 +61,6 @@ class Memory : Unique {
     }
 };
 
-/* An integer in the host's memory that kernels can write to, so that looking at it waits for nothing. */
-class Flag : Unique {
-    void *host = nullptr;
-
-  public:
-    Flag() {
-        check(cudaHostAlloc(&host, sizeof(int), cudaHostAllocMapped));
-        *(int *)host = 0;
-    }
-    ~Flag() { cudaFreeHost(host); }
-
-    int *on_device() const {
-        void *device;
-        check(cudaHostGetDevicePointer(&device, host, 0));
-        return (int *)device;
-    }
-    int peek() const { return *(volatile int *)host; }
-    void clear() { *(volatile int *)host = 0; }
-};
-
 struct Event : Unique {
     cudaEvent_t handle;
     explicit Event(unsigned flags) { check(cudaEventCreateWithFlags(&handle, flags)); }
@@ -91,6 +72,33 @@ inline void copy(void *to, const void *from, int64_t bytes, cudaMemcpyKind kind,
     if (bytes > 0) check(cudaMemcpyAsync(to, from, bytes, kind, stream));
     check(cudaStreamSynchronize(stream));
 }
+
+/* An integer that kernels set. It is on the device, where they can read it quickly, and has a copy in the host's
+   memory, so that looking at it from there waits for nothing. */
+class Flag : Unique {
+    struct {
+        int64_t fault;
+        void *copy;
+    } cleared = {0, nullptr};
+    std::unique_ptr<void, decltype(&cudaFreeHost)> host{nullptr, cudaFreeHost};
+    Memory device;
+
+  public:
+    Flag() {
+        void *memory;
+        check(cudaHostAlloc(&memory, sizeof(int), cudaHostAllocMapped));
+        host.reset(memory);
+        check(cudaHostGetDevicePointer(&cleared.copy, memory, 0));
+        clear();
+    }
+
+    int *on_device() { return (int *)device.fit(sizeof cleared); }
+    int peek() const { return *(volatile int *)host.get(); }
+    void clear() {
+        *(volatile int *)host.get() = 0;
+        copy(on_device(), &cleared, sizeof cleared, cudaMemcpyHostToDevice, nullptr);
+    }
+};
 
 } // namespace tcc
 

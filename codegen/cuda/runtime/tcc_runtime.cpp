@@ -49,6 +49,17 @@ struct Residence {
     Residence(const void *weights, int device) : device(device), weights(upload(weights, device)) {}
 };
 
+template <class Action> static int attempt(Action action) {
+    try {
+        action();
+        return TCC_OK;
+    } catch (const Failure &failure) {
+        return failure.status;
+    } catch (const std::exception &) {
+        return TCC_ERROR_MEMORY;
+    }
+}
+
 } // namespace tcc
 
 using namespace tcc;
@@ -147,7 +158,11 @@ struct tcc_context : tcc_call {
         else
             launch_one_by_one();
         if (orders_state) check(cudaEventRecord(residence->state_written.handle, stream));
-        if (fault) report_fault();
+        /* The model's own checks are answered by the call that makes them, as eager's are. */
+        if (is_captured || !(fault || (model.failures && *model.failures))) return;
+        check(cudaStreamSynchronize(stream));
+        report_fault();
+        if (fault) throw Failure{fault};
     }
 
     void run_from_host(int64_t *call_sizes, void *const *from, void **to) {
@@ -159,12 +174,16 @@ struct tcc_context : tcc_call {
             if (tensors[n].bytes > 0)
                 check(cudaMemcpyAsync(staged[n], from[n], tensors[n].bytes, cudaMemcpyHostToDevice, nullptr));
         std::vector<void *> results(staged.begin() + model.inputs, staged.end());
-        run(call_sizes, staged.data(), results.data(), nullptr);
-        check(cudaStreamSynchronize(nullptr));
-        report_fault();
-        model.measure(call_sizes, tensors.data());
-        for (int n = 0; n < model.inputs; n++)
+        const int status = attempt([&] {
+            run(call_sizes, staged.data(), results.data(), nullptr);
+            check(cudaStreamSynchronize(nullptr));
+            report_fault();
+        });
+        /* What was written before a fault stays written. */
+        for (int n = 0; n < model.inputs && status < TCC_ERROR_CUDA; n++)
             if (tensors[n].is_written) copy(from[n], staged[n], tensors[n].bytes, cudaMemcpyDeviceToHost, nullptr);
+        if (status) throw Failure{status};
+        model.measure(call_sizes, tensors.data());
         for (int n = 0; n < model.outputs; n++) {
             const int64_t bytes = std::max<int64_t>(tensors[model.inputs + n].bytes, 0);
             if (results[n] != staged[model.inputs + n]) {
@@ -195,17 +214,6 @@ void *tcc_reserve(tcc_call *call, int slot, int64_t bytes) {
     context->has_waited = true;
     context->launch_one_by_one(); /* since they may name the memory that is about to be replaced */
     return context->workspace->slots[slot].fit(bytes);
-}
-
-template <class Action> static int attempt(Action action) {
-    try {
-        action();
-        return TCC_OK;
-    } catch (const Failure &failure) {
-        return failure.status;
-    } catch (const std::exception &) {
-        return TCC_ERROR_MEMORY;
-    }
 }
 
 template <class Action> static int in_turn(tcc_context *context, Action action) {
@@ -312,7 +320,7 @@ const char *TCC_NAME(error_text)(int status) {
     case TCC_ERROR_ALIGNMENT:
         return "a tensor on the device is not aligned to 16 bytes.\nPass a copy of it.";
     }
-    if (status < TCC_ERROR_CUDA) return common_error_text(status);
+    if (status < TCC_ERROR_CUDA) return common_error_text(status, model.failures);
     const cudaError_t error = (cudaError_t)(status - TCC_ERROR_CUDA);
     snprintf(text, sizeof text, "CUDA reports error %d: %s.\n%s", (int)error, cudaGetErrorString(error), remedy(error));
     return text;

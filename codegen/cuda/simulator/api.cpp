@@ -29,7 +29,6 @@ struct SimulatedExecutable {
 
 namespace {
 
-constexpr uintptr_t DEVICE_BIT = (uintptr_t)1 << 55;
 constexpr size_t MEMORY_BYTES = (size_t)8 << 30, ALIGNMENT = 256;
 constexpr int DEVICES = 2;
 
@@ -43,8 +42,6 @@ std::map<uintptr_t, Allocation> allocations;
 size_t allocated;
 thread_local int current_device;
 thread_local char failure[512];
-
-void *on_host(const void *address) { return (void *)((uintptr_t)address & ~DEVICE_BIT); }
 
 bool is_on_device(const void *address, size_t bytes) {
     auto after = allocations.upper_bound((uintptr_t)address);

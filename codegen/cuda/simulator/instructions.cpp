@@ -152,7 +152,11 @@ void load_matrices(uint32_t *to, const uint16_t *row, bool transposed) {
 
 using namespace sim;
 
-void tcc_fail(int *flag, int fault) { *flag = fault; }
+bool tcc_has_failed(const int *flag) { return *flag; }
+void tcc_fail(int *flag, int fault) {
+    if (!*flag) *flag = *(int *)on_host(((int **)flag)[1]) = fault;
+}
+
 void tcc_commit_copies() { copies[tcc_thread()].groups++, has_copies = true; }
 
 uint32_t tcc_exchange(uint32_t x, int mask) {

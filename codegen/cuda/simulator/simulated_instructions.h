@@ -29,6 +29,7 @@ extern "C" double fma(double, double, double) noexcept;
 int tcc_block();
 int tcc_thread();
 void tcc_barrier();
+bool tcc_has_failed(const int *flag);
 void tcc_fail(int *flag, int fault);
 uint8_t *tcc_shared();
 uint32_t tcc_exchange(uint32_t x, int mask);

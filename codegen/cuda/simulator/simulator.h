@@ -8,6 +8,10 @@
 
 namespace sim {
 
+constexpr uintptr_t DEVICE_BIT = (uintptr_t)1 << 55;
+
+inline void *on_host(const void *address) { return (void *)((uintptr_t)address & ~DEVICE_BIT); }
+
 constexpr int WARP = 32, MOST_THREADS = 1024, MOST_SHARED_BYTES = 48 << 10, MOST_ARGUMENTS = 512;
 constexpr int POISON = 0xff; /* fills memory that nothing has written: NaN as any float, and -1 as an integer */
 

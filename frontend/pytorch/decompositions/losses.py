@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tcc.frontend.aten.embeddings import MAX, MEAN
-from tcc.frontend.pytorch.decompositions.operators import decomposes
+from tcc.frontend.pytorch.decompositions.operators import decomposes, expect
 
 _MEAN_REDUCTION = 1
 
@@ -32,6 +32,14 @@ def pdist_backward(gradient: Tensor, x: Tensor, p: float, distance: Tensor) -> T
     return torch.zeros_like(x).index_add(0, first, pull).index_add(0, second, -pull)
 
 
+@decomposes("binary_cross_entropy")
+def binary_cross_entropy(x: Tensor, target: Tensor, *options: Any) -> Any:
+    """Only the checks, which PyTorch's decomposition leaves out."""
+    for name, each in (("input", x), ("target", target)):
+        expect((each >= 0) & (each <= 1), f"all elements of {name} should be between 0 and 1")
+    return NotImplemented
+
+
 @decomposes("multi_margin_loss")
 def multi_margin(x: Tensor, target: Tensor, *options: Any) -> Tensor:
     """PyTorch's decompositions of the margin losses give one sample's loss an axis that eager does not."""
@@ -40,6 +48,7 @@ def multi_margin(x: Tensor, target: Tensor, *options: Any) -> Tensor:
 
 @decomposes("multilabel_margin_loss_forward")
 def multilabel_margin(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
+    expect((target >= -1) & (target < (x.shape[-1] if x.dim() else 1)), "the target is out of range")
     loss, is_target = torch.ops.aten.multilabel_margin_loss_forward(x, target, reduction)
     return loss if x.dim() > 1 else loss.reshape(()), is_target
 
@@ -104,6 +113,9 @@ def bag_weights_backward(gradient: Tensor, table: Tensor, indices: Tensor, offse
 def segment_reduce(
     x: Tensor, reduce: str, *, lengths: Any = None, offsets: Any = None, axis: int = 0, initial: Any = None, **rest: Any
 ) -> Tensor:
+    if lengths is not None and not rest.get("unsafe"):
+        expect(lengths >= 0, "segment_reduce expects no negative lengths")
+        expect(lengths.sum(-1) == x.shape[lengths.dim() - 1], "segment_reduce expects lengths that sum to the axis's")
     offsets = torch.nn.functional.pad(lengths.cumsum(-1), (1, 0)) if offsets is None else offsets.long()
     axis, count = offsets.dim() - 1, offsets.shape[-1] - 1
     places = torch.arange(x.shape[axis], device=x.device).expand(*offsets.shape[:-1], -1)

@@ -26,8 +26,12 @@ def decomposes(*names: str) -> Callable[[Function], Function]:
     return register
 
 
-@decomposes("_assert_async", "_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range")
-@decomposes("sym_constrain_range_for_size", "record_stream")
+def expect(condition: Tensor, message: str) -> None:
+    """One of eager's checks of its operands' values."""
+    aten._assert_async.msg(condition.all(), message)
+
+
+@decomposes("_assert_tensor_metadata", "record_stream")
 def nothing(*args: Any, **kwargs: Any) -> None:
     return None
 
@@ -145,6 +149,7 @@ def histogram(x: Tensor, bins: Any = 100, range: Any = None, weight: Any = None,
         edges = bins.clone()
     else:
         low, high = (x.new_tensor(end) for end in range or (0, 1)) if range or not x.numel() else x.aminmax()
+        expect(low.isfinite() & high.isfinite(), "histogram: the range is not finite")
         low, high = torch.where(low == high, low - 0.5, low), torch.where(low == high, high + 0.5, high)
         edges = torch.linspace(low, high, bins + 1, dtype=x.dtype)
     at = (torch.bucketize(x, edges, right=True) - 1).clamp(0, edges.numel() - 2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,6 +12,7 @@ import torch
 
 from tcc.frontend.aten.assumptions import tentative
 from tcc.frontend.pytorch.script.calls import as_tensors
+from tcc.frontend.pytorch.tracing.raises import UNKNOWN
 from tcc.frontend.pytorch.tracing.control import ACTIVE
 
 if TYPE_CHECKING:
@@ -27,7 +29,8 @@ def run_if(run: Run, blocks: Sequence[Block], condition: Any) -> Sequence[Any]:
         if control.sizes.depends_on_data(condition):
             if not any(raising):
                 return _branch(run, blocks, condition)
-            control.require(torch.sym_not(condition) if raising[0] else condition)
+            message, kind = _raised(blocks[not raising[0]])
+            control.tracer.checks.assume(condition, message, kind, IndexError, holds=not raising[0])
             return run.block(blocks[raising[0]], [])
         # A question about dynamic sizes may instead be answered by the example, and checked at each call.
         if not any(raising) and all(x.type().kind() == "TensorType" for x in blocks[0].owner.outputs()):
@@ -101,6 +104,22 @@ def _loop(run: Run, body: Block, going: Any, count: int, limit: Any, carried: Se
 
 def _raises(block: Block) -> bool:
     return any(step.kind == "prim::RaiseException" for step in block.steps)
+
+
+def _raised(block: Block) -> tuple[str, type[Exception]]:
+    """The message, with what is formatted into it left out, and the class that the source names."""
+    text, name = next(step.node for step in block.steps if step.kind == "prim::RaiseException").inputs()
+    kind = getattr(builtins, (name.toIValue() or "").removeprefix("builtins."), AssertionError)
+    return _text(text).removeprefix("AssertionError: "), kind if issubclass(kind, Exception) else RuntimeError
+
+
+def _text(value: Any) -> str:
+    node = value.node()
+    if node.kind() == "aten::add":
+        return "".join(map(_text, node.inputs()))
+    if node.kind() == "aten::format":
+        return _text(node.inputsAt(0)).replace("{}", UNKNOWN)
+    return str(value.toIValue()) if node.kind() == "prim::Constant" else UNKNOWN
 
 
 class _Assigned:

@@ -42,6 +42,11 @@ class Attributes:
     def values(self) -> list[Any]:
         return list(self._current.values())
 
+    def assignments(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each tensor that `write_back` would write to now, and what it would write."""
+        pairs = [(old, self._current.get(key)) for key, old in self._initial.items()]
+        return [(old, new) for old, new in pairs if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)]
+
     def write_back(self) -> None:
         """Store what the next call will read. An attribute that is assigned before it is read carries no state."""
         for name, container, (leaves, structure) in self._containers:

@@ -19,6 +19,7 @@ from tcc.frontend.pytorch.script.calls import as_tensors, resolve
 from tcc.frontend.pytorch.script.control import run_if, run_loop
 from tcc.frontend.pytorch.script.numbers import Number, current
 from tcc.frontend.pytorch.script.state import Attributes
+from tcc.frontend.pytorch.tracing.control import ACTIVE
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
 
 _TORCH_FOLDER = str(Path(torch.__file__).parent)
@@ -59,6 +60,8 @@ class ScriptWalker:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self.bind(args, kwargs)
         run = Run(Attributes(self._assigned))
+        if control := ACTIVE.get(None):
+            control.tracer.checks.assignments.append(run.attributes.assignments)
         for hook in self._before:
             if (changed := run.function(hook, [*self._owner, inputs])) is not None:
                 inputs = changed if isinstance(changed, tuple) else (changed,)

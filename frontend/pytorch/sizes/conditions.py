@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from tcc.frontend.aten.assumptions import is_at_least, is_equal
+from tcc.frontend.aten.assumptions import collecting, demanding, is_at_least, is_equal
 from tcc.relay_ir.graph import Node
 from tcc.relay_ir.indexing import position
 from tcc.relay_ir.ops.measures import measured, symbols_of
@@ -19,25 +19,39 @@ def assume_valid(nodes: Iterable[Node], in_region: bool = False) -> None:
     for node in nodes:
         for region in node.op.regions:
             assume_valid(region.nodes, in_region=True)
-        op, shape = node.op, node.types[0].shape
-        source = node.operands[0].shape if node.operands else ()
-        if not free(*source) and not symbols_of(node):
-            continue
-        for size in shape:
-            is_at_least(size, 0)
-        if isinstance(op, Reshape):
-            is_equal(product(source), product(shape))
-        elif isinstance(op, Slice):
-            _assume_inside(op.size, op.start, op.start + (op.size - 1) * op.step, source[op.axis])
-        elif isinstance(op, Windows):
-            reach = (op.count - 1) * op.step + (op.size - 1) * op.dilation
-            _assume_inside(op.count * op.size, 0, reach, source[op.axis])
-        elif isinstance(op, Strided):
-            last = op.offset + position([size - 1 for size in shape], op.strides)
-            _assume_inside(product(shape), op.offset, last, product(source))
-        elif isinstance(op, Gather) and not (op.trusted and (in_region or measured(*source))):
-            for axis in op.axes:
-                is_at_least(source[axis], minimum(product(shape), 1) if measured(*shape) else 1)
+        with demanding(lambda condition: None):  # these are left to `demands_of`
+            _assume_node(node, in_region)
+
+
+def demands_of(node: Node, in_region: bool) -> list[Condition]:
+    """What the node needs of sizes that depend on data."""
+    found: list[Condition] = []
+    if measured(*symbols_of(node), *(size for x in node.operands[:1] for size in x.shape)):
+        with collecting({}), demanding(found.append):
+            _assume_node(node, in_region)
+    return found
+
+
+def _assume_node(node: Node, in_region: bool) -> None:
+    op, shape = node.op, node.types[0].shape
+    source = node.operands[0].shape if node.operands else ()
+    if not free(*source) and not symbols_of(node):
+        return
+    for size in shape:
+        is_at_least(size, 0)
+    if isinstance(op, Reshape):
+        is_equal(product(source), product(shape))
+    elif isinstance(op, Slice):
+        _assume_inside(op.size, op.start, op.start + (op.size - 1) * op.step, source[op.axis])
+    elif isinstance(op, Windows):
+        reach = (op.count - 1) * op.step + (op.size - 1) * op.dilation
+        _assume_inside(op.count * op.size, 0, reach, source[op.axis])
+    elif isinstance(op, Strided):
+        last = op.offset + position([size - 1 for size in shape], op.strides)
+        _assume_inside(product(shape), op.offset, last, product(source))
+    elif isinstance(op, Gather) and not (op.trusted and (in_region or measured(*source))):
+        for axis in op.axes:
+            is_at_least(source[axis], minimum(product(shape), 1) if measured(*shape) else 1)
 
 
 def _assume_inside(count: Dim, first: Dim, last: Dim, size: Dim) -> None:

@@ -1,22 +1,18 @@
 """Translates torch's symbolic numbers, which are sympy expressions, to the IR's sizes and conditions."""
 
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
-from torch.fx.experimental.symbolic_shapes import (
-    DimDynamic,
-    GuardOnDataDependentSymNode,
-    ShapeEnv,
-    free_unbacked_symbols,
-)
+from torch.fx.experimental.symbolic_shapes import DimDynamic, expect_true, free_unbacked_symbols
 
 from tcc.frontend.aten.assumptions import fixed, is_at_least, is_equal
 from tcc.frontend.aten.table import Refusal
+from tcc.frontend.pytorch.sizes.environment import Environment
 from tcc.relay_ir.dtypes import BOOL, FLOAT64, INT64
 from tcc.relay_ir.graph import Elementwise, Value, as_value
 from tcc.relay_ir.indexing import Shape
@@ -31,38 +27,13 @@ _LARGEST_EXACT_DENOMINATOR = 1024
 _TYPICAL_DATUM = 2
 
 
-class _Environment(ShapeEnv):
-    """Notes each expression that is forced to a plain number, even while guards are suppressed.
-
-    While they are, it also answers questions about data, at the typical values that `guess` gives its symbols.
-    """
-
-    def __init__(self, guess: Callable[[Any], int | None]) -> None:
-        super().__init__(specialize_zero_one=False, duck_shape=False, allow_dynamic_output_shape_ops=True)
-        self.forced: list[Any] = []
-        self.guess = guess
-
-    def evaluate_expr(self, expr: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        try:
-            result = super().evaluate_expr(expr, *args, **kwargs)
-        except GuardOnDataDependentSymNode:
-            guesses = {symbol: self.guess(symbol) for symbol in expr.free_symbols}
-            if not self._suppress_guards_tls() or isinstance(expr, sympy.Expr) or None in guesses.values():
-                raise
-            return expr.subs(guesses)
-        if isinstance(result, sympy.Number) and expr.free_symbols:
-            self.forced.append(sympy.Eq(expr, result, evaluate=False))
-        return result
-
-
 class Sizes:
     """The symbols of one trace: dynamic sizes, and numbers read out of tensors."""
 
     def __init__(self) -> None:
-        self.env = _Environment(self._guess)
+        self.env = Environment(self._guess)
         self.symbols: dict[Any, Dim] = {}
         self.positions: dict[tuple[Any, Dim], Any] = {}
-        self.checks: list[Value] = []  # measures that are made only so that they may fail
         self._declared: dict[Symbol, Any] = {}
         self._data: dict[Any, Value] = {}
         self._numbers: dict[Value, Any] = {}
@@ -85,6 +56,22 @@ class Sizes:
     def unguarded(self) -> AbstractContextManager[Any]:
         """For torch's shape rules, which ask about sizes to choose strides and back ends that mean nothing here."""
         return self.env.suppress_guards() if self.symbols or self._data else nullcontext()
+
+    @contextmanager
+    def region(self) -> Iterator[None]:
+        """What is learnt of sizes in a branch or a loop is checked only there, so it is forgotten afterwards."""
+        dims = dict(self._dims)
+        self.positions.clear()
+        try:
+            with self.env.forgetting():
+                yield
+        finally:
+            self._dims = dims
+            self.positions.clear()
+
+    def truth(self, expr: Any) -> Value:
+        """One of torch's conditions as a 0-d tensor."""
+        return self._value(expr).cast(BOOL)
 
     def datum(self, value: Value) -> Any:
         """A symbolic Python number that stands for a 0-d tensor's value. `n` and `n + 1` share their symbol."""
@@ -117,7 +104,7 @@ class Sizes:
         if key not in self.positions:
             with self.env.ignore_fresh_unbacked_symbols():
                 self.positions[key] = number = self.env.create_unbacked_symint()
-            torch._check(number >= 0)
+            expect_true(number >= 0)
             # Its typical value is then 0, which lies inside any axis.
             self.symbols[number.node.expr] = measure(wrap_negative(self.value(index), key[1]) + 1, 1) - 1
         return self.positions[key]

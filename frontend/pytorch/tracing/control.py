@@ -20,7 +20,6 @@ from tcc.relay_ir.dtypes import BOOL, FLOAT64, INT64
 from tcc.relay_ir.errors import InvalidGraphError, TccError
 from tcc.relay_ir.graph import Value, as_value, located
 from tcc.relay_ir.ops import regions
-from tcc.relay_ir.ops.measures import measure
 from tcc.relay_ir.ops.views import full, reshape
 
 if TYPE_CHECKING:
@@ -66,12 +65,9 @@ class Control:
         condition = condition if isinstance(condition, bool | torch.SymBool) else condition != 0
         return bool(condition) if isinstance(condition, bool) or not condition.node.expr.free_symbols else condition
 
-    def require(self, condition: Any) -> None:
-        """An index error at run time unless the condition holds."""
-        self.sizes.checks.append(measure(self._value(condition).where(1, as_value(-1)), 1).definition)
-
     def branch(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         """The results of one of the two functions, which may be nested in tuples, lists and dicts."""
+        self.tracer.checks.note_writes()
         flag, before, key, start = self._value(condition), self._contents(), self.tracer.key, regions.mark()
         with self._reporting():
             a, b = sides = [self._side(function, before, key) for function in (then, otherwise)]
@@ -82,12 +78,11 @@ class Control:
             cells = [cell for cell, values in versions.items() if not any(map(is_stale, values))]
             columns += [versions[cell] for cell in cells]
             columns += [[a.key, b.key]] * (a.key != key or b.key != key)
-            columns += [[as_value(0)] * 2] * bool(a.checks or b.checks)
-            outputs = [[*(column[n] for column in columns), *side.checks] for n, side in enumerate(sides)]
-            results = regions.choose(flag, start, *outputs)
-        if a.checks or b.checks:
-            self._keep(results.pop())
-        rest = iter(results)
+            # A node needs a result, even if it is there only for its checks.
+            bodies = [regions.Body([x[n] for x in columns] or [start], side.checks) for n, side in enumerate(sides)]
+            results = regions.choose(flag, start, *bodies)
+        self.tracer.checks.listed += results[:1] * bool(a.checks or b.checks)
+        rest = iter(results[: len(columns)])
         merged = [x if self._same(x, y) else self._like(y if x is UNSET else x, next(rest)) for x, y in pairs]
         for cell in versions:
             cell.value = next(rest) if cell in cells else stale(cell.value)
@@ -97,6 +92,7 @@ class Control:
 
     def loop(self, condition: Any, state: Any, body: Callable[[Any], tuple[Any, Any]]) -> Any:
         """The state after repeating `condition, state = body(state)` for as long as the condition holds."""
+        self.tracer.checks.note_writes()
         trial = _Loop(self, state)
         while True:
             try:
@@ -117,10 +113,6 @@ class Control:
             values = {id(leaf): self._value(leaf) for leaf in tree_leaves(result) if self._varies(leaf)}
             return _Side(result, values, self._changes(before), self.tracer.key, checks)
 
-    def _keep(self, count: Value) -> None:
-        """Makes a region that has checks run even if none of its results is used, given one that is a count."""
-        self.sizes.checks.append(measure(count, 1).definition)
-
     @contextmanager
     def _reporting(self) -> Iterator[None]:
         try:
@@ -132,16 +124,14 @@ class Control:
     @contextmanager
     def _region(self, before: _Contents, key: Value) -> Iterator[list[Value]]:
         """Gives the checks that are made inside. Afterwards all storage is as it was."""
-        handles, outer = dict(self.tracer.handles), self.sizes.checks
-        self.sizes.checks = []
-        self.sizes.positions.clear()
+        handles = dict(self.tracer.handles)
         try:
-            yield self.sizes.checks
+            with self.sizes.region(), self.tracer.checks.region() as checks:
+                yield checks
             if any(self.tracer.handles[number] is not handle for number, handle in handles.items()):
                 raise self.error("it changes the shape of a tensor in place")
         finally:
-            self.sizes.checks, self.tracer.key = outer, key
-            self.sizes.positions.clear()
+            self.tracer.key = key
             for cell in self._changes(before):
                 cell.value = before[cell]
 
@@ -215,7 +205,7 @@ class _Loop:
         self.examples: dict[int, Any] = {}  # for the leaves that are unset at first
         self.written: dict[Cell, None] = {}
         self.spoilt: set[Cell] = set()  # storage that holds something unknown from the first round on
-        self.is_random = self.hands_round = self.has_checks = False
+        self.is_random = self.hands_round = False
 
     def run(self, flag: Value, body: Callable[[Any], tuple[Any, Any]]) -> Any:
         control, tracer = self.control, self.control.tracer
@@ -226,6 +216,7 @@ class _Loop:
         start = [full(x.shape, 0, x.dtype) if leaves[n] is UNSET else x for n, x in zip(moving, start, strict=True)]
         start += [*(self.before[cell] for cell in self.written), *[self.key] * self.is_random]
         last: list[Any] = []
+        checks: list[Value] = []
 
         def placed(values: Sequence[Value]) -> list[Any]:
             remaining, current = iter(values), list(leaves)
@@ -239,19 +230,19 @@ class _Loop:
             return current
 
         def once(*values: Value) -> tuple[Value, list[Value]]:
-            with control._region(self.before, self.key) as checks:
+            with control._region(self.before, self.key) as made:
                 given = placed(values)
                 expected = control._contents()
                 again, state = body(tree_unflatten(given, structure))
                 last[:] = self._compare(given, structure, state, moving, expected)
                 new = [control._agreeing(old, self._held(last[n]))[1] for n, old in zip(moving, values, strict=False)]
                 new += [*(cell.value for cell in self.written), *[tracer.key] * self.is_random]
-                self.has_checks = bool(checks)
-                return control._value(control.truth(again)), [*new, *checks]
+                proceed = control._value(control.truth(again))
+                checks.extend(made)
+                return proceed, new
 
-        values = regions.loop(flag, start, once)
-        if self.has_checks:  # only TorchScript makes checks, and its loops count their rounds first
-            control._keep(values[0])
+        values = regions.loop(flag, start, once, checks)
+        tracer.checks.listed += values[:1] * bool(checks)
         results = placed(values)
         control._entangle([results[n] for n in moving], [(leaves[n], *self._sources(n, leaves, last)) for n in moving])
         return tree_unflatten(results, structure)

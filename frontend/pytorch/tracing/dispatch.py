@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from tcc.frontend.aten.checks import check
 from tcc.frontend.aten.table import RULES, Operands, Refusal, Rule
 from tcc.frontend.pytorch import training
 from tcc.frontend.pytorch.decompositions import losses  # noqa: F401 (registers its decompositions)
@@ -22,18 +23,20 @@ from tcc.frontend.pytorch.sizes.symbols import Sizes
 from tcc.frontend.pytorch.tensors import check_plain, ir_dtype
 from tcc.frontend.pytorch.tracing import variants
 from tcc.frontend.pytorch.tracing.calls import PythonCalls
+from tcc.frontend.pytorch.tracing.checks import Checks
 from tcc.frontend.pytorch.tracing.control import ACTIVE, Control
 from tcc.frontend.pytorch.tracing.operands import Call, conform, find_rule
 from tcc.frontend.pytorch.tracing.outside import Outside
 from tcc.frontend.pytorch.tracing.result_types import SHAPES
 from tcc.frontend.pytorch.tracing.storage import Handle, Views, whole, window
 from tcc.relay_ir.bounds import check_size
-from tcc.relay_ir.dtypes import INT64
+from tcc.relay_ir.dtypes import BOOL, INT64
 from tcc.relay_ir.errors import UnsupportedOpError
-from tcc.relay_ir.graph import Graph, Input, TensorType, Value, located, placeholder
+from tcc.relay_ir.graph import Graph, Input, TensorType, Value, as_value, located, placeholder
 from tcc.relay_ir.interpreter import interpret
 from tcc.relay_ir.ops.measures import symbols_of
 from tcc.relay_ir.ops.random import next_key
+from tcc.relay_ir.ops.regions import mark
 from tcc.relay_ir.ops.views import reshape
 
 aten = torch.ops.aten
@@ -67,6 +70,7 @@ class Tracer(TorchDispatchMode):
         self.seed = placeholder("seed", INT64, (1,))
         self.key = reshape(self.seed, ())  # of the last random operator
         self.handles: dict[int, Handle] = {}
+        self.checks = Checks(sizes, locate, self.handle)
         self._lifted: dict[int, tuple[torch.Tensor, Handle]] = {}
         self._calls = 0
         self._active: list[Any] = []  # the operators being decomposed, outermost first
@@ -77,6 +81,7 @@ class Tracer(TorchDispatchMode):
             for context in (
                 torch.no_grad(),
                 torch.jit.optimized_execution(False),
+                self.checks.collecting(),
                 self.fake_mode,
                 self,
                 PythonCalls(self.locate),
@@ -101,7 +106,12 @@ class Tracer(TorchDispatchMode):
             return FakeTensor(self.fake_mode, meta, device)
 
     def bind(self, tensor: torch.Tensor, value: Value) -> Handle:
-        """Gives a fake tensor a storage of its own that holds the value."""
+        """Gives a fake tensor a storage of its own that holds the value. If that is an input, it is the input's."""
+        handle = self._store(tensor, value)
+        self.checks.watch(handle.cell)
+        return handle
+
+    def _store(self, tensor: torch.Tensor, value: Value) -> Handle:
         self.handles[id(tensor)] = whole(tensor, value)
         return self.handles[id(tensor)]
 
@@ -109,7 +119,7 @@ class Tracer(TorchDispatchMode):
         """A new tensor that holds the value, with its axes in the example's order."""
         like = self.handle(example).tensor
         with _disable_current_modes(), self.fake_mode, self.sizes.unguarded():
-            return self.bind(aten.empty_like.default(like), value).tensor
+            return self._store(aten.empty_like.default(like), value).tensor
 
     def handle(self, tensor: torch.Tensor) -> Handle:
         if id(tensor) in self.handles:
@@ -136,7 +146,7 @@ class Tracer(TorchDispatchMode):
         self._calls += 1
         check_size(self._calls)
         # A call from TorchScript's interpreter arrives with `PythonCalls` still active.
-        with located(location := self.locate()), torch._C.DisableTorchFunction():
+        with located(location := self.locate()), torch._C.DisableTorchFunction(), self.checks.operator():
             try:
                 return self._call(op, args, kwargs or {})
             except (Refusal, fake_tensor.UnsupportedOperatorException, *_DEPENDS_ON_DATA) as error:
@@ -154,7 +164,7 @@ class Tracer(TorchDispatchMode):
             result = self._run_fake(op, args, kwargs)
             for tensor in _tensors(result):
                 if id(tensor) not in self.handles:
-                    self.bind(tensor, placeholder(name, *self.type_of(tensor)))
+                    self._store(tensor, placeholder(name, *self.type_of(tensor)))
         except Exception:
             raise UnsupportedOpError(self.missing) from None
         return result
@@ -209,7 +219,7 @@ class Tracer(TorchDispatchMode):
         return self._fresh(result, [self.handle(part).read() for part in _tensors(parts)])
 
     def _apply(self, op: Any, rule: Rule, args: Arguments, kwargs: Keywords) -> Any:
-        result = self._run_fake(op, args, kwargs)
+        start, result = mark(), self._run_fake(op, args, kwargs)
         parts = result if isinstance(result, list | tuple) else [result]
         call = Call(op, rule, self.sizes, lambda tensor: self.handle(tensor).read(), self._next_key)
         if any(self.sizes.is_new(size) for tensor in _tensors(parts) for size in tensor.shape):
@@ -217,6 +227,7 @@ class Tracer(TorchDispatchMode):
             values = [self.sizes.adopt(tensor.shape, value) for tensor, value in zip(parts, values, strict=True)]
         else:
             values = call.results(args, kwargs, [None if tensor is None else self.type_of(tensor) for tensor in parts])
+        self.checks.note_failures(values, start)
         if rule.operands is not Operands.VIEWED:
             return self._fresh(result, values)
         source = self.handle(args[0])
@@ -243,7 +254,7 @@ class Tracer(TorchDispatchMode):
             dtype, shape = self.type_of(tensor)
             if id(tensor) in self.handles or getattr(tensor, "constant", None) is not None:
                 tensor = self.fake(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
-            return self.bind(tensor, conform(next(remaining).cast(dtype), shape)).tensor
+            return self._store(tensor, conform(next(remaining).cast(dtype), shape)).tensor
 
         return _mapped(result, bound)
 
@@ -283,7 +294,7 @@ class Tracer(TorchDispatchMode):
         if target.numel() or id(target) not in self.handles or isinstance(self.handle(target).cell.value.op, Input):
             raise Refusal("an `out` tensor of another shape")
         aten.resize_(target, result.shape)
-        self.bind(target, self.handle(result).read().cast(ir_dtype(target.dtype)))
+        self._store(target, self.handle(result).read().cast(ir_dtype(target.dtype)))
 
     def _as_strided(self, x: torch.Tensor, size: Any, stride: Any, offset: Any = None) -> torch.Tensor:
         result = self._run_fake(aten.as_strided.default, (x, size, stride, offset), {})
@@ -300,8 +311,9 @@ class Tracer(TorchDispatchMode):
         op = aten.select.int
         if not self.sizes.depends_on_data(index):
             return self._apply(op, RULES["select"], (x, dim, index), {})
-        result = self._run_fake(op, (x, dim, 0), {})
+        start, result = mark(), self._run_fake(op, (x, dim, 0), {})
         self.handles[id(result)] = self.handle(x).picked(result, dim % x.dim(), self.sizes.value(index))
+        self.checks.note_failures([self.handles[id(result)].value], start)
         return result
 
     def _literal(self, real: torch.Tensor) -> torch.Tensor:
@@ -320,12 +332,30 @@ class Tracer(TorchDispatchMode):
         (array,) = interpret(graph, [])
         return float(array) if value.dtype.is_float else array.item()
 
+    def _assert(self, condition: Any, message: str = "") -> None:
+        """Dynamo and export write a model's `assert` so, and the operators themselves raise `RuntimeError`."""
+        if isinstance(condition, torch.Tensor):
+            if condition.numel() != 1:
+                raise RuntimeError(f"Boolean value of Tensor with {condition.numel()} values is ambiguous")
+            check(self.handle(condition).read(), message, RuntimeError, AssertionError)
+        elif self.sizes.depends_on_data(condition):
+            self.checks.assume(condition, message, RuntimeError, AssertionError)
+        elif not condition:
+            check(as_value(False, BOOL), message, RuntimeError, AssertionError)
+
+    def _constrain(self, size: Any, *, min: int | None = None, max: int | None = None) -> None:
+        self._assert(min is None or size >= min, f"a number is below {min}, where its range begins.")
+        self._assert(max is None or size <= max, f"a number is above {max}, where its range ends.")
+
 
 _SPECIAL: dict[Any, Callable[..., Any]] = {
     aten.as_strided.default: Tracer._as_strided,
     aten.select.int: Tracer._select,
     aten.lift_fresh.default: Tracer._literal,
     aten._local_scalar_dense.default: Tracer._item,
+    **dict.fromkeys((aten._assert_async.default, aten._assert_async.msg, aten._assert_scalar.default), Tracer._assert),
+    aten.sym_constrain_range.default: Tracer._constrain,
+    aten.sym_constrain_range_for_size.default: lambda self, size, min=0, max=None: self._constrain(size, min=min or 0, max=max),
 }
 _QUERIES = frozenset(
     (

@@ -99,7 +99,7 @@ class Trace:
         for value, handle in inputs:
             handle.cell.value = value
         self.tracer.key = reshape(self.tracer.seed, ())
-        self.sizes.checks.clear()
+        self.tracer.checks.clear()
         returned: list[Returned] = []
         returns = trees.describe(self.run_model(), "output", lambda label, leaf: self._result(returned, label, leaf))
         cells = [handle.cell for _, handle in self._inputs.values()]
@@ -111,8 +111,8 @@ class Trace:
         updates = [number for number, (value, handle) in enumerate(inputs) if handle.cell.value != value]
         graph = Graph(tuple(value for value, _ in inputs), (*outputs, *(inputs[n][1].cell.value for n in updates)))
         windows = measured(*(size for each in results for size in (*each.shape, *each.strides, each.offset)))
-        roots = [*graph.outputs, *self.sizes.checks, *(symbol.definition for symbol in windows)]
-        graph = replace(graph, measures=needed_measures(roots))
+        roots = [*graph.outputs, *self.tracer.checks.listed, *(symbol.definition for symbol in windows)]
+        graph = replace(graph, measures=needed_measures(roots), checks=tuple(self.tracer.checks.listed))
         if any(map(is_stale, graph.users)):
             raise TccError(
                 "the model writes in place to a result of a branch or a loop, or to a tensor that may be that result, "

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tcc.calls.tensors import array_address
-from tcc.relay_ir.errors import DivisionByZeroError, IndexOutOfRangeError, TccError
+from tcc.relay_ir.errors import FAULTS, Failure, TccError
 
 # `run` has no declared arguments, because converting them would take longer than a tiny model does.
 _PROTOTYPES: dict[str, tuple[Any, Any]] = {
@@ -26,7 +26,6 @@ _PROTOTYPES: dict[str, tuple[Any, Any]] = {
     "destroy": (None, [c_void_p]),
     "error_text": (c_char_p, [c_int]),
 }
-_ERRORS = {1: IndexOutOfRangeError, 2: DivisionByZeroError}
 
 
 class Library:
@@ -43,8 +42,11 @@ class Library:
         _when_dropped(self, _ctypes.dlclose, self.functions._handle)
 
     def check(self, status: int) -> None:
+        if status in FAULTS:
+            raise FAULTS[status]()
         if status:
-            raise _ERRORS[status]() if status in _ERRORS else TccError(self.functions.tcc_error_text(status).decode())
+            text = self.functions.tcc_error_text(status).decode()
+            raise Failure.read(text).error() if status < 0 else TccError(text)
 
 
 def _open(path: Path) -> ctypes.CDLL:

@@ -112,16 +112,17 @@ class Runner:
         seeds = [self._seed()] if self._manifest["seeded"] else []
         sources = self._pack_inputs(*map(kind.address, inputs), *(address for _, address in seeds))
         context = self.context
-        if self._manifest["data_sizes"]:
-            plan = self._run_finding_sizes(kind, plan, tensors, sources, buffers)
-        else:
+        try:
+            if self._manifest["data_sizes"]:
+                return self._run_finding_sizes(kind, plan, tensors, sources, buffers)
             destinations = self._pack_outputs(*map(kind.address, buffers))
             context.library.check(context.run(context.handle, plan.packed_sizes, sources, destinations))
-        for index in self._updated:
-            if index in plan.copies:
-                kind.copy(inputs[index], tensors[index])
-            kind.note_write(tensors[index])
-        return plan
+            return plan
+        finally:  # what was written before a failure stays written
+            for index in self._updated:
+                if index in plan.copies:
+                    kind.copy(inputs[index], tensors[index])
+                kind.note_write(tensors[index])
 
     def _run_finding_sizes(
         self, kind: Kind, plan: Plan, tensors: Sequence[Any], sources: bytes, buffers: list[Any]

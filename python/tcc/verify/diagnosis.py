@@ -125,7 +125,7 @@ class _Search:
 
     def _cut(self, outputs: Sequence[Value]) -> Program:
         """The part of the model that computes these values, with a flat signature and no effects."""
-        graph = replace(self.program.graph, outputs=tuple(outputs), measures=needed_measures(outputs))
+        graph = replace(self.program.graph, outputs=tuple(outputs), measures=needed_measures(outputs), checks=())
         results = tuple(Result(str(n), y.dtype, y.shape, dense_strides(y.shape), 0, n) for n, y in enumerate(outputs))
         signature = Signature({}, (), {}, results, list(map(Slot, range(len(results)))))
         return Program(graph, signature, state=self.program.state)

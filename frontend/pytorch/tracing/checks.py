@@ -1,0 +1,109 @@
+"""Lists, as a model runs, all that may end a call with an error, and the writes to inputs and state in between."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import sympy
+import torch
+
+from tcc.frontend.aten.assumptions import demanding
+from tcc.frontend.aten.checks import check, keeping_checks
+from tcc.frontend.pytorch.exits import may_fail
+from tcc.frontend.pytorch.sizes.conditions import demands_of
+from tcc.frontend.pytorch.sizes.symbols import Sizes
+from tcc.frontend.pytorch.tracing import raises
+from tcc.frontend.pytorch.tracing.storage import Cell, Handle, is_stale
+from tcc.relay_ir.graph import Input, Node, Value, located
+from tcc.relay_ir.ops.checks import Demand, Written
+from tcc.relay_ir.ops.views import View
+from tcc.relay_ir.program import Condition
+
+
+class Checks:
+    """`listed` becomes the graph's checks, which `place_exits` then puts in their final form."""
+
+    def __init__(self, sizes: Sizes, locate: Callable[[], str], handle: Callable[[torch.Tensor], Handle]) -> None:
+        self.sizes, self.locate, self.handle = sizes, locate, handle
+        self.listed: list[Value] = []
+        self.assignments: list[Callable[[], Iterable[tuple[torch.Tensor, torch.Tensor]]]] = []
+        """Each gives state that an assignment may replace, with the tensor that stands in its place by now."""
+        self._homes: dict[Cell, Value] = {}  # the input that each is the storage of
+        self._noted: dict[Cell, Value] = {}
+        self._in_operator = False
+        sizes.env.on_question, sizes.env.on_claim = self._question, self._claim
+
+    def clear(self) -> None:
+        self.listed, self.assignments, self._noted = [], [], {}
+
+    def watch(self, cell: Cell) -> None:
+        if isinstance(cell.value.op, Input):
+            self._homes[cell] = cell.value
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        with keeping_checks(lambda value: self.listed.append(value)), demanding(self._demand):
+            yield
+
+    @contextmanager
+    def operator(self) -> Iterator[None]:
+        """Around each operator that the model itself calls."""
+        self.note_writes()
+        self._in_operator = True
+        try:
+            yield
+        finally:
+            self._in_operator = False
+
+    @contextmanager
+    def region(self) -> Iterator[list[Value]]:
+        """Gives the list for a branch or a loop's body."""
+        outer, self.listed, self._noted = (self.listed, self._noted), [], dict(self._noted)
+        try:
+            yield self.listed
+        finally:
+            self.listed, self._noted = outer
+
+    def note_writes(self) -> None:
+        pairs = [(self.handle(old), self.handle(new).read()) for each in self.assignments for old, new in each()]
+        assigned = {old.cell: new for old, new in pairs if old.cell.value.type == new.type}
+        for cell, home in self._homes.items():
+            value = assigned.get(cell, cell.value)
+            if value != self._noted.get(cell, home) and not is_stale(value) and isinstance(home.op, Input):
+                self._noted[cell] = value
+                self.listed.append(Written(home.op)(value))
+
+    def note_failures(self, values: Sequence[Value], start: Value) -> None:
+        """Of the nodes made for these values since the mark `start`, lists those that may fail even if unread."""
+        seen: set[Node] = set()
+        stack = list(values)
+        while stack:
+            node = stack.pop().node
+            if node.serial > start.node.serial and node not in seen:
+                seen.add(node)
+                stack += node.operands
+                if may_fail(node) or (self.sizes.symbols and isinstance(node.op, View) and demands_of(node, False)):
+                    self.listed.append(Value(node))
+
+    def assume(self, number: Any, message: str, *kinds: type[BaseException], holds: bool = True) -> None:
+        """Checks that a symbolic number is true, or that it is false. Torch may then count on that."""
+        self._assume((number if isinstance(number, torch.SymBool) else number != 0).node._expr, holds, message, *kinds)
+
+    def _assume(self, expr: Any, holds: bool, message: str, *kinds: type[BaseException]) -> None:
+        self.note_writes()
+        with located(self.locate()):
+            check(self.sizes.truth(expr) if holds else ~self.sizes.truth(expr), message, *kinds)
+        self.sizes.env.learn(expr if holds else sympy.Not(expr))
+
+    def _demand(self, condition: Condition) -> None:
+        self.listed.append(Demand((), condition.dim, condition.relation)())
+
+    def _question(self, expr: Any) -> bool | None:
+        if raised := raises.on_either_side():
+            self._assume(expr, not raised.when, raised.message, raised.kind)
+        return raised and not raised.when
+
+    def _claim(self, expr: Any) -> None:
+        """What an operator's shape rule claims is left to the conditions of the nodes that it makes."""
+        if not self._in_operator and (raised := raises.in_torch_check()):
+            self._assume(expr, True, raised.message, raised.kind)
