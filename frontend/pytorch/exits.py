@@ -11,7 +11,7 @@ from tcc.frontend.aten.checks import everywhere
 from tcc.frontend.pytorch.sizes.conditions import demands_of
 from tcc.relay_ir.dtypes import BOOL, INT64
 from tcc.relay_ir.errors import DIVISION_FAULT, INDEX_FAULT
-from tcc.relay_ir.graph import Elementwise, Graph, Input, Node, Op, Pointwise, Value, located
+from tcc.relay_ir.graph import Elementwise, Graph, Input, Node, Op, Pointwise, Value, as_value, located
 from tcc.relay_ir.ops.checks import Check, Demand, Exit, Kept, Rescue, Written
 from tcc.relay_ir.ops.linear import Anchor
 from tcc.relay_ir.ops.measures import Measure, symbols_of
@@ -21,7 +21,7 @@ from tcc.relay_ir.ops.regions import stand_in
 from tcc.relay_ir.ops.views import Bijection, Expand, View
 from tcc.relay_ir.passes.rewrite import rewrite
 from tcc.relay_ir.program import Program
-from tcc.relay_ir.symbolic import Dim
+from tcc.relay_ir.symbolic import Dim, at_most
 
 _Contents = dict[Input, tuple[tuple[Op, ...], Value]]
 """What each updated input holds, as views of a value. Views are kept apart so that none has to be stored."""
@@ -72,8 +72,8 @@ class _Placer:
                 for condition in demands_of(node, in_region):
                     self._demand(condition.dim, condition.relation)
                 suspects = _suspects(node) if node in listed and Value(node) not in computed else []
-                if any(node.operands[number].node in varying for number in suspects):
-                    self._check(node.op, operands)
+                if any(x.node in varying for x in suspects):
+                    self._check(node, operands)
                 new.update(zip(node.results, self._copy(node, operands), strict=True))
         outputs, measures = (tuple(new[x] for x in values) for values in (graph.outputs, graph.measures))
         self.graph = Graph(graph.inputs, outputs, measures, tuple(self.checks))
@@ -104,14 +104,17 @@ class _Placer:
         self.checks += results[:1] * any(region.checks for region in regions)
         return results
 
-    def _check(self, op: Op, operands: Sequence[Value]) -> None:
-        if isinstance(op, Elementwise):
-            self._fail_unless(Check(DIVISION_FAULT), everywhere(operands[1].ne(0)))
-            return
-        axes = op.axes if isinstance(op, Gather) else [op.axis] if isinstance(op, Scatter) else []
-        for axis, at in zip(axes, operands[1:], strict=False):
-            inside = (at.cast(INT64) >= 0) & (at.cast(INT64) < operands[0].shape[axis])
-            self._fail_unless(Check(INDEX_FAULT), everywhere(inside))
+    def _check(self, node: Node, operands: Sequence[Value]) -> None:
+        op = node.op
+        if isinstance(op, Gather | Scatter):
+            fault, axes = INDEX_FAULT, op.axes if isinstance(op, Gather) else [op.axis]
+            pairs = [(x.cast(INT64), operands[0].shape[axis]) for axis, x in zip(axes, operands[1:], strict=False)]
+            conditions = [everywhere((at >= 0) & (at < size)) for at, size in pairs]
+        else:
+            fault, conditions = DIVISION_FAULT, [everywhere(operands[1].ne(0))]
+        for condition in conditions:
+            is_idle = as_value(work := _work(node)) < 1
+            self._fail_unless(Check(fault), condition if at_most(1, work) else condition | is_idle)
 
     def _fail_unless(self, check: Check, condition: Value) -> Value:
         if self.contents:
@@ -135,15 +138,18 @@ class _Placer:
         return tuple(Kept(home, views) for home, (views, _) in self.contents.items())
 
 
-def _suspects(node: Node) -> range:
-    """Which operands are indices that may be out of range, or divisors that may be zero."""
+def _suspects(node: Node) -> Sequence[Value]:
+    """The operands that are indices that may be out of range, or divisors that may be zero."""
     op = node.op
-    if isinstance(op, Gather) and not op.trusted and 0 not in node.types[0].shape:
-        return range(1, len(node.operands))
-    if isinstance(op, Scatter):
-        return range(1, 2 if 0 not in node.operands[2].shape else 1)
     divides = isinstance(op, Elementwise) and op.primitive in ("div", "fmod") and node.types[0].dtype.is_integer
-    return range(1, 2 if divides and 0 not in node.types[0].shape else 1)
+    if (divides or isinstance(op, Scatter) or (isinstance(op, Gather) and not op.trusted)) and _work(node) != 0:
+        return node.operands[1 : 2 if isinstance(op, Scatter) else None]
+    return ()
+
+
+def _work(node: Node) -> Dim:
+    """How many elements it gathers, scatters or divides. With none, it cannot fail."""
+    return node.operands[2].numel if isinstance(node.op, Scatter) else Value(node).numel
 
 
 def _as_views(value: Value) -> tuple[tuple[Op, ...], Value]:
