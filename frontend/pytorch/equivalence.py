@@ -120,7 +120,9 @@ class _Forms:
         for node in graph.nodes:
             operands = tuple(forms[operand] for operand in node.operands)
             forms.update(zip(node.results, self._node(node, operands, places, depth), strict=True))
-        return tuple(forms[x] for x in graph.outputs), frozenset(forms[x] for x in (*graph.measures, *stated_checks(graph)))
+        return tuple(forms[x] for x in graph.outputs), frozenset(
+            forms[x] for x in (*graph.measures, *stated_checks(graph))
+        )
 
     def _node(self, node: Node, operands: tuple[_Form, ...], places: Mapping[Node, Any], depth: int) -> list[_Form]:
         op = node.op

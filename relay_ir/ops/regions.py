@@ -50,7 +50,9 @@ def _close(first: Value, inputs: Values, *bodies: Body) -> tuple[list[Graph], li
         if Value(node) not in new and node not in outer:
             copy = Node(node.op, tuple(new[x] for x in node.operands), node.types, node.location)
             new.update(zip(node.results, copy.results, strict=True))
-    closed = [Graph(arguments, *(tuple(new[x] for x in xs) for xs in (g.outputs, g.measures, g.checks))) for g in graphs]
+    closed = [
+        Graph(arguments, *(tuple(new[x] for x in xs) for xs in (g.outputs, g.measures, g.checks))) for g in graphs
+    ]
     return closed, captured
 
 

@@ -66,7 +66,7 @@ CHECKS = {
 
 
 def assert_rejects_as_eager(module, function, message, bad=BAD):
-    with pytest.raises(Exception) as eager:  # noqa: PT011
+    with pytest.raises(Exception) as eager:
         function(bad)
     kind = next(kind for kind in eager.type.__mro__ if kind.__module__ == "builtins")
     with pytest.raises(kind, match=message) as caught:

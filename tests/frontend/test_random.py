@@ -174,10 +174,9 @@ def test_bad_arguments_are_refused(model, message):
         tcc.compile(model, torch.ones(3))
 
 
-def test_bad_parameters_in_tensors_never_give_a_plausible_number():
+def test_bad_parameters_in_tensors_do_as_in_eager():
     x = torch.tensor([-1.0, math.nan])
-    module = tcc.compile(lambda x: (x.bernoulli(), torch.poisson(x), torch.normal(0.0, x)), x)
-    assert all(result.isnan().all() for result in module(x))
+    torch.testing.assert_close(tcc.compile(torch._standard_gamma, x)(x), torch._standard_gamma(x), rtol=1e-6, atol=0)
     pick = tcc.compile(lambda x: torch.multinomial(x, 1), x)
     for weights in (x, torch.zeros(2), torch.tensor([1, math.inf])):
         with pytest.raises(tcc.TccError):

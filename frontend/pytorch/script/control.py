@@ -12,8 +12,8 @@ import torch
 
 from tcc.frontend.aten.assumptions import tentative
 from tcc.frontend.pytorch.script.calls import as_tensors
-from tcc.frontend.pytorch.tracing.raises import UNKNOWN
 from tcc.frontend.pytorch.tracing.control import ACTIVE
+from tcc.frontend.pytorch.tracing.raises import UNKNOWN
 
 if TYPE_CHECKING:
     from tcc.frontend.pytorch.script.walker import Block, Run

@@ -1,7 +1,7 @@
 """Translates torch's symbolic numbers, which are sympy expressions, to the IR's sizes and conditions."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 

@@ -355,7 +355,9 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     aten._local_scalar_dense.default: Tracer._item,
     **dict.fromkeys((aten._assert_async.default, aten._assert_async.msg, aten._assert_scalar.default), Tracer._assert),
     aten.sym_constrain_range.default: Tracer._constrain,
-    aten.sym_constrain_range_for_size.default: lambda self, size, min=0, max=None: self._constrain(size, min=min or 0, max=max),
+    aten.sym_constrain_range_for_size.default: lambda self, size, min=0, max=None: self._constrain(
+        size, min=min or 0, max=max
+    ),
 }
 _QUERIES = frozenset(
     (

@@ -179,7 +179,9 @@ def _caught(frame: FrameType, offset: int) -> Iterator[type]:
             yield from [BaseException] * ("suppress" in frame.f_code.co_names)
             continue
         while code.steps[number].opname != "RERAISE":
-            end = next(n for n in range(number, len(code.steps)) if not code.steps[n].opname.startswith(("LOAD", "BUILD")))
+            end = next(
+                n for n in range(number, len(code.steps)) if not code.steps[n].opname.startswith(("LOAD", "BUILD"))
+            )
             if code.steps[end].opname != "CHECK_EXC_MATCH":  # a bare `except`, or a `finally`
                 yield from [BaseException] * (code.steps[number].opname == "POP_TOP")
                 break
