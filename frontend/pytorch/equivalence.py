@@ -17,6 +17,7 @@ from tcc.relay_ir.identities import simplified
 from tcc.relay_ir.indexing import Index, Shape, counters, flatten_index, position, unflatten_index
 from tcc.relay_ir.ops.measures import Measure
 from tcc.relay_ir.ops.random import Sample
+from tcc.relay_ir.ops.reductions import Scan
 from tcc.relay_ir.program import Program, Result
 from tcc.relay_ir.symbolic import Dim, Symbol, free, product, substitute
 from tcc.relay_ir.terms import Term, load, scalar, walk
@@ -26,7 +27,7 @@ _LARGEST_FORMULA = 32
 _GLIMPSE = 16
 
 
-def same_function(a: Program, b: Program, sizes: Mapping[Symbol, int] | None = None) -> bool:
+def same_function(a: Program, b: Program, sizes: Mapping[Symbol, Dim] | None = None) -> bool:
     """Whether both give the same results and updates, up to rounding, wherever the conditions of both hold.
 
     False means only that no proof was found. Inputs and state are matched by position, and dynamic sizes by name.
@@ -140,6 +141,8 @@ class _Forms:
             return self._opaque((Measure, operands, frozenset(demands - {scalar(True, DType.BOOL)})), types)
         attributes = {each.name: self._attribute(getattr(op, each.name), depth) for each in fields(op)}  # type: ignore[arg-type]
         key: Any = (type(op), *attributes.values(), operands, types)
+        if isinstance(op, Scan) and types[0].shape[op.axis] == 1:
+            return list(operands)
         if key not in self._made:
             if self._by_element and _has_small_term(op, operands):
                 self._made[key] = [self._element(replace(op, **attributes), operands, types[0])]  # type: ignore[type-var]
@@ -169,7 +172,7 @@ class _Forms:
         moving = [i for i in counters("i", shape) if isinstance(i, Symbol) and i in free(term)]
         extents = [i.extent for i in moving]
         (flat,) = counters("flat", [product(extents)])
-        flattened = substitute(term, dict(zip(moving, unflatten_index(flat, extents), strict=True)))
+        flattened = simplified(substitute(term, dict(zip(moving, unflatten_index(flat, extents), strict=True))))
         return _Form(shape, load(self._number((flat, flattened)), term.dtype, flatten_index(moving, extents)))
 
     def _number(self, key: Hashable) -> int:

@@ -98,9 +98,9 @@ class _Search:
 
     def cases(self, case: _Case, symbols: Sequence[Symbol]) -> Iterator[_Case]:
         """Splits the case's region, by whether each of the symbols is 1."""
-        for number, symbol in enumerate(symbols):
-            later = symbols[number + 1 :]
-            if symbol in case.ones or not _may_exclude(case.conditions, symbol, later):
+        for symbol in symbols:
+            rest = [each for each in symbols if each not in (symbol, *case.ones, *case.others)]
+            if symbol in case.ones or not _may_exclude(case.conditions, symbol, rest):
                 continue
             ones = _with_equals((*case.ones, symbol), case.conditions)
             if set(ones).isdisjoint(case.others) and (conditions := self._conditions_at(ones)) is not None:
@@ -108,7 +108,7 @@ class _Search:
                 ties = tuple(Condition(each - 1, "==", f"{each} == 1") for each in ones[len(case.ones) + 1 :])
                 own = replace(case, conditions=conditions, ones=ones)
                 yield from [replace(case, conditions=ties, ones=(*case.ones, symbol))] * bool(ties)
-                yield from self.cases(own, later)
+                yield from self.cases(own, rest)
                 case = replace(case, others=(*case.others, symbol))
         yield case
 
@@ -123,13 +123,25 @@ class _Search:
         except TccError:
             return None
         ours, theirs = demand_conditions(self._general.program), demand_conditions(other.program)
-        is_same = other.state == self._general.state and same_function(ours, theirs, sizes)
-        return theirs.signature.conditions if is_same else None
+        conditions = theirs.signature.conditions
+        is_same = other.state == self._general.state and same_function(ours, theirs, _tied(conditions) | sizes)
+        return conditions if is_same else None
 
 
-def _may_exclude(conditions: Sequence[Condition], symbol: Symbol, later: Sequence[Symbol]) -> bool:
+def _tied(conditions: Sequence[Condition]) -> dict[Symbol, Dim]:
+    """One size for each group that the conditions make equal. Two traces may name different ones."""
+    ties: dict[Symbol, Dim] = {}
+    for each in conditions:
+        dim = substitute(each.dim, ties)
+        for a, b in itertools.permutations(free(dim), 2):
+            if each.relation == "==" and dim == a - b:
+                ties = {symbol: substitute(size, {a: b}) for symbol, size in ties.items()} | {a: b}
+    return ties
+
+
+def _may_exclude(conditions: Sequence[Condition], symbol: Symbol, rest: Sequence[Symbol]) -> bool:
     """Whether a trace at 1 is worth making. A wrong guess costs only time, or a refusal at the call."""
-    points = [{symbol: 1}, dict.fromkeys([symbol, *later], 1)]
+    points = [{symbol: 1}, dict.fromkeys([symbol, *rest], 1)]
     own = [each for each in conditions if symbol in free(each.dim) and each.relation != "=="]
     return any(not holds(each, sizes) for each in own for sizes in points)
 
