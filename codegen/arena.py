@@ -31,7 +31,8 @@ def pack_arena(steps: list[Step]) -> Dim:
     for members in _share([x for x in largest_first if not isinstance(x.bytes, int)], lives):
         for allocation in members:
             allocation.position = end
-        end += functools.reduce(maximum, dict.fromkeys(x.bytes for x in members))
+        # A size may be negative in a branch that is not taken.
+        end += maximum(functools.reduce(maximum, dict.fromkeys(x.bytes for x in members)), 0)
     return end
 
 

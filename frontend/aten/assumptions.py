@@ -10,7 +10,8 @@ from tcc.relay_ir.symbolic import Dim, at_most, typical
 
 Assumptions = dict[tuple[Dim, str], Condition]
 _made: ContextVar[Assumptions] = ContextVar("assumptions")
-_demand: ContextVar[Callable[[Condition], None] | None] = ContextVar("demand", default=None)
+_Demand = Callable[[Condition], None]
+_demand: ContextVar[tuple[_Demand, bool] | None] = ContextVar("demand", default=None)
 
 
 @contextmanager
@@ -23,13 +24,30 @@ def collecting(assumptions: Assumptions) -> Iterator[None]:
 
 
 @contextmanager
-def demanding(demand: Callable[[Condition], None]) -> Iterator[None]:
-    """Takes the assumptions about sizes that depend on data, so that each can be checked only where it is needed."""
-    token = _demand.set(demand)
+def demanding(demand: _Demand, needs_too: bool = False) -> Iterator[None]:
+    """Takes the assumptions about sizes that depend on data, so that each can be checked only where it is needed.
+
+    With `needs_too`, it also takes what `needing` assumes of any other size.
+    """
+    token = _demand.set((demand, needs_too))
     try:
         yield
     finally:
         _demand.reset(token)
+
+
+@contextmanager
+def needing() -> Iterator[None]:
+    """Marks assumptions that an operator cannot run without, as opposed to those that pick one way to compute."""
+    made: Assumptions = {}
+    with collecting(made):
+        yield
+    taker = _demand.get()
+    for key, condition in made.items():
+        if taker and taker[1]:
+            taker[0](condition)
+        else:
+            _made.get().setdefault(key, condition)
 
 
 @contextmanager
@@ -59,8 +77,9 @@ def is_at_least(a: Dim, b: Dim) -> bool:
 
 def assume_nonempty(sizes: Iterable[Dim]) -> None:
     """For the axes along which eager refuses an empty tensor."""
-    for size in sizes:
-        is_at_least(size, 1)
+    with needing():
+        for size in sizes:
+            is_at_least(size, 1)
 
 
 def fixed(size: Dim) -> int:
@@ -71,7 +90,7 @@ def fixed(size: Dim) -> int:
 
 def _assume(a: Dim, relation: str, b: Dim) -> None:
     condition = Condition(a - b, relation, f"{a} {relation} {b}")
-    if measured(a - b) and (demand := _demand.get()):
-        demand(condition)
+    if measured(a - b) and (taker := _demand.get()):
+        taker[0](condition)
     else:
         _made.get().setdefault((a - b, relation), condition)

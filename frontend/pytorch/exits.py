@@ -11,8 +11,9 @@ from tcc.frontend.aten.checks import everywhere
 from tcc.frontend.pytorch.sizes.conditions import demands_of
 from tcc.relay_ir.dtypes import BOOL, INT64
 from tcc.relay_ir.errors import DIVISION_FAULT, INDEX_FAULT
-from tcc.relay_ir.graph import Elementwise, Graph, Input, Node, Op, Pointwise, Value, as_value, located
+from tcc.relay_ir.graph import Elementwise, Graph, Input, Node, Op, Pointwise, Scalar, Value, as_value, located
 from tcc.relay_ir.ops.checks import Check, Demand, Exit, Kept, Rescue, Written
+from tcc.relay_ir.ops.control import If
 from tcc.relay_ir.ops.linear import Anchor
 from tcc.relay_ir.ops.measures import Measure, symbols_of
 from tcc.relay_ir.ops.movement import Concat, Gather, Scatter
@@ -33,10 +34,10 @@ def may_fail(node: Node) -> bool:
 
 
 def stated_checks(graph: Graph) -> list[Value]:
-    """Those that a trace lists and that no other node implies, unless every call gives them the same answer."""
+    """Those that a trace lists and that no other node implies, except those that test only constant tensors."""
     found = [x for x in graph.checks if isinstance(x.op, Check | Demand) or any(map(stated_checks, x.op.regions))]
     varying = _varying(graph) if found else set()
-    return [x for x in found if x.node in varying]
+    return [x for x in found if x.node in varying or isinstance(x.operands[0].op, Scalar)]
 
 
 def place_exits(program: Program) -> Program:
@@ -47,7 +48,7 @@ def place_exits(program: Program) -> Program:
         return program
     # With no write and no other error to come before or after, a node can as well fail whenever it is computed.
     in_order = bool(contents) or any(isinstance(node.op, Check) for node in _all_nodes(graph))
-    placed = _Placer(graph, contents, in_order, False).graph
+    placed = _Placer(graph, contents, in_order, []).graph
     return replace(program, graph=placed if placed.checks else _without_checks(graph))
 
 
@@ -59,8 +60,9 @@ def _without_checks(graph: Graph) -> Graph:
 
 
 class _Placer:
-    def __init__(self, graph: Graph, contents: _Contents, in_order: bool, in_region: bool) -> None:
-        self.contents, self.in_order = contents, in_order
+    def __init__(self, graph: Graph, contents: _Contents, in_order: bool, around: Sequence[Op]) -> None:
+        self.contents, self.in_order, self.around = contents, in_order, around
+        self.in_branch = any(isinstance(op, If) for op in around)
         self.checks: list[Value] = []
         self.demanded: set[tuple[Dim, str]] = set()
         listed, varying = {x.node for x in graph.checks}, _varying(graph)
@@ -69,7 +71,7 @@ class _Placer:
         for node in graph.nodes:
             operands = tuple(new[x] for x in node.operands)
             with located(node.location):
-                for condition in demands_of(node, in_region):
+                for condition in demands_of(node, bool(around), self.in_branch):
                     self._demand(condition.dim, condition.relation)
                 suspects = _suspects(node) if node in listed and Value(node) not in computed else []
                 if any(x.node in varying for x in suspects):
@@ -97,7 +99,7 @@ class _Placer:
     def _enter(self, op: Op, operands: tuple[Value, ...]) -> list[Value]:
         """A branch or a loop. It also takes what its own exits need of the contents."""
         inner = {home: (views, stand_in("kept", x)) for home, (views, x) in self.contents.items()}
-        regions = [_Placer(region, dict(inner), self.in_order, True).graph for region in op.regions]
+        regions = [_Placer(region, dict(inner), self.in_order, [*self.around, op]).graph for region in op.regions]
         used = {x: self.contents[home][1] for home, (_, x) in inner.items() if any(x in each.users for each in regions)}
         regions = [replace(region, inputs=(*region.inputs, *used)) for region in regions]
         results = op.with_regions(*regions).results(*operands, *used.values())

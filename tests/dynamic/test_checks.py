@@ -52,6 +52,9 @@ CHECKS = {
     "one_hot": ("F.one_hot(x.long(), 2)", "class values"),
     "cross_entropy": ("F.binary_cross_entropy(x, x.abs().clamp(0, 1))", "input should be"),
     "gaussian_loss": ("F.gaussian_nll_loss(x, x, x)", "negative"),
+    "quantile": ("x.quantile(x / 4)", "in the range"),
+    "number_division": ("x = x * (1 / (x[1].item() + 3))", "by zero"),
+    "number_rounding": ("x = x + round(x.log()[1].item())", "to integer"),
     "histc": ("x.log().histc()", "not finite"),
     "bag": ("F.embedding_bag(torch.arange(2), x[:, None], x[1:].long().abs())", "offsets"),
     "repeats": ("torch.repeat_interleave(x.long())", "negative"),
@@ -157,6 +160,43 @@ def test_a_branch_that_is_not_taken_checks_nothing(source, target):
     module = tcc.compile(function, GOOD, target=target)
     for x in (GOOD, -GOOD, BAD):
         torch.testing.assert_close(module(x), function(x))
+
+
+def test_a_branch_on_a_dynamic_size_guards_what_needs_that_size(target):
+    function = scripted("if x.size(0) > 1:\n    return x[1] + x[1:].max()\nreturn x.sum()")
+    module = tcc.compile(function, torch.ones(4), dynamic_shapes=({0: torch.export.Dim("n")},), target=target)
+    for size in (0, 1, 2, 5):
+        torch.testing.assert_close(module(x := torch.randn(size)), function(x))
+
+
+def test_a_branch_on_data_needs_a_dynamic_size_only_when_taken(target):
+    function = scripted("if x.sum() > 0:\n    x[2] = 1\nreturn x.sum()")
+    module = tcc.compile(function, torch.ones(4), dynamic_shapes=({0: torch.export.Dim("n")},), target=target)
+    for x in (-GOOD, torch.rand(3)):
+        torch.testing.assert_close(module(x.clone()), function(x))
+    with pytest.raises(IndexError):
+        module(GOOD.clone())
+
+
+@pytest.mark.parametrize(
+    ("source", "kind"),
+    [
+        (
+            "if x[1] < 0:\n    if x[0] > 0:\n        raise ValueError('a')\n    else:\n        raise KeyError('b')",
+            ValueError,
+        ),
+        ("if x[1] < 0:\n    assert x.dim() == 2\n    x = x * 2", AssertionError),
+        ("if x[1] < 0:\n    x.zero_()\n    raise ValueError('a')", ValueError),
+    ],
+)
+def test_a_scripted_branch_that_ends_in_an_error(source, kind):
+    function, ours, theirs = scripted(f"{source}\nreturn x + 1"), BAD.clone(), BAD.clone()
+    module = tcc.compile(function, GOOD)
+    torch.testing.assert_close(module(GOOD), function(GOOD))
+    for run, x, error in ((module, ours, kind), (function, theirs, torch.jit.Error)):
+        with pytest.raises(error):
+            run(x)
+    torch.testing.assert_close(ours, theirs)
 
 
 def test_the_median_of_nothing_is_nan():

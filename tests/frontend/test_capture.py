@@ -75,6 +75,7 @@ RESULTS = {
     "the input unsqueezed": lambda x: x[0].unsqueeze_(0),
     "the input unsqueezed and put back": lambda x: (x.unsqueeze_(1) * 2, x.squeeze_(1))[1],
     "an index from data": lambda x: (x[x[:, 0, 0].argmax()], (y := x + 1)[:, x[0, :, 0].argmax()], y),
+    "a wider dtype": lambda x: (x[1:].view(torch.int64), (y := -x)[:, 2:].view(torch.float64), y),
     "another dtype": lambda x: (x[1].view(torch.int32), x.view(torch.uint8)[..., 1:], (y := -x).view(torch.int16), y),
 }
 

@@ -142,6 +142,13 @@ def weight_norm_backward(gradient: Tensor, v: Tensor, g: Tensor, norms: Tensor, 
     return (g / norms * (gradient - v * (along / norms))).to(v.dtype), along.to(g.dtype)
 
 
+@decomposes("quantile.default", "nanquantile.default")
+def quantile(x: Tensor, q: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Only the check, which eager skips for a tensor that has no data."""
+    expect((q >= 0) & (q <= 1), "quantile() q values must be in the range [0, 1]")
+    return NotImplemented
+
+
 @decomposes("histogram")
 def histogram(x: Tensor, bins: Any = 100, range: Any = None, weight: Any = None, density: bool = False) -> Any:
     x = x.flatten()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import copy
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
@@ -12,8 +13,9 @@ import torch
 
 from tcc.frontend.aten.assumptions import tentative
 from tcc.frontend.pytorch.script.calls import as_tensors
-from tcc.frontend.pytorch.tracing.control import ACTIVE
+from tcc.frontend.pytorch.tracing.control import ACTIVE, UNSET
 from tcc.frontend.pytorch.tracing.raises import UNKNOWN
+from tcc.relay_ir.errors import TccError
 
 if TYPE_CHECKING:
     from tcc.frontend.pytorch.script.walker import Block, Run
@@ -22,14 +24,25 @@ _MOST_UNROLLED = 16
 _NO_LIMIT = 2**63 - 1  # a `while` is a `for` of this many rounds
 
 
+class Raised(TccError):
+    """The trace has reached a `raise`. Unless data decides that, the model fails on its example."""
+
+    node: Any
+    location: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TccError, self.args
+
+
 def run_if(run: Run, blocks: Sequence[Block], condition: Any) -> Sequence[Any]:
     if isinstance(condition, torch.SymBool) and not isinstance(condition := ACTIVE.get().truth(condition), bool):
         control = ACTIVE.get()
         raising = [_raises(block) for block in blocks]
         if control.sizes.depends_on_data(condition):
-            if not any(raising):
-                return _branch(run, blocks, condition)
-            message, kind = _raised(blocks[not raising[0]])
+            if all(raising) or not any(raising) or _has_effects(blocks[not raising[0]]):
+                return _branch(run, blocks, condition, may_raise=True)
+            (step,) = (step for step in blocks[not raising[0]].steps if step.kind == "prim::RaiseException")
+            message, kind = _raised(step.node)
             control.tracer.checks.assume(condition, message, kind, IndexError, holds=not raising[0])
             return run.block(blocks[raising[0]], [])
         # A question about dynamic sizes may instead be answered by the example, and checked at each call.
@@ -63,7 +76,7 @@ def _both(a: Any, b: Any) -> Any:
     return a and b if isinstance(a, bool) else (a if b else False) if isinstance(b, bool) else a & b
 
 
-def _branch(run: Run, blocks: Sequence[Block], condition: Any) -> Sequence[Any]:
+def _branch(run: Run, blocks: Sequence[Block], condition: Any, may_raise: bool = False) -> Sequence[Any]:
     assigned = _Assigned(run, blocks)
     first = assigned.get()
 
@@ -71,7 +84,7 @@ def _branch(run: Run, blocks: Sequence[Block], condition: Any) -> Sequence[Any]:
         def results() -> Any:
             assigned.set(first)
             with _unchanged_containers(run):
-                return as_tensors((run.block(block, []), assigned.get()))
+                return as_tensors((_until_raised(run, block) if may_raise else run.block(block, []), assigned.get()))
 
         return results
 
@@ -106,9 +119,26 @@ def _raises(block: Block) -> bool:
     return any(step.kind == "prim::RaiseException" for step in block.steps)
 
 
-def _raised(block: Block) -> tuple[str, type[Exception]]:
+def _has_effects(block: Block) -> bool:
+    """Whether it may write to something, or raise in more than one way."""
+    others = [step for step in block.steps if step.kind != "prim::RaiseException"]
+    writes = any(step.blocks or step.kind == "prim::SetAttr" or re.search("[^_]_$", step.kind) for step in others)
+    return writes or len(block.steps) - len(others) > 1
+
+
+def _until_raised(run: Run, block: Block) -> list[Any]:
+    """A branch's results. If it raises, so does the call that takes it, and they are never read."""
+    try:
+        return run.block(block, [])
+    except Raised as error:
+        message, kind = _raised(error.node)
+        ACTIVE.get().tracer.checks.fail(message, error.location, kind, IndexError)
+        return [UNSET] * len(block.outputs)
+
+
+def _raised(node: Any) -> tuple[str, type[Exception]]:
     """The message, with what is formatted into it left out, and the class that the source names."""
-    text, name = next(step.node for step in block.steps if step.kind == "prim::RaiseException").inputs()
+    text, name = node.inputs()
     kind = getattr(builtins, (name.toIValue() or "").removeprefix("builtins."), AssertionError)
     return _text(text).removeprefix("AssertionError: "), kind if issubclass(kind, Exception) else RuntimeError
 

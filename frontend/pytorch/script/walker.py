@@ -16,7 +16,7 @@ import torch
 
 from tcc.frontend.pytorch.locations import LAYER, inside
 from tcc.frontend.pytorch.script.calls import as_tensors, resolve
-from tcc.frontend.pytorch.script.control import run_if, run_loop
+from tcc.frontend.pytorch.script.control import Raised, run_if, run_loop
 from tcc.frontend.pytorch.script.numbers import Number, current
 from tcc.frontend.pytorch.script.state import Attributes
 from tcc.frontend.pytorch.tracing.control import ACTIVE
@@ -204,7 +204,9 @@ class Run:
             case "prim::isinstance":
                 return [any(_has_type(args[0], candidate) for candidate in node.tys("types"))]
             case "prim::RaiseException":
-                raise _model_error(args[0])
+                error = Raised(*_model_error(args[0]).args)
+                error.node, error.location = node, LAYER.get() or ""
+                raise error
             case "prim::PythonOp":
                 return _results(step, _call_python(node, as_tensors(args)))
         call = resolve(step.kind, node.schema())

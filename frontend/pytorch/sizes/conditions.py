@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
-from tcc.frontend.aten.assumptions import collecting, demanding, is_at_least, is_equal
+from tcc.frontend.aten.assumptions import collecting, demanding, is_at_least, is_equal, needing
 from tcc.relay_ir.graph import Node
 from tcc.relay_ir.indexing import position
+from tcc.relay_ir.ops.control import While
 from tcc.relay_ir.ops.measures import measured, symbols_of
 from tcc.relay_ir.ops.movement import Gather
 from tcc.relay_ir.ops.views import Reshape, Slice, Strided, Windows
@@ -15,19 +16,22 @@ _NEIGHBOURS = 256
 
 
 def assume_valid(nodes: Iterable[Node], in_region: bool = False) -> None:
-    """Assumes what the type rules could check only at the example's sizes, so that no view leaves its operand."""
+    """Assumes what the type rules could check only at the example's sizes, so that no view leaves its operand.
+
+    That leaves out what `demands_of` gives, which is checked where the node runs.
+    """
     for node in nodes:
-        for region in node.op.regions:
-            assume_valid(region.nodes, in_region=True)
-        with demanding(lambda condition: None):  # these are left to `demands_of`
+        if isinstance(node.op, While):
+            assume_valid(node.op.body.nodes, in_region=True)
+        with demanding(lambda condition: None):
             _assume_node(node, in_region)
 
 
-def demands_of(node: Node, in_region: bool) -> list[Condition]:
-    """What the node needs of sizes that depend on data."""
+def demands_of(node: Node, in_region: bool, in_branch: bool) -> list[Condition]:
+    """What a node needs of sizes that depend on data, and in a branch, of all other sizes too."""
     found: list[Condition] = []
-    if measured(*symbols_of(node), *(size for x in node.operands[:1] for size in x.shape)):
-        with collecting({}), demanding(found.append):
+    if in_branch or measured(*symbols_of(node), *(size for x in node.operands[:1] for size in x.shape)):
+        with collecting({}), demanding(found.append, in_branch), needing():
             _assume_node(node, in_region)
     return found
 

@@ -14,7 +14,8 @@ from tcc.frontend.pytorch.sizes.conditions import demands_of
 from tcc.frontend.pytorch.sizes.symbols import Sizes
 from tcc.frontend.pytorch.tracing import raises
 from tcc.frontend.pytorch.tracing.storage import Cell, Handle, is_stale
-from tcc.relay_ir.graph import Input, Node, Value, located
+from tcc.relay_ir.dtypes import BOOL
+from tcc.relay_ir.graph import Input, Node, Value, as_value, located
 from tcc.relay_ir.ops.checks import Demand, Written
 from tcc.relay_ir.ops.views import View
 from tcc.relay_ir.program import Condition
@@ -30,7 +31,7 @@ class Checks:
         """Each gives state that an assignment may replace, with the tensor that stands in its place by now."""
         self._homes: dict[Cell, Value] = {}  # the input that each is the storage of
         self._noted: dict[Cell, Value] = {}
-        self._in_operator = False
+        self._in_operator = self._in_branch = False
         sizes.env.on_question, sizes.env.on_claim = self._question, self._claim
 
     def clear(self) -> None:
@@ -56,13 +57,15 @@ class Checks:
             self._in_operator = False
 
     @contextmanager
-    def region(self) -> Iterator[list[Value]]:
+    def region(self, is_branch: bool) -> Iterator[list[Value]]:
         """Gives the list for a branch or a loop's body."""
         outer, self.listed, self._noted = (self.listed, self._noted), [], dict(self._noted)
+        was_in_branch, self._in_branch = self._in_branch, self._in_branch or is_branch
         try:
-            yield self.listed
+            with demanding(self._demand, self._in_branch):
+                yield self.listed
         finally:
-            self.listed, self._noted = outer
+            (self.listed, self._noted), self._in_branch = outer, was_in_branch
 
     def note_writes(self) -> None:
         pairs = [(self.handle(old), self.handle(new).read()) for each in self.assignments for old, new in each()]
@@ -82,12 +85,19 @@ class Checks:
             if node.serial > start.node.serial and node not in seen:
                 seen.add(node)
                 stack += node.operands
-                if may_fail(node) or (self.sizes.symbols and isinstance(node.op, View) and demands_of(node, False)):
+                is_view = self.sizes.symbols and isinstance(node.op, View)
+                if may_fail(node) or (is_view and demands_of(node, False, self._in_branch)):
                     self.listed.append(Value(node))
 
     def assume(self, number: Any, message: str, *kinds: type[BaseException], holds: bool = True) -> None:
         """Checks that a symbolic number is true, or that it is false. Torch may then count on that."""
         self._assume((number if isinstance(number, torch.SymBool) else number != 0).node._expr, holds, message, *kinds)
+
+    def fail(self, message: str, location: str, *kinds: type[BaseException]) -> None:
+        """An error in every call that gets here."""
+        self.note_writes()
+        with located(location):
+            check(as_value(False, BOOL), message, *kinds)
 
     def _assume(self, expr: Any, holds: bool, message: str, *kinds: type[BaseException]) -> None:
         self.note_writes()

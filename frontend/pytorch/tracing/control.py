@@ -108,8 +108,10 @@ class Control:
         )
 
     def _side(self, function: Callable[[], Any], before: _Contents, key: Value) -> _Side:
-        with self._region(before, key) as checks:
+        earlier = set(self.tracer.handles)
+        with self._region(before, key, is_branch=True) as checks:
             result = function()
+            self.tracer.in_branches |= self.tracer.handles.keys() - earlier
             values = {id(leaf): self._value(leaf) for leaf in tree_leaves(result) if self._varies(leaf)}
             return _Side(result, values, self._changes(before), self.tracer.key, checks)
 
@@ -122,11 +124,11 @@ class Control:
             raise self.error(str(error)) from error
 
     @contextmanager
-    def _region(self, before: _Contents, key: Value) -> Iterator[list[Value]]:
+    def _region(self, before: _Contents, key: Value, is_branch: bool = False) -> Iterator[list[Value]]:
         """Gives the checks that are made inside. Afterwards all storage is as it was."""
         handles = dict(self.tracer.handles)
         try:
-            with self.sizes.region(), self.tracer.checks.region() as checks:
+            with self.sizes.region(), self.tracer.checks.region(is_branch) as checks:
                 yield checks
             if any(self.tracer.handles[number] is not handle for number, handle in handles.items()):
                 raise self.error("it changes the shape of a tensor in place")

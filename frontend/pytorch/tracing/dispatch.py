@@ -22,6 +22,7 @@ from tcc.frontend.pytorch.decompositions.operators import DECOMPOSITIONS
 from tcc.frontend.pytorch.sizes.symbols import Sizes
 from tcc.frontend.pytorch.tensors import check_plain, ir_dtype
 from tcc.frontend.pytorch.tracing import variants
+from tcc.frontend.pytorch.tracing.arithmetic import checking_arithmetic
 from tcc.frontend.pytorch.tracing.calls import PythonCalls
 from tcc.frontend.pytorch.tracing.checks import Checks
 from tcc.frontend.pytorch.tracing.control import ACTIVE, Control
@@ -71,6 +72,7 @@ class Tracer(TorchDispatchMode):
         self.key = reshape(self.seed, ())  # of the last random operator
         self.handles: dict[int, Handle] = {}
         self.checks = Checks(sizes, locate, self.handle)
+        self.in_branches: set[int] = set()  # the keys of the handles that were made in one
         self._lifted: dict[int, tuple[torch.Tensor, Handle]] = {}
         self._calls = 0
         self._active: list[Any] = []  # the operators being decomposed, outermost first
@@ -82,6 +84,7 @@ class Tracer(TorchDispatchMode):
                 torch.no_grad(),
                 torch.jit.optimized_execution(False),
                 self.checks.collecting(),
+                checking_arithmetic(),
                 self.fake_mode,
                 self,
                 PythonCalls(self.locate),
@@ -94,8 +97,8 @@ class Tracer(TorchDispatchMode):
 
     @property
     def views(self) -> list[Value]:
-        """Every view that the model took, even those that it only returned or wrote through."""
-        return [handle.value for handle in self.handles.values() if handle.views]
+        """Every view that the model took outside a branch, even those that it only returned or wrote through."""
+        return [each.value for number, each in self.handles.items() if each.views and number not in self.in_branches]
 
     def fake(self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device, offset: Any = 0) -> FakeTensor:
         with _disable_current_modes(), self.sizes.unguarded():

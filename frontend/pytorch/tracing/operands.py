@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tcc.frontend.aten.assumptions import is_equal
+from tcc.frontend.aten.assumptions import is_equal, needing
 from tcc.frontend.aten.table import RULES, Operands, Refusal, Rule
 from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC, Sizes
 from tcc.frontend.pytorch.tensors import ir_dtype
@@ -103,7 +103,8 @@ def conform(value: Value, shape: Shape) -> Value:
     if [typical(value.shape[axis]) for axis in ours] != [typical(size) for size in theirs]:
         raise InvalidGraphError(f"a rule gave the shape {value.shape} where PyTorch gives {shape}")
     for axis, size in zip(ours, theirs, strict=True):
-        is_equal(value.shape[axis], size)
+        with needing():
+            is_equal(value.shape[axis], size)
         value = narrow(value, axis, 0, size)
     return reshape(value, shape)
 
@@ -123,8 +124,9 @@ def _unifying(function: Callable[..., Any], args: list[Any], kwargs: dict[str, A
                     result = function(*_merged(args, same), **{name: _merged(x, same) for name, x in kwargs.items()})
                 except InvalidGraphError:
                     continue
-                for a, b in chosen:
-                    is_equal(a, b)
+                with needing():
+                    for a, b in chosen:
+                        is_equal(a, b)
                 return result
         raise
 

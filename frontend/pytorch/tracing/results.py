@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tcc.frontend.aten.assumptions import is_equal
 from tcc.frontend.pytorch.sizes.symbols import Sizes
 from tcc.frontend.pytorch.tracing.storage import Cell, Handle, Picked, is_dense
+from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.graph import Value
 from tcc.relay_ir.indexing import Shape, dense_strides, order_of
 from tcc.relay_ir.ops.measures import measure
@@ -34,8 +36,6 @@ def lay_out(returned: Sequence[Returned], inputs: Sequence[Cell], sizes: Sizes) 
     for number, (name, item) in enumerate(returned):
         if isinstance(item, Value):
             results[number] = alone(name, item, ())
-        elif item.value.dtype.size > item.cell.value.dtype.size:  # a window of such elements might not be aligned
-            results[number] = alone(name, item.read(), sizes.shape(item.tensor.stride()))
         else:
             sharing[item.cell].append((number, name, item))
 
@@ -67,6 +67,11 @@ def _offset(handle: Handle, sizes: Sizes) -> Dim:
     for step in handle.views:
         if isinstance(step, Picked):
             distance += measure((step.at < step.extent).where(step.at, -1), 1) * sizes.dim(step.pitch)
+    if size > cell.value.dtype.size and not is_equal(distance % size, 0):
+        raise TccError(
+            "the model returns a view as a wider dtype of an input that does not start at a multiple of that size.\n"
+            "Return a clone() of the view."
+        )
     return distance // size
 
 

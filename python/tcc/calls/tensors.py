@@ -146,10 +146,15 @@ class Torch:
 
     def window(self, base: Any, dtype: Any, shape: Ints, strides: Ints, offset: int) -> Any:
         size = dtype.itemsize
-        start, steps = (base.storage_offset() * base.element_size() + offset) // size, [s // size for s in strides]
+        start, steps = base.storage_offset() * base.element_size() + offset, [s // size for s in strides]
         if dtype is base.dtype:
-            return base.detach().as_strided(shape, steps, start)
-        return self.empty((0,), dtype).set_(base.untyped_storage(), start, shape, steps)
+            return base.detach().as_strided(shape, steps, start // size)
+        if start % size:
+            raise TccError(
+                f"the model returns a view as {dtype} of an input whose storage offset does not allow one.\n"
+                "Pass a clone() of that input."
+            )
+        return self.empty((0,), dtype).set_(base.untyped_storage(), start // size, shape, steps)
 
     def copy(self, source: Any, destination: Any) -> None:
         destination.data.copy_(source.detach())
