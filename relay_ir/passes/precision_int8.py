@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +12,11 @@ from tcc.relay_ir.dtypes import FLOAT32, INT32, UINT8
 from tcc.relay_ir.graph import Constant, Node, Value, as_value, constant
 from tcc.relay_ir.ops.linear import Conv, Matmul, is_channelwise
 from tcc.relay_ir.ops.movement import Gather
-from tcc.relay_ir.ops.pointwise import maximum, minimum
+from tcc.relay_ir.ops.pointwise import absolute, maximum, minimum
 from tcc.relay_ir.ops.quantization import centred, saturate
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.views import along
+from tcc.relay_ir.passes.precision_nan import Marks
 from tcc.relay_ir.symbolic import product, typical
 
 _LARGEST_WEIGHT = 127
@@ -52,19 +54,24 @@ class Quantizer:
     def __init__(self, small_pairs: bool = False) -> None:
         self._weights = functools.cache(functools.partial(_quantize_weights, small_pairs=small_pairs))
         self._steps = functools.cache(_quantize_input)
+        self._marks = Marks()
 
     def layer(self, node: Node, bounds: Range | None) -> Value:
         op, weights = node.op, self._weights_of(node)
         if isinstance(op, Gather):
             table, indices = node.operands
             return (op(weights.codes, indices).cast(FLOAT32) * op(weights.scales, indices)).cast(table.dtype)
+        assert isinstance(op, Matmul | Conv)
         x = node.operands[0]
         axes = (x.rank - 1,) if isinstance(op, Matmul) else tuple(range(1, x.rank))
         steps, scale = self._steps(self.input_of(node), bounds, axes)
         sums = op(steps, weights.codes.cast(INT32)).cast(FLOAT32)
         scales = weights.scales if isinstance(op, Matmul) else along(weights.scales, 1, x.rank)
         y = sums * (scale * scales) if bounds else sums * scale * scales
-        return y + fold("add", x.widened() * weights.means, axes) if weights.means else y
+        y = y + fold("add", x.widened() * weights.means, axes) if weights.means else y
+        if isinstance(op, Matmul) and not bounds:  # a row's own scale carries its NaN
+            return y
+        return self._marks.through(op, x.widened(), weights.codes, y, is_bounded=bool(bounds))
 
     def input_of(self, node: Node) -> Value:
         """What a matmul or convolution quantises."""
@@ -74,7 +81,7 @@ class Quantizer:
     def round_trip(self, x: Value, bounds: Range) -> Value:
         """The tensor as the convolutions that read it see it."""
         steps, scale = self._steps(x, bounds, tuple(range(1, x.rank)))
-        return steps.cast(FLOAT32) * scale
+        return self._marks.restored(x, steps.cast(FLOAT32) * scale)
 
     def _weights_of(self, node: Node) -> _Weights:
         return self._weights(node.operands[0 if isinstance(node.op, Gather) else 1], node.op.name)
@@ -119,7 +126,8 @@ def _symmetric(array: np.ndarray, axes: tuple[int, ...], small_pairs: bool) -> t
 def _quantize_input(x: Value, bounds: Range | None, axes: tuple[int, ...]) -> tuple[Value, Value]:
     """Steps from the zero point, and their size. The range covers zero, as DynamicQuantizeLinear's does.
 
-    Without bounds, each row or image has its own, so that a result never depends on the rest of the batch.
+    Without bounds, each row or image has its own, so that a result never depends on the rest of the batch. A row that
+    is not finite gets NaN for its size. An image's range is that of its finite numbers, since few outputs see each.
     """
     levels = UINT8.highest
     if bounds:
@@ -128,8 +136,11 @@ def _quantize_input(x: Value, bounds: Range | None, axes: tuple[int, ...]) -> tu
         scale, inverse = as_value(size, FLOAT32), as_value(1 / size, FLOAT32)
         zero = as_value(code, UINT8) if (code := round(-low / size)) else None
     else:
-        least, most = minimum(fold("min", x, axes), 0), maximum(fold("max", x, axes), 0)
+        is_row = axes == (x.rank - 1,)
+        counted = x if is_row else (absolute(x) < math.inf).where(x, 0)
+        least, most = minimum(fold("min", counted, axes), 0), maximum(fold("max", counted, axes), 0)
         scale = maximum(most * (1 / levels) - least * (1 / levels), _SMALLEST_SCALE)
+        scale = scale + (scale - scale) if is_row else scale
         inverse = 1 / scale
         zero = saturate(-least * inverse, None, 0, levels).cast(UINT8)
     return centred(saturate(x * inverse, zero, 0, levels).cast(UINT8), zero), scale
