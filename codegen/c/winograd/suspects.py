@@ -26,7 +26,7 @@ from tcc.relay_ir.terms import Term, nonnegative, scalar
 LARGEST_WEIGHT = 1e10
 """With this, inputs whose squares are finite cannot overflow in the transforms or the sums."""
 
-_MOST_CONTRAST = 256  # of a patch's energy to a quadrant's, which is 4 or 9 in an even patch
+_MOST_CONTRAST = 128  # of a patch's energy to a quadrant's, which is 4 or 9 in an even patch
 _LEAST_GAIN = 1e-20
 
 # The rows, or columns, whose energies are summed. The first half of the outputs all see the first band, and the
