@@ -92,3 +92,11 @@ def test_published_minilm_verifies():
     from huggingface_hub import hf_hub_download
 
     tcc.verify_model(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), targets="c")
+
+
+@pytest.mark.parametrize("head", ["if x.sum() < 0", "while x.sum() < -99"])
+def test_a_quantiser_in_a_region_leaves_the_tolerance_to_decide(head, plant_in_pytorch):
+    model = torch.jit.CompilationUnit(f"def f(x):\n    {head}:\n        x = (x / 2).round()\n    return x.neg()\n").f
+    plant_in_pytorch(1e-2)
+    with pytest.raises(AssertionError, match="output differs from eager"):
+        tcc.verify_model(model, -torch.from_numpy(X), targets="c")

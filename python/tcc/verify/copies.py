@@ -4,7 +4,7 @@ import copy
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -61,17 +61,16 @@ def fresh_source(model: Any, inputs: Inputs) -> Source:
 @contextmanager
 def borrowed(model: Any) -> Iterator[Any]:
     """A model that may be run, and that leaves no trace of it in the original."""
-    spare = copy_model(model)
-    owner = owner_of(spare)
-    with restoring(spare, () if owner is None else [*owner.parameters(), *owner.buffers()]):
+    with restoring(spare := copy_model(model)):
         yield spare
 
 
 @contextmanager
-def restoring(model: Any, ignored: Iterable[Any] = ()) -> Iterator[None]:
+def restoring(model: Any) -> Iterator[None]:
     """Puts back what no copy holds: the closures, globals and classes of the user's code, and all that they reach."""
     undo: list[Callable[[], Any]] = []
-    found = {id(x): x for x in ignored}
+    owner = owner_of(model)
+    found: dict[int, Any] = {} if owner is None else {id(x): x for x in (*owner.parameters(), *owner.buffers())}
     pending = [model]
     while pending:
         if id(x := pending.pop()) not in found:

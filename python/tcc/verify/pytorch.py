@@ -35,7 +35,8 @@ class Eager:
 
     def compile(self, target: str) -> Module:
         examples = copy_inputs(as_example_inputs(self.model, self.example))
-        return compiler.compile(self.model, examples, target=target, dynamic_shapes=self.dynamic_shapes)
+        with restoring(self.model):
+            return compiler.compile(self.model, examples, target=target, dynamic_shapes=self.dynamic_shapes)
 
     def run(self, calls: Sequence[Inputs], exact: bool = False, codes: Codes | None = None) -> Iterator[Seen]:
         seed = torch.get_rng_state()

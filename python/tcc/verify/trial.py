@@ -56,8 +56,8 @@ class Trial:
             with suppress(Mismatch):
                 return self._comparator.compare(actual, self._expected)
             self.check_repeats()
-            # A quantiser inside a loop has no value to return, and the tolerance alone decides.
-            with suppress(TccError):
+            # A quantiser inside a loop has no value to return, so that build fails and the tolerance alone decides.
+            with suppress(Exception):
                 codes = self.reference.codes(module, self.calls)
             return self._compare(actual, codes)
         except Mismatch as error:
