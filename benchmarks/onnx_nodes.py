@@ -29,8 +29,11 @@ from tcc.verify.engines import runtime_session
 
 Run = Callable[[list[Any]], Sequence[Any]]
 PASSED, REFUSED, WRONG, CRASHED = "passed", "refused", "wrong", "crashed"
-IMPRECISE = ("test_dft_inverse", "test_dft_inverse_opset19")
-"""These expect 1.9e-7, the rounding error of numpy's float32 FFT, where the exact result is 0. They still count."""
+MISTAKEN = (
+    *("test_dft_inverse", "test_dft_inverse_opset19"),
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+)
+"""These expect what the specification does not, as docs/onnx.md explains. They still count."""
 _START, _END = "<!-- node tests: start -->", "<!-- node tests: end -->"
 
 
@@ -159,7 +162,7 @@ def main() -> int:
         before, _, rest = options.docs.read_text().partition(_START)
         options.docs.write_text(f"{before}{_START}\n{text}\n{_END}{rest.partition(_END)[2]}")
     ours = (pair for engine, results in outcomes.items() if engine != "onnxruntime" for pair in results.items())
-    return any(outcome.verdict in (WRONG, CRASHED) and name not in IMPRECISE for name, outcome in ours)
+    return any(outcome.verdict in (WRONG, CRASHED) and name not in MISTAKEN for name, outcome in ours)
 
 
 if __name__ == "__main__":

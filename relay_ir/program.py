@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +61,27 @@ class Condition:
 
 
 @dataclass(frozen=True)
+class Write:
+    """What a call leaves in a list, dict or dataclass that it was given."""
+
+    path: tuple[Any, ...]
+    """An argument's name, then the keys down from it."""
+    keys: tuple[Any, ...]
+    """All that it has afterwards."""
+    new: dict[Any, Tree]
+    """What some of them now hold, with slots for the results."""
+
+
+class Strictness(enum.StrEnum):
+    """What must be as in the example, of the things that most models cannot notice."""
+
+    ORDER = "order"  # of the keys of each dict, and of the keywords that `**kwargs` takes
+    KINDS = "kinds"  # whether a sequence is a list or a tuple
+    IDENTITY = "identity"  # which inputs are one tensor
+    STRIDES = "strides"
+
+
+@dataclass(frozen=True)
 class Signature:
     arguments: dict[str, Tree]
     """Each argument by name, with slots for the graph's inputs. Constants are checked at the call."""
@@ -71,6 +93,10 @@ class Signature:
     returns: Tree
     """What a call returns, with slots for `results`."""
     conditions: tuple[Condition, ...] = ()
+    writes: tuple[Write, ...] = ()
+    demands: frozenset[Strictness] = frozenset()
+    compacted: frozenset[int] = frozenset()
+    """The inputs that the model makes contiguous. Of one that is not, a result is a copy and never a view."""
     gives_arrays: bool = False
     """Whether a call with no tensors, which cannot tell by those, returns numpy arrays and never torch's tensors."""
 

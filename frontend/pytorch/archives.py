@@ -96,7 +96,7 @@ def _entries(path: Path) -> dict[str, str]:
             raise TccError(f"'{path}' is cut short or damaged.\nCopy, download or save it again.") from error
         if start.startswith(_PICKLE_STARTS):
             raise _checkpoint_error(path) from error
-        raise TccError(f"'{path}' is not a TorchScript or torch.export file.\n{_HOW_TO_SAVE}") from error
+        raise TccError(f"'{path}' is not a TorchScript, torch.export or ONNX file.\n{_HOW_TO_SAVE}") from error
 
 
 def _checkpoint_error(path: Path) -> TccError:

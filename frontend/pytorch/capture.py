@@ -4,6 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from tcc.frontend.aten.assumptions import Assumptions, collecting
+from tcc.frontend.pytorch.effects.machine import traced_program
+from tcc.frontend.pytorch.effects.probes import with_demands
 from tcc.frontend.pytorch.exits import place_exits
 from tcc.frontend.pytorch.sizes.conditions import assume_valid, is_frozen
 from tcc.frontend.pytorch.sizes.declaration import Declaration
@@ -20,7 +22,7 @@ _MOST_TRACES = 16
 
 def capture(source: Source) -> Program:
     """Changes neither the model nor its example inputs."""
-    return place_exits(demand_conditions(widened(_settle(source), _settle)))
+    return place_exits(demand_conditions(widened(with_demands(_settle(source), _settle), _settle)))
 
 
 def _settle(source: Source) -> Settled:
@@ -34,10 +36,15 @@ def _settle(source: Source) -> Settled:
         with collecting(needed):
             trace = Trace(source, declaration, written)
             try:
-                program = trace.program()
+                traced = traced_program(trace)
             except TccError as error:
                 static |= _blame_stand_ins(declaration, error)
                 continue
+            if traced is None:
+                # Holding the tensors keeps their addresses from being reused.
+                written |= {key: trace.outside.lifted[key].real for key in trace.unforeseen}
+                continue
+            program, footprint = traced
             if trace.sizes.symbols or program.graph.measures:
                 assume_valid(program.graph.with_outputs([*program.graph.outputs, *trace.tracer.views]).nodes)
         with collecting(asked):
@@ -46,10 +53,8 @@ def _settle(source: Source) -> Settled:
         frozen = {symbol for symbol in program.sizes if is_frozen(symbol, conditions)}
         if frozen - declaration.optional:
             raise _frozen_error(min(frozen - declaration.optional, key=str), conditions, source.is_exported)
-        if not frozen and not trace.unforeseen:
+        if not frozen:
             break
-        # Holding the tensors keeps their addresses from being reused.
-        written |= {key: trace.outside.lifted[key].real for key in trace.unforeseen}
         static |= {symbol.name for symbol in frozen}
     else:
         raise TccError(
@@ -57,7 +62,7 @@ def _settle(source: Source) -> Settled:
             "Clone that tensor before writing to it."
         )
     signature = replace(program.signature, conditions=tuple(conditions))
-    return Settled(trace, replace(program, signature=signature), tuple(needed.values()))
+    return Settled(trace, replace(program, signature=signature), tuple(needed.values()), footprint)
 
 
 def _blame_stand_ins(declaration: Declaration, error: TccError) -> set[str]:

@@ -95,7 +95,15 @@ class _Forms:
         windows = [self._result(result, graph, outputs) for result in results]
         updates = program.updates, outputs[len(outputs) - len(program.updates) :]
         # As text, in which a NaN equals itself and 1 differs from True.
-        return inputs, program.seeded, windows, sharing, updates, checks, repr(program.signature.returns)
+        return (
+            inputs,
+            program.seeded,
+            windows,
+            sharing,
+            updates,
+            checks,
+            repr((program.signature.returns, program.signature.writes)),
+        )
 
     def _result(self, result: Result, graph: Graph, outputs: Sequence[_Form]) -> Any:
         shape, strides, offset = self._attribute((result.shape, result.strides, result.offset), 0)

@@ -3,8 +3,6 @@
 Both runs make the same Python calls to torch, however differently the dispatcher then carries them out.
 """
 
-import sys
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,9 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from tcc.frontend.pytorch import trees
-from tcc.frontend.pytorch.attributes import Snapshot
 from tcc.frontend.pytorch.capture import capture
-from tcc.frontend.pytorch.locations import LAYER, model_line, running_modules
+from tcc.frontend.pytorch.locations import Layers
 from tcc.frontend.pytorch.sources import Source
 from tcc.frontend.pytorch.tracing.control import ACTIVE
 from tcc.relay_ir.graph import Value
@@ -44,8 +41,10 @@ def captured_points(source: Source) -> tuple[Program, dict[Point, Value]]:
         return None if is_scaffold else tracer.handle(tensor).read()
 
     recorder = _Recorder(source, value)
-    program = capture(replace(source, function=recorder.run_model, eager=recorder.run_model, dynamic_shapes=None))
-    return program, recorder.points()
+    program = capture(replace(source, function=recorder.run_model, dynamic_shapes=None))
+    # Capture may run the model several times, and only one of those runs became the program.
+    runs = [_points(made) for made in recorder.runs]
+    return program, max(runs, key=lambda points: sum(x in program.graph.users for x in points.values()))
 
 
 def eager_points(source: Source) -> dict[Point, torch.Tensor]:
@@ -53,27 +52,26 @@ def eager_points(source: Source) -> dict[Point, torch.Tensor]:
     recorder = _Recorder(source, lambda tensor: tensor.detach().to("cpu", copy=True))
     with torch.no_grad():
         recorder.run_model(*source.args, **source.kwargs)
-    return recorder.points()
+    return _points(recorder.runs[0])
+
+
+def _points(made: dict[tuple[str, str], list[Any]]) -> dict[Point, Any]:
+    return {
+        Point(*place, number, len(kept)): each
+        for place, kept in made.items()
+        for number, each in enumerate(kept)
+        if each is not None
+    }
 
 
 class _Recorder(TorchFunctionMode):
     def __init__(self, source: Source, keep: Callable[[torch.Tensor], Any]) -> None:
         super().__init__()
-        self.source, self.keep, self.names = source, keep, Snapshot()
-        if source.module is not None:
-            self.names.watch(source.module)
-        self.made: dict[tuple[str, str], list[Any]] = {}
-
-    def points(self) -> dict[Point, Any]:
-        return {
-            Point(*place, number, len(kept)): each
-            for place, kept in self.made.items()
-            for number, each in enumerate(kept)
-            if each is not None
-        }
+        self.source, self.keep, self.names = source, keep, Layers(source.module)
+        self.runs: list[dict[tuple[str, str], list[Any]]] = []
 
     def run_model(self, *args: Any, **kwargs: Any) -> Any:
-        self.made = {}
+        self.runs.append({})
         with self:
             result = self.source.function(*args, **kwargs)
         trees.describe(result, "output", lambda label, leaf: self._note(END, label, leaf))
@@ -85,13 +83,9 @@ class _Recorder(TorchFunctionMode):
         made = args[0] if func is torch.Tensor.__setitem__ else result
         for leaf in tree_leaves(list(made) if isinstance(made, tuple) else made):
             if isinstance(leaf, torch.Tensor):
-                self._note(self._layer(), getattr(func, "__name__", "").partition(".")[0].strip("_"), leaf)
+                self._note(self.names.locate(), getattr(func, "__name__", "").partition(".")[0].strip("_"), leaf)
         return result
-
-    def _layer(self) -> str:
-        layer = LAYER.get() or self.names.layers.get(id(next(running_modules(), None)))
-        return layer or model_line(traceback.walk_stack(sys._getframe(1)))
 
     def _note(self, layer: str, call: str, leaf: Any) -> None:
         if isinstance(leaf, torch.Tensor):
-            self.made.setdefault((layer, call), []).append(self.keep(leaf))
+            self.runs[-1].setdefault((layer, call), []).append(self.keep(leaf))

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
@@ -44,6 +45,30 @@ def running_modules() -> Iterator[nn.Module]:
 def is_library(file: str) -> bool:
     """Whether the code is torch's or the frontend's, and not the model's own."""
     return file.startswith((*_LIBRARIES, "<eval_with_key>", "<frozen"))
+
+
+class Layers:
+    """Names each module by its path and class."""
+
+    def __init__(self, top: nn.Module | None) -> None:
+        self._names: dict[nn.Module, str] = {}
+        if top is not None:
+            self._name(top)
+
+    def _name(self, top: nn.Module) -> None:
+        for path, module in top.named_modules():
+            self._names.setdefault(module, path and f"{path} ({type(module).__name__})")
+
+    def locate(self) -> str:
+        """The layer that is running, or for the top module's own code, the line."""
+        if layer := LAYER.get():
+            return layer
+        module = next(running_modules(), None)
+        if module is not None and module not in self._names:
+            *_, top = running_modules()
+            self._name(top)
+            self._name(module)
+        return (module is not None and self._names[module]) or model_line(traceback.walk_stack(sys._getframe(1)))
 
 
 def model_line(frames: Iterable[tuple[FrameType, int]]) -> str:

@@ -40,6 +40,10 @@ class Source:
     dynamic_shapes: Any
     is_exported: bool = False
     """Whether it was recorded at some sizes, so that only another export can make others dynamic."""
+    variables: Any = None
+    """For TorchScript, the attributes that `function` may change, which it keeps apart from the module's."""
+    keeps_twins: bool = False
+    """Whether a tensor that the example holds twice is one input."""
 
 
 def open_source(model: Any, example_inputs: Any = None, dynamic_shapes: Any = None) -> Source:
@@ -89,9 +93,8 @@ def _open_script(model: Any, inputs: Inputs | None, traced: tuple[Any, ...] | No
         inputs = args, {}
     module = model if isinstance(model, nn.Module) else None
     parameters = tuple(argument.name for argument in walker.arguments if not argument.kwarg_only)
-    return Source(
-        _with_hooks(walker, module) if module is not None else walker, model, module, (), {}, parameters, None
-    ), inputs
+    function = walker if module is None else _with_hooks(walker, module)
+    return Source(function, model, module, (), {}, parameters, None, variables=walker.attributes.variables), inputs
 
 
 def _with_hooks(walker: ScriptWalker, module: nn.Module) -> Callable[..., Any]:

@@ -58,6 +58,10 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     return np.shares_memory(_addresses(a), _addresses(b))
 
 
+def overlaps_array(tensor: torch.Tensor, array: np.ndarray) -> bool:
+    return tensor.is_cpu and bool(tensor.numel()) and np.may_share_memory(_addresses(tensor), array)
+
+
 def overlaps_itself(tensor: torch.Tensor) -> bool:
     axes = sorted((stride, size) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1)
     reach = 0

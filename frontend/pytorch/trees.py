@@ -2,11 +2,11 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tcc.relay_ir.bounds import check_nesting
-from tcc.relay_ir.program import Record, Tree
+from tcc.relay_ir.program import Record, Slot, Tree
 
 Leaf = Callable[[str, Any], Any]
 """Takes a leaf's label, such as "pair.0", and the leaf."""
@@ -40,6 +40,17 @@ def describe(node: Any, label: str, leaf: Leaf, depth: int = 0) -> Tree:
     if type(node) is dict or type(node).__module__.startswith("torch.fx"):
         return parts
     return Record(f"{type(node).__module__}:{type(node).__qualname__}", parts, isinstance(node, tuple))
+
+
+def filled(tree: Tree, parts: Sequence[Tree]) -> Tree:
+    """The tree with one of the parts for each slot."""
+    if isinstance(tree, Slot):
+        return parts[tree.index]
+    if isinstance(tree, Record):
+        return dataclasses.replace(tree, fields=filled(tree.fields, parts))
+    if isinstance(tree, dict):
+        return {key: filled(item, parts) for key, item in tree.items()}
+    return type(tree)(filled(item, parts) for item in tree)
 
 
 def rebuild(node: Any, label: str, leaf: Leaf) -> Any:

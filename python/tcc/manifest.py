@@ -8,7 +8,7 @@ from tcc.calls import dims
 from tcc.codegen.artifact import Artifact
 from tcc.relay_ir.errors import InvalidGraphError, TccError
 from tcc.relay_ir.graph import Input, Value
-from tcc.relay_ir.program import Program, Record, Result, Slot, Tree
+from tcc.relay_ir.program import Program, Record, Result, Slot, Tree, Write
 from tcc.relay_ir.symbolic import Binary, Dim, Symbol, stride_of, terms
 
 
@@ -32,6 +32,9 @@ def describe(program: Program, artifact: Artifact) -> dict[str, Any]:
         "returns": _tree(signature.returns),
         "gives_arrays": signature.gives_arrays,
         "any_byte_is_true": True,
+        "writes": list(map(_write, signature.writes)),
+        "demands": sorted(map(str, signature.demands)),
+        "compacted": sorted(signature.compacted),
         "weights_bytes": artifact.weights_bytes,
         "arena_bytes": _dim(artifact.arena_bytes),
         "scratch_bytes": _dim(artifact.scratch_bytes),
@@ -97,6 +100,10 @@ def _tree(tree: Tree) -> dict[str, Any]:
     if isinstance(tree, float) and not math.isfinite(tree):
         return {"kind": "float", "value": str(tree)}  # JSON has no number for it
     return {"kind": "constant", "value": _plain(tree)}
+
+
+def _write(write: Write) -> dict[str, Any]:
+    return {"path": list(map(_plain, write.path)), "keys": list(map(_plain, write.keys)), "new": _items(write.new)}
 
 
 def _items(fields: dict[Any, Tree]) -> list[list[Any]]:

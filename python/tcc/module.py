@@ -46,9 +46,12 @@ class Module:
         self._runner = runner(bundle.manifest, Context(library, bundle.weights, threads)) if library else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        is_plain = not kwargs and len(args) == self._arguments.plain_count
-        tensors = args if is_plain else self._arguments.tensors(args, kwargs)
-        return self._arrange((self._runner or self._runnable()).run(tensors))
+        runner = self._runner or self._runnable()
+        if not kwargs and len(args) == self._arguments.plain_count:
+            return self._arrange(runner.run(args))
+        results = runner.run(self._arguments.tensors(args, kwargs))
+        self._arguments.write_back(args, kwargs, results)
+        return self._arrange(results)
 
     def run(self, *tensors: Any, out: Sequence[Any] | None = None) -> list[Any]:
         """Call with one tensor for each of `inputs`, and get one for each of `outputs`, written into `out` if given."""

@@ -6,7 +6,7 @@ import json
 import os
 import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -48,7 +48,12 @@ def _realign(
     bundle = Bundle(manifest, files, pack_weights([(0, weights)], weights.size))
     if checksum not in (None, bundle.checksum()):
         raise damaged_pickle()
-    return bundle
+    return _upgraded(bundle)
+
+
+def _upgraded(bundle: Bundle) -> Bundle:
+    """A module of version 1 writes to no container, and demands nothing of its arguments but their types."""
+    return replace(bundle, manifest={"writes": [], "demands": [], "compacted": []} | bundle.manifest)
 
 
 def damaged_pickle() -> TccError:
@@ -158,7 +163,7 @@ def read_bundle(path: StrPath, threads: int | None = None) -> Bundle:
         _check_checksum(path, WEIGHTS, weights, manifest["files"][WEIGHTS])
     elif piece_checksums(weights, threads) != manifest["files"][WEIGHTS].get("crc32"):
         raise _damaged(path, f"{WEIGHTS} does not match its checksum")
-    return Bundle(manifest["module"], files, weights)
+    return _upgraded(Bundle(manifest["module"], files, weights))
 
 
 def check_checksums(path: StrPath) -> None:

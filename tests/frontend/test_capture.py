@@ -227,44 +227,6 @@ def test_a_record_is_harmless_beside_regions_and_sizes_from_data(make):
     assert_agrees(check(model, torch.rand(4, 3)), model, (torch.randn(4, 3) - 0.5,))
 
 
-class Keeping(nn.Module):
-    def __init__(self, kept, step):
-        super().__init__()
-        self.kept, self.step = kept, step
-
-    def forward(self, x):
-        return self.step(self.kept, x)
-
-
-def counted(kept):
-    kept[0] += 1
-    return kept[0]
-
-
-def looped(kept, x):
-    step = counted(kept)
-    return torch.while_loop(lambda y: y.sum() < 50, lambda y: (y + step,), (x,))
-
-
-PYTHON_STATE = {
-    "read in a loop": ([0], looped),
-    "returned": ([0], lambda kept, x: (x, counted(kept))),
-    "the place of a view": ([0], lambda kept, x: x[counted(kept)]),
-    "nested": ({"counts": ([0],)}, lambda kept, x: x * counted(kept["counts"][0])),
-    "a list that shrinks": ([1, 2, 3], lambda kept, x: x * kept.pop()),
-    "a deque": (collections.deque([1, 2, 3]), lambda kept, x: x * kept.popleft()),
-    "a set": (set(), lambda kept, x: (kept.add(len(kept)), x * len(kept))),
-}
-
-
-@pytest.mark.parametrize(("kept", "step"), PYTHON_STATE.values(), ids=PYTHON_STATE)
-def test_state_in_python_is_refused_and_put_back(kept, step):
-    model = Keeping(copy.deepcopy(kept), step)
-    with pytest.raises(TccError, match="attribute 'kept"):
-        Interpreted(model, torch.zeros(6))
-    assert model.kept == kept
-
-
 def test_tensor_split_takes_constant_indices_under_autograd():
     def gradient(x, places=None):
         with torch.enable_grad():
@@ -285,24 +247,6 @@ def test_weights_are_copied():
     assert_agrees(compiled, original, (x,))
 
 
-class Growing(nn.Module):
-    hidden = None
-
-    def forward(self, x):
-        self.hidden = x if self.hidden is None else self.hidden + x
-        return self.hidden * 2
-
-
-class Stepping(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.step = 0
-
-    def forward(self, x):
-        self.step += 1
-        return x * self.step
-
-
 def branch(x):
     return x if x.sum() > 0 else -x
 
@@ -313,8 +257,6 @@ REFUSED = {
     "numpy": (lambda x: torch.from_numpy(x.numpy()), (SHARED,), r"to numpy at test_capture.py:\d+"),
     "overlapping inputs": (lambda a, b: a.add_(1) + b, (SHARED[:4], SHARED[2:]), "'a', which shares memory with .*'b'"),
     "an input that is a closure's": (lambda a: a.add_(1) + SHARED, (SHARED,), "shares memory"),
-    "state that starts as None": (Growing(), (SHARED,), "attribute 'hidden'"),
-    "state in a Python number": (Stepping(), (SHARED,), "attribute 'step'"),
     "an input's shape": (lambda x: x.unsqueeze_(0) * 2, (SHARED,), "shape or strides of input 'x' in place"),
     "an input's strides": (lambda x: x.t_() * 2, (torch.eye(2),), "shape or strides of input 'x' in place"),
     "wrong example": (nn.Linear(3, 2), (SHARED,), "fails on its example inputs"),

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tcc import TccError, UnsupportedOpError
 from tcc.frontend.pytorch.locations import LAYER
 from tcc.frontend.pytorch.script.walker import ScriptWalker
+from tests.frontend.agreement import Interpreted
 
 
 def reloaded(model):
@@ -264,18 +265,12 @@ class Counter(nn.Module):
         return x * self.calls
 
 
-def test_assigning_a_buffer_becomes_a_write_in_place():
-    model = torch.jit.script(Delay())
-    buffer, walker = model.last, ScriptWalker(model)
-    assert [walker(torch.ones(3)).tolist() for _ in range(2)] == [[0, 0, 0], [2, 2, 2]]
-    assert model.last is buffer
-
-
-def test_state_in_a_python_number_is_refused_not_frozen():
-    model = torch.jit.script(Counter())
-    with pytest.raises(TccError, match="attribute 'calls'"):
-        ScriptWalker(model)(torch.ones(3))
-    assert model.calls == 0
+@pytest.mark.parametrize("kind", [Delay, Counter])
+def test_assignments_are_state_and_never_reach_the_module(kind):
+    model, eager = torch.jit.script(kind()), kind()
+    compiled = Interpreted(model, torch.ones(3))
+    for x in torch.randn(3, 3):
+        torch.testing.assert_close([compiled(x), model(x)], [eager(x)] * 2)
 
 
 class History(nn.Module):
@@ -292,8 +287,8 @@ class History(nn.Module):
 
 def test_state_in_a_list_is_refused_not_frozen():
     model = torch.jit.script(History())
-    with pytest.raises(TccError, match="attribute 'seen'"):
-        ScriptWalker(model)(torch.ones(3))
+    with pytest.raises(TccError, match="changes 'seen'"):
+        Interpreted(model, torch.ones(3))
     assert model.seen == []
 
 

@@ -19,7 +19,6 @@ from tcc.frontend.pytorch.script.calls import as_tensors, resolve
 from tcc.frontend.pytorch.script.control import Raised, run_if, run_loop
 from tcc.frontend.pytorch.script.numbers import Number, current
 from tcc.frontend.pytorch.script.state import Attributes
-from tcc.frontend.pytorch.tracing.control import ACTIVE
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
 
 _TORCH_FOLDER = str(Path(torch.__file__).parent)
@@ -55,13 +54,11 @@ class ScriptWalker:
             _prepare(hook.inlined_graph) for owner in self._owner for hook in owner._get_forward_pre_hooks()
         ]
         self._after = [_prepare(hook.inlined_graph) for owner in self._owner for hook in owner._get_forward_hooks()]
-        self._assigned = {node.s("name") for node in self.graph.findAllNodes("prim::SetAttr")}
+        self.attributes = Attributes([layer._c for layer in model.modules()] if is_module else [])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self.bind(args, kwargs)
-        run = Run(Attributes(self._assigned))
-        if control := ACTIVE.get(None):
-            control.tracer.checks.assignments.append(run.attributes.assignments)
+        run = Run(self.attributes)
         for hook in self._before:
             if (changed := run.function(hook, [*self._owner, inputs])) is not None:
                 inputs = changed if isinstance(changed, tuple) else (changed,)
@@ -69,7 +66,6 @@ class ScriptWalker:
         for hook in self._after:
             if (changed := run.function(hook, [*self._owner, inputs, result])) is not None:
                 result = changed
-        run.attributes.write_back()
         return as_tensors(result)
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:

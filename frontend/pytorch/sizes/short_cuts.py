@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from tcc.frontend.pytorch import trees
+from tcc.frontend.pytorch.effects.footprints import Footprint, covers
 from tcc.frontend.pytorch.equivalence import same_function
 from tcc.frontend.pytorch.sizes.conditions import holds
 from tcc.frontend.pytorch.sizes.declaration import Narrowed
@@ -36,6 +37,7 @@ class Settled:
     trace: Trace
     program: Program
     needed: tuple[Condition, ...]
+    footprint: Footprint
 
     @property
     def state(self) -> list[Any]:
@@ -124,7 +126,10 @@ class _Search:
             return None
         ours, theirs = demand_conditions(self._general.program), demand_conditions(other.program)
         conditions = theirs.signature.conditions
-        is_same = other.state == self._general.state and same_function(ours, theirs, _tied(conditions) | sizes)
+        is_same = other.state == self._general.state and covers(self._general.footprint, other.footprint)
+        is_same = (
+            is_same and _kept(self._general) == _kept(other) and same_function(ours, theirs, _tied(conditions) | sizes)
+        )
         return conditions if is_same else None
 
 
@@ -137,6 +142,11 @@ def _tied(conditions: Sequence[Condition]) -> dict[Symbol, Dim]:
             if each.relation == "==" and dim == a - b:
                 ties = {symbol: substitute(size, {a: b}) for symbol, size in ties.items()} | {a: b}
     return ties
+
+
+def _kept(settled: Settled) -> list[bytes]:
+    """The first values of the state that the model keeps in Python."""
+    return [first.tobytes() for first in settled.program.state[len(settled.state) :]]
 
 
 def _may_exclude(conditions: Sequence[Condition], symbol: Symbol, rest: Sequence[Symbol]) -> bool:

@@ -53,6 +53,11 @@ class Sizes:
             self._declared[symbol] = self.env.create_symintnode(made, hint=symbol.typical, source=source)
         return self._declared[symbol]
 
+    def begin(self) -> None:
+        """Each run gets new symbols for its numbers, since only the last one checked what torch knows of the old."""
+        self._numbers.clear()
+        self.positions.clear()
+
     def unguarded(self) -> AbstractContextManager[Any]:
         """For torch's shape rules, which ask about sizes to choose strides and back ends that mean nothing here."""
         return self.env.suppress_guards() if self.symbols or self._data else nullcontext()

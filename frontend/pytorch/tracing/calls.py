@@ -1,5 +1,6 @@
 """Sees a model's Python calls to torch, before the dispatcher does."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import reduce
@@ -14,6 +15,7 @@ from tcc.frontend.aten.table import Refusal
 from tcc.frontend.pytorch import training
 from tcc.frontend.pytorch.decompositions import operators
 from tcc.frontend.pytorch.tracing.higher_order import HIGHER_ORDER, forget_callers
+from tcc.frontend.pytorch.tracing.layouts import Layouts
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
 
 _ESCAPES = {
@@ -34,9 +36,9 @@ class PythonCalls(TorchFunctionMode):
     Its mere presence also turns off the fused paths of `nn.MultiheadAttention` and `nn.TransformerEncoder`.
     """
 
-    def __init__(self, locate: Callable[[], str]) -> None:
+    def __init__(self, locate: Callable[[], str], layouts: Layouts) -> None:
         super().__init__()
-        self.locate = locate
+        self.locate, self.layouts = locate, layouts
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func in _ESCAPES:
@@ -47,6 +49,17 @@ class PythonCalls(TorchFunctionMode):
             with self:
                 return torch.compiler.disable(HIGHER_ORDER[func.name()])(*args, **kwargs or {})
         training.notice_function(func, kwargs or {})
+        # None of the model's code runs inside, and Python is much slower while it is being followed.
+        following = sys.gettrace()
+        sys.settrace(None)
+        try:
+            result = self._call(func, args, kwargs)
+            self.layouts.notice(func, args, kwargs or {}, result)
+            return result
+        finally:
+            sys.settrace(following)
+
+    def _call(self, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
         func = _REPLACEMENTS.get(func, func)
         try:
             # Autograd is what splits composites such as attention, before any dispatch mode sees them.

@@ -1,6 +1,6 @@
 """Lists, as a model runs, all that may end a call with an error, and the writes to inputs and state in between."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,7 @@ from tcc.frontend.pytorch.exits import may_fail
 from tcc.frontend.pytorch.sizes.conditions import demands_of
 from tcc.frontend.pytorch.sizes.symbols import Sizes
 from tcc.frontend.pytorch.tracing import raises
-from tcc.frontend.pytorch.tracing.storage import Cell, Handle, is_stale
+from tcc.frontend.pytorch.tracing.storage import Cell, is_stale
 from tcc.relay_ir.dtypes import BOOL
 from tcc.relay_ir.graph import Input, Node, Value, as_value, located
 from tcc.relay_ir.ops.checks import Demand, Written
@@ -24,18 +24,18 @@ from tcc.relay_ir.program import Condition
 class Checks:
     """`listed` becomes the graph's checks, which `place_exits` then puts in their final form."""
 
-    def __init__(self, sizes: Sizes, locate: Callable[[], str], handle: Callable[[torch.Tensor], Handle]) -> None:
-        self.sizes, self.locate, self.handle = sizes, locate, handle
+    def __init__(self, sizes: Sizes, locate: Callable[[], str]) -> None:
+        self.sizes, self.locate = sizes, locate
         self.listed: list[Value] = []
-        self.assignments: list[Callable[[], Iterable[tuple[torch.Tensor, torch.Tensor]]]] = []
-        """Each gives state that an assignment may replace, with the tensor that stands in its place by now."""
+        self.kept: Callable[[], Mapping[Value, Value]] = dict
+        """Gives what Python now keeps for each input that stands for its state."""
         self._homes: dict[Cell, Value] = {}  # the input that each is the storage of
-        self._noted: dict[Cell, Value] = {}
+        self._noted: dict[Value, Value] = {}
         self._in_operator = self._in_branch = False
         sizes.env.on_question, sizes.env.on_claim = self._question, self._claim
 
     def clear(self) -> None:
-        self.listed, self.assignments, self._noted = [], [], {}
+        self.listed, self._noted, self.kept = [], {}, dict
 
     def watch(self, cell: Cell) -> None:
         if isinstance(cell.value.op, Input):
@@ -68,12 +68,9 @@ class Checks:
             (self.listed, self._noted), self._in_branch = outer, was_in_branch
 
     def note_writes(self) -> None:
-        pairs = [(self.handle(old), self.handle(new).read()) for each in self.assignments for old, new in each()]
-        assigned = {old.cell: new for old, new in pairs if old.cell.value.type == new.type}
-        for cell, home in self._homes.items():
-            value = assigned.get(cell, cell.value)
-            if value != self._noted.get(cell, home) and not is_stale(value) and isinstance(home.op, Input):
-                self._noted[cell] = value
+        for home, value in {**{home: cell.value for cell, home in self._homes.items()}, **self.kept()}.items():
+            if value != self._noted.get(home, home) and not is_stale(value) and isinstance(home.op, Input):
+                self._noted[home] = value
                 self.listed.append(Written(home.op)(value))
 
     def note_failures(self, values: Sequence[Value], start: Value) -> None:

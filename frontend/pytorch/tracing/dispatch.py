@@ -26,8 +26,9 @@ from tcc.frontend.pytorch.tracing.arithmetic import checking_arithmetic
 from tcc.frontend.pytorch.tracing.calls import PythonCalls
 from tcc.frontend.pytorch.tracing.checks import Checks
 from tcc.frontend.pytorch.tracing.control import ACTIVE, Control
+from tcc.frontend.pytorch.tracing.layouts import Layouts
 from tcc.frontend.pytorch.tracing.operands import Call, conform, find_rule
-from tcc.frontend.pytorch.tracing.outside import Outside
+from tcc.frontend.pytorch.tracing.outside import Lifted, Outside
 from tcc.frontend.pytorch.tracing.result_types import SHAPES
 from tcc.frontend.pytorch.tracing.storage import Handle, Views, whole, window
 from tcc.relay_ir.bounds import check_size
@@ -71,8 +72,9 @@ class Tracer(TorchDispatchMode):
         self.seed = placeholder("seed", INT64, (1,))
         self.key = reshape(self.seed, ())  # of the last random operator
         self.handles: dict[int, Handle] = {}
-        self.checks = Checks(sizes, locate, self.handle)
+        self.checks = Checks(sizes, locate)
         self.in_branches: set[int] = set()  # the keys of the handles that were made in one
+        self.layouts = Layouts(self.handle)
         self._lifted: dict[int, tuple[torch.Tensor, Handle]] = {}
         self._calls = 0
         self._active: list[Any] = []  # the operators being decomposed, outermost first
@@ -87,7 +89,7 @@ class Tracer(TorchDispatchMode):
                 checking_arithmetic(),
                 self.fake_mode,
                 self,
-                PythonCalls(self.locate),
+                PythonCalls(self.locate, self.layouts),
             ):
                 stack.enter_context(context)
             stack.callback(ACTIVE.reset, ACTIVE.set(Control(self)))
@@ -110,11 +112,11 @@ class Tracer(TorchDispatchMode):
 
     def bind(self, tensor: torch.Tensor, value: Value) -> Handle:
         """Gives a fake tensor a storage of its own that holds the value. If that is an input, it is the input's."""
-        handle = self._store(tensor, value)
+        handle = self.store(tensor, value)
         self.checks.watch(handle.cell)
         return handle
 
-    def _store(self, tensor: torch.Tensor, value: Value) -> Handle:
+    def store(self, tensor: torch.Tensor, value: Value) -> Handle:
         self.handles[id(tensor)] = whole(tensor, value)
         return self.handles[id(tensor)]
 
@@ -122,7 +124,7 @@ class Tracer(TorchDispatchMode):
         """A new tensor that holds the value, with its axes in the example's order."""
         like = self.handle(example).tensor
         with _disable_current_modes(), self.fake_mode, self.sizes.unguarded():
-            return self._store(aten.empty_like.default(like), value).tensor
+            return self.store(aten.empty_like.default(like), value).tensor
 
     def handle(self, tensor: torch.Tensor) -> Handle:
         if id(tensor) in self.handles:
@@ -167,7 +169,7 @@ class Tracer(TorchDispatchMode):
             result = self._run_fake(op, args, kwargs)
             for tensor in _tensors(result):
                 if id(tensor) not in self.handles:
-                    self._store(tensor, placeholder(name, *self.type_of(tensor)))
+                    self.store(tensor, placeholder(name, *self.type_of(tensor)))
         except Exception:
             raise UnsupportedOpError(self.missing) from None
         return result
@@ -257,7 +259,7 @@ class Tracer(TorchDispatchMode):
             dtype, shape = self.type_of(tensor)
             if id(tensor) in self.handles or getattr(tensor, "constant", None) is not None:
                 tensor = self.fake(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
-            return self._store(tensor, conform(next(remaining).cast(dtype), shape)).tensor
+            return self.store(tensor, conform(next(remaining).cast(dtype), shape)).tensor
 
         return _mapped(result, bound)
 
@@ -297,7 +299,7 @@ class Tracer(TorchDispatchMode):
         if target.numel() or id(target) not in self.handles or isinstance(self.handle(target).cell.value.op, Input):
             raise Refusal("an `out` tensor of another shape")
         aten.resize_(target, result.shape)
-        self._store(target, self.handle(result).read().cast(ir_dtype(target.dtype)))
+        self.store(target, self.handle(result).read().cast(ir_dtype(target.dtype)))
 
     def _as_strided(self, x: torch.Tensor, size: Any, stride: Any, offset: Any = None) -> torch.Tensor:
         result = self._run_fake(aten.as_strided.default, (x, size, stride, offset), {})
@@ -324,7 +326,9 @@ class Tracer(TorchDispatchMode):
         if isinstance(real, FakeTensor):
             return self._call(aten.alias.default, (real,), {})
         with _disable_current_modes():
-            return self._stand_for(real, self.outside.constant(real)).tensor
+            handle = self._stand_for(real, self.outside.constant(real))
+        self.outside.literals.append(Lifted(real, handle, handle.value))
+        return handle.tensor
 
     def _item(self, x: torch.Tensor) -> Any:
         value = reshape(self.handle(x).read(), ())

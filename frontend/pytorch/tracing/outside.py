@@ -1,14 +1,16 @@
 """The real tensors that a model reaches without being given them: its weights, its buffers, and those in closures."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from tcc.frontend.aten.table import Refusal
-from tcc.frontend.pytorch.tensors import check_plain, identity, ir_dtype, to_array
+from tcc.frontend.pytorch.tensors import check_plain, identity, ir_dtype, overlaps_array, to_array
 from tcc.frontend.pytorch.tracing.storage import Handle
+from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.graph import Value, as_value, constant, placeholder
 
 
@@ -25,6 +27,17 @@ class Outside:
     def __init__(self, written: Collection[Any]) -> None:
         self.written = written
         self.lifted: dict[Any, Lifted] = {}
+        self.literals: list[Lifted] = []
+        """What `torch.tensor` and `torch.from_numpy` made, of which the second may be memory that outlives the call."""
+
+    def check_arrays(self, arrays: Sequence[np.ndarray]) -> None:
+        written = [each.real for each in self.literals if each.handle.cell.value != each.initial]
+        self.literals.clear()
+        if any(overlaps_array(real, array) for real in written for array in arrays):
+            raise TccError(
+                "the model writes to a numpy array of its own through a tensor.\n"
+                "Keep that state in a tensor, or clone() what torch.from_numpy gives."
+            )
 
     def lift(self, real: torch.Tensor, stand_for: Callable[[torch.Tensor, Value], Handle]) -> Handle:
         _check_has_data(real)

@@ -1,38 +1,39 @@
-"""One run of a model under the tracer, from its arguments to a program."""
+"""Runs of a model under one tracer, from its arguments to a program."""
 
 import inspect
-import sys
 import traceback
-from collections.abc import Collection
-from dataclasses import replace
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from tcc.frontend.aten.table import Refusal
 from tcc.frontend.pytorch import trees
-from tcc.frontend.pytorch.attributes import Snapshot, state_error
-from tcc.frontend.pytorch.equivalence import same_function
-from tcc.frontend.pytorch.locations import LAYER, model_line, running_modules
+from tcc.frontend.pytorch.effects.arguments import Containers
+from tcc.frontend.pytorch.effects.unknown import Unknown
+from tcc.frontend.pytorch.effects.watcher import Watcher
+from tcc.frontend.pytorch.locations import Layers, model_line
 from tcc.frontend.pytorch.sizes.declaration import Declaration
 from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC, Sizes
 from tcc.frontend.pytorch.sources import Source
-from tcc.frontend.pytorch.tensors import check_plain, identity, ir_dtype, overlap, overlaps_itself, to_array
+from tcc.frontend.pytorch.tensors import check_plain, ir_dtype, overlap, overlaps_itself, to_array
 from tcc.frontend.pytorch.tracing.calls import Escape
+from tcc.frontend.pytorch.tracing.control import Control
 from tcc.frontend.pytorch.tracing.dispatch import Tracer
 from tcc.frontend.pytorch.tracing.outside import Outside
 from tcc.frontend.pytorch.tracing.results import Returned, lay_out
-from tcc.frontend.pytorch.tracing.storage import Handle, is_stale
+from tcc.frontend.pytorch.tracing.storage import Cell, Handle, is_stale
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
 from tcc.relay_ir.graph import Graph, Value, placeholder
 from tcc.relay_ir.indexing import dense_strides, order_of
+from tcc.relay_ir.ops.checks import Written
 from tcc.relay_ir.ops.measures import measured, needed_measures
 from tcc.relay_ir.ops.views import reshape
-from tcc.relay_ir.program import Program, Signature, Slot, Tree
-from tcc.relay_ir.symbolic import Dim, Symbol, free, terms
+from tcc.relay_ir.program import Program, Result, Signature, Slot, Tree, Write
+from tcc.relay_ir.symbolic import Dim, Symbol, free, substitute, terms
 
 _CONSTANTS = (type(None), bool, int, float, str)
 
@@ -43,30 +44,66 @@ def named_arguments(source: Source) -> dict[str, Any]:
     return dict(zip(names, source.args, strict=False)) | source.kwargs
 
 
+class Outcome(NamedTuple):
+    """What a call hands back. Each slot of the trees is a place in `leaves`, even that of a constant."""
+
+    returns: Tree
+    writes: tuple[Write, ...]
+    labels: list[str]
+    leaves: list[Any]
+
+    @property
+    def form(self) -> str:
+        return repr((self.returns, self.writes))
+
+
+@dataclass(frozen=True)
+class Recording:
+    """All that a run computed."""
+
+    outputs: list[Value]
+    results: list[Result]
+    returns: Tree
+    writes: tuple[Write, ...]
+    updates: dict[Value, Value]
+    """The new values of the inputs, and of the model's own tensors."""
+    measures: list[Value]
+    listed: list[Value]
+
+    def checks(self, ignored: Collection[Value]) -> list[Value]:
+        """Without the notes of writes to some inputs."""
+        homes = {each.op for each in ignored}
+        return [x for x in self.listed if not (isinstance(x.op, Written) and x.op.home in homes)]
+
+    def roots(self, ignored: Collection[Value]) -> list[Value]:
+        return [*self.outputs, *self.updates.values(), *self.measures, *self.checks(ignored)]
+
+
+class Carried(NamedTuple):
+    """State that the model keeps in Python."""
+
+    input: Value
+    first: np.ndarray
+    new: Value
+
+
 class Trace:
-    """`written` identifies the model's own tensors that are state. A run adds those that it finds to `unforeseen`."""
+    """`written` identifies the model's own tensors that are state. A run adds those that it finds to `unforeseen`.
+
+    A run is `begin`, then `call`, then `end`.
+    """
 
     def __init__(self, source: Source, declaration: Declaration, written: Collection[Any]) -> None:
         self.source, self.declaration = source, declaration
-        self.sizes, self.outside, self.snapshot = Sizes(), Outside(written), Snapshot()
-        self.tracer = Tracer(self.sizes, self.outside, self._locate)
+        self.sizes, self.outside = Sizes(), Outside(written)
+        self.watcher = Watcher(self.sizes)
+        self.tracer = Tracer(self.sizes, self.outside, Layers(source.module).locate)
+        self.control = Control(self.tracer)
         self.unforeseen: set[Any] = set()
         self.examples: dict[str, torch.Tensor] = {}
-        self._inputs: dict[str, tuple[Value, Handle]] = {}
+        self.inputs: dict[str, tuple[Value, Handle]] = {}
+        self._twins: dict[str, str] = {}
         self._arguments = {name: trees.describe(x, name, self._declare) for name, x in named_arguments(source).items()}
-
-    def program(self) -> Program:
-        if self.source.module is not None:
-            self.snapshot.watch(self.source.module)
-        try:
-            program = self._run()
-            changed = self.snapshot.changes()
-            # What the model kept is harmless if it is a cache or a record, and then a second call does the same.
-            if changed and not self.unforeseen and not same_function(program, self._run()):
-                raise state_error(changed[0].name)
-            return program
-        finally:
-            self.snapshot.restore()
 
     def _declare(self, label: str, leaf: Any) -> Tree:
         if not isinstance(leaf, torch.Tensor):
@@ -77,13 +114,25 @@ class Trace:
             check_plain(leaf)
         except Refusal as refusal:
             raise UnsupportedOpError({f"an input ({refusal})": [label]}) from None
-        shape, strides, offset = self.declaration.shapes[label], leaf.stride(), leaf.storage_offset()
-        if free(*shape):
+        twins = [other for other, example in self.examples.items() if example is leaf and self.source.keeps_twins]
+        self._twins[label] = first = twins[0] if twins else label
+        if first == label:
+            self.examples[label] = leaf
+            self.inputs[label] = self._input(label, {})
+        return Slot(list(self.inputs).index(first))
+
+    def inputs_at(self, sizes: Mapping[Symbol, int]) -> dict[str, tuple[Value, Handle]]:
+        """Other inputs, of fixed sizes."""
+        return {label: self._input(label, sizes) for label in self.examples}
+
+    def _input(self, label: str, sizes: Mapping[Symbol, int]) -> tuple[Value, Handle]:
+        leaf, declared = self.examples[label], self.declaration.shapes[label]
+        shape, strides, offset = [substitute(size, sizes) for size in declared], leaf.stride(), leaf.storage_offset()
+        if free(*declared):
             strides, offset = dense_strides(shape, None if leaf.is_contiguous() else order_of(strides)), 0  # type: ignore[assignment]
         value = placeholder(label, ir_dtype(leaf.dtype), shape, strides)
         fake = self.tracer.fake([*map(self._size, shape)], [*map(self._size, strides)], leaf.dtype, leaf.device, offset)
-        self.examples[label], self._inputs[label] = leaf, (value, self.tracer.bind(fake, value))
-        return Slot(len(self._inputs) - 1)
+        return value, self.tracer.bind(fake, value)
 
     def _size(self, dim: Dim) -> Any:
         size = 0
@@ -94,54 +143,107 @@ class Trace:
             size += factor
         return size
 
-    def _run(self) -> Program:
-        inputs = [*self._inputs.values(), *((lifted.initial, lifted.handle) for lifted in self.outside.state)]
-        for value, handle in inputs:
+    @property
+    def _storages(self) -> list[tuple[Value, Handle]]:
+        return [*self.inputs.values(), *((lifted.initial, lifted.handle) for lifted in self.outside.state)]
+
+    @property
+    def outer_cells(self) -> list[Cell]:
+        """The storage that outlives a call: the caller's, and the model's own."""
+        return [*(x.cell for _, x in self.inputs.values()), *(x.handle.cell for x in self.outside.lifted.values())]
+
+    def begin(self) -> None:
+        for value, handle in self._storages:
             handle.cell.value = value
         self.tracer.key = reshape(self.tracer.seed, ())
         self.tracer.checks.clear()
+        self.sizes.begin()
+
+    def call(self) -> Outcome:
+        labels: list[str] = []
+        leaves: list[Any] = []
+
+        def slot(label: str, leaf: Any) -> Slot:
+            labels.append(label)
+            leaves.append(leaf._read() if type(leaf) is Unknown else leaf)
+            return Slot(len(leaves) - 1)
+
+        def written(label: str, leaf: Any) -> Slot:
+            known = [number for number, each in enumerate(leaves) if each is leaf]
+            return Slot(known[0]) if known else slot(label, leaf)
+
+        key = self.tracer.key
+        result, containers = self.run_model()
+        if self.tracer.key != key and (line := self.watcher.run.seeds_torch_at) is not None:
+            raise TccError(
+                f"the model seeds PyTorch's generator{line} and draws from it, and a compiled module has a stream "
+                "of its own.\nSeed before the call, or draw the numbers once and keep them in a buffer."
+            )
+        self.tracer.layouts.settle()
+        self.outside.check_arrays(self.watcher.heap.arrays)
+        return Outcome(trees.describe(result, "output", slot), containers.writes(written), labels, leaves)
+
+    def end(self, outcome: Outcome) -> Recording:
         returned: list[Returned] = []
-        returns = trees.describe(self.run_model(), "output", lambda label, leaf: self._result(returned, label, leaf))
-        cells = [handle.cell for _, handle in self._inputs.values()]
-        outputs, results = lay_out(returned, cells, self.sizes)
-        self._keep_assignments()
+        final = [self._result(returned, *each) for each in zip(outcome.labels, outcome.leaves, strict=True)]
+        outputs, results = lay_out(returned, [handle.cell for _, handle in self.inputs.values()], self.sizes)
         self._check_writes()
-        state = self.outside.state
-        inputs = [*self._inputs.values(), *((lifted.initial, lifted.handle) for lifted in state)]
-        updates = [number for number, (value, handle) in enumerate(inputs) if handle.cell.value != value]
-        graph = Graph(tuple(value for value, _ in inputs), (*outputs, *(inputs[n][1].cell.value for n in updates)))
         windows = measured(*(size for each in results for size in (*each.shape, *each.strides, each.offset)))
-        roots = [*graph.outputs, *self.tracer.checks.listed, *(symbol.definition for symbol in windows)]
-        graph = replace(graph, measures=needed_measures(roots), checks=tuple(self.tracer.checks.listed))
+        return Recording(
+            outputs,
+            results,
+            trees.filled(outcome.returns, final),
+            tuple(replace(write, new=trees.filled(write.new, final)) for write in outcome.writes),
+            {value: handle.cell.value for value, handle in self._storages if handle.cell.value != value},
+            [symbol.definition for symbol in windows],
+            list(self.tracer.checks.listed),
+        )
+
+    def program(self, recording: Recording, carried: Sequence[Carried] = (), unused: Collection[Value] = ()) -> Program:
+        """`unused` are the inputs for Python state that nothing reads."""
+        inputs = [*(value for value, _ in self._storages), *(each.input for each in carried)]
+        new = recording.updates | {each.input: each.new for each in carried}
+        updates = [number for number, value in enumerate(inputs) if value in new]
+        graph = Graph(tuple(inputs), (*recording.outputs, *(new[inputs[number]] for number in updates)))
+        checks = tuple(recording.checks(unused))
+        graph = replace(graph, measures=needed_measures([*graph.outputs, *checks, *recording.measures]), checks=checks)
         if any(map(is_stale, graph.users)):
             raise TccError(
                 "the model writes in place to a result of a branch or a loop, or to a tensor that may be that result, "
                 "and then uses the other.\nMake one of the two a clone()."
             )
         if seeded := self.tracer.seed in graph.users:
-            given = len(self._inputs)
+            given = len(self.inputs)
             graph = replace(graph, inputs=(*graph.inputs[:given], self.tracer.seed, *graph.inputs[given:]))
             updates = [number + (number >= given) for number in updates]
         names = list(self._arguments)[: len(self.source.args)]
         positional = (*names, *self.source.parameters[len(names) :])
-        signature = Signature(self._arguments, positional, _defaults(self.source), tuple(results), returns)
-        first_values = tuple(to_array(lifted.real) for lifted in state)
+        signature = Signature(
+            self._arguments,
+            positional,
+            _defaults(self.source),
+            tuple(recording.results),
+            recording.returns,
+            writes=recording.writes,
+        )
+        first_values = (*(to_array(lifted.real) for lifted in self.outside.state), *(each.first for each in carried))
         return Program(graph, signature, tuple(self.declaration.examples), seeded, first_values, tuple(updates))
 
-    def run_model(self) -> Any:
+    def run_model(self) -> tuple[Any, Containers]:
         given: dict[str, torch.Tensor] = {}
 
         def argument(label: str, leaf: Any) -> Any:
-            if label in self._inputs:
+            if (label := self._twins.get(label, "")) and label not in given:
                 # A view, so that a change to its shape leaves the input as it was declared.
-                leaf = given[label] = torch.ops.aten.alias(self._inputs[label][1].tensor)
-            return leaf
+                given[label] = torch.ops.aten.alias(self.inputs[label][1].tensor)
+            return given.get(label, leaf)
 
         count = len(self.source.args)
         try:
             with self.tracer.running():
                 named = [(name, trees.rebuild(x, name, argument)) for name, x in named_arguments(self.source).items()]
-                result = self.source.function(*(x for _, x in named[:count]), **dict(named[count:]))
+                containers = Containers(dict(named))
+                result = self.watcher.call(self.source.function, [x for _, x in named[:count]], dict(named[count:]))
         except UnsupportedOpError as error:
             raise UnsupportedOpError(self.tracer.missing | error.missing) from None
         except Exception as error:
@@ -153,27 +255,17 @@ class Trace:
         if self.tracer.missing:
             raise UnsupportedOpError(self.tracer.missing)
         for label, tensor in given.items():
-            if self._layout(tensor) != self._layout(self._inputs[label][1].tensor):
+            if self._layout(tensor) != self._layout(self.inputs[label][1].tensor):
                 raise TccError(
                     f"the model changes the shape or strides of input '{label}' in place, which a compiled module "
                     "cannot do to its caller's tensor.\nTake a view instead, as in x = x.unsqueeze(0)."
                 )
-        return result
+        return result, containers
 
     def _layout(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         shape, strides = self.sizes.shape(tensor.shape), self.sizes.shape(tensor.stride())
         steps = [stride for size, stride in zip(shape, strides, strict=True) if size != 1]
         return shape, steps, self.sizes.dim(tensor.storage_offset())
-
-    def _locate(self) -> str:
-        if layer := LAYER.get():
-            return layer
-        module = next(running_modules(), None)
-        if module is not None and id(module) not in self.snapshot.layers:
-            *_, top = running_modules()
-            for each in (top, module):
-                self.snapshot.watch(each)
-        return self.snapshot.layers.get(id(module)) or model_line(traceback.walk_stack(sys._getframe(1)))
 
     def _result(self, returned: list[Returned], label: str, leaf: Any) -> Tree:
         try:
@@ -188,20 +280,8 @@ class Trace:
             raise UnsupportedOpError({f"a result ({refusal})": [label]}) from None
         return Slot(len(returned) - 1, isinstance(leaf, SYMBOLIC))
 
-    def _keep_assignments(self) -> None:
-        """Treats `self.state = new` as a write to the old tensor, if the model read that."""
-        assigned = []
-        for change in self.snapshot.changes():
-            if type(change.old) in (torch.Tensor, nn.Parameter) and isinstance(change.new, torch.Tensor):
-                lifted, new = self.outside.lifted.get(identity(change.old)), self.tracer.handle(change.new).read()
-                if lifted and lifted.initial.type == new.type:
-                    assigned.append((lifted.handle, new))
-                    change.undo()
-        for handle, new in assigned:
-            handle.write(new)
-
     def _check_writes(self) -> None:
-        everything = [(f"input '{label}'", self.examples[label], *self._inputs[label]) for label in self._inputs]
+        everything = [(f"input '{label}'", self.examples[label], *self.inputs[label]) for label in self.inputs]
         for key, lifted in self.outside.lifted.items():
             everything.append(("one of its own tensors", lifted.real, lifted.initial, lifted.handle))
             if lifted.handle.cell.value != lifted.initial and key not in self.outside.written:

@@ -53,6 +53,12 @@ def make_plan(manifest: dict[str, Any], kind: Kind, tensors: Sequence[Any], data
                 f"the model writes to input '{spec['name']}', which is read-only or broadcast.\nPass a copy of it."
             )
         if not (given.is_plain and _same_order(given, layout)):
+            if "strides" in manifest["demands"] and not _same_order(given, layout):
+                raise TccError(
+                    f"input '{spec['name']}' is not laid out as the example was, and the model's results depend on "
+                    "that: it reads strides, or writes to what `contiguous` or `reshape` may or may not copy.\n"
+                    "Pass it as the example was, say with .contiguous(), or compile with an example like it."
+                )
             if _repeats(layout):
                 raise TccError(
                     f"input '{spec['name']}' had overlapping elements in the example, and now has other strides.\n"
@@ -67,7 +73,8 @@ def make_plan(manifest: dict[str, Any], kind: Kind, tensors: Sequence[Any], data
         layout, source = _layout(spec, sizes), spec["source"]
         offset = evaluate(spec["offset"], sizes) * item_bytes(layout.dtype) * (0 not in layout.shape)
         place, base = (len(buffers) + source, wanted[source]) if spec["of_input"] else (source, buffers[source])
-        if spec["of_input"] and source in copies and (moved := _relocate(layout, offset, base, layouts[source])):
+        is_view = spec["of_input"] and source in copies and source not in manifest["compacted"]
+        if is_view and (moved := _relocate(layout, offset, base, layouts[source])):
             (layout, offset), place, base = moved, place + len(layouts), layouts[source]
         is_whole = not offset and layout[:2] == base[:2] and _same_order(layout, base)
         window = Window(kind.dtype(layout.dtype), layout.shape, layout.strides, offset)

@@ -8,8 +8,8 @@ import contextlib
 import dataclasses
 import importlib
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from functools import cache, reduce
 from operator import itemgetter
 from typing import Any
 
@@ -30,12 +30,17 @@ class Arguments:
         self._trees, self._positional, self._defaults = (
             manifest[key] for key in ("arguments", "positional", "defaults")
         )
+        self._demands = manifest["demands"]
+        self._writes = [
+            (write["path"], write["keys"], {key: builder(tree) for key, tree in write["new"]})
+            for write in manifest["writes"]
+        ]
         plain = [{"kind": "tensor", "index": index} for index in range(len(self._inputs))]
         is_plain = (
             len(self._trees) == len(plain) and list(map(self._trees.get, self._positional[: len(plain)])) == plain
         )
         # The number of positional arguments that are the tensors as they stand, if there is such a call.
-        self.plain_count = len(plain) if is_plain else None
+        self.plain_count = len(plain) if is_plain and "identity" not in self._demands else None
 
     def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         if len(args) > len(self._positional):
@@ -52,7 +57,37 @@ class Arguments:
         for name, tree in self._trees.items():
             if name not in given and self._defaults.get(name) != tree:
                 raise self._wrong_call(f"'{name}' is missing")
-        return [found[index] for index in range(len(self._inputs))]
+        tensors = [found[index] for index in range(len(self._inputs))]
+        if self._demands:
+            self._check_demands(list(kwargs), tensors)
+        return tensors
+
+    def _check_demands(self, keywords: list[str], tensors: list[Any]) -> None:
+        wanted = [name for name in self._trees if name in keywords and name not in self._positional]
+        if "order" in self._demands and [name for name in keywords if name in wanted] != wanted:
+            raise _misordered("the keyword arguments", wanted)
+        first: dict[int, str] = {}
+        for spec, tensor in zip(self._inputs, tensors, strict=True) if "identity" in self._demands else ():
+            if (other := first.setdefault(id(tensor), spec["name"])) != spec["name"]:
+                raise TccError(
+                    f"'{spec['name']}' is the same tensor as '{other}', which in the example it was not, and the "
+                    "model asks with `is`.\nCompile it with an example that passes one tensor for both."
+                )
+
+    def write_back(self, args: Sequence[Any], kwargs: Mapping[str, Any], results: Sequence[Any]) -> None:
+        """Leaves in the caller's containers what the model does."""
+        given = dict(zip(self._positional, args, strict=False)) | dict(kwargs)
+        containers = [reduce(_part, path, given) for path, _, _ in self._writes]
+        for container, (_, keys, new) in zip(containers, self._writes, strict=True):
+            entries = {key: new[key](results) if key in new else _part(container, key) for key in keys}
+            if isinstance(container, list):
+                container[:] = entries.values()
+            elif isinstance(container, MutableMapping):
+                container.clear()
+                container.update(entries)
+            else:
+                for key in new:
+                    setattr(container, key, entries[key])
 
     def _wrong_call(self, fault: str) -> TccError:
         count = len(self._trees)
@@ -80,6 +115,8 @@ class Arguments:
             items = tree["items"] if kind != "record" else [item for _, item in tree["items"]]
             if not isinstance(value, tuple | list) or len(value) != len(items):
                 raise _mismatch(path, _describe(value), f"a sequence of {len(items)}")
+            if "kinds" in self._demands and isinstance(value, list) != (kind == "list"):
+                raise _mismatch(path, _describe(value), "a list" if kind == "list" else "a tuple")
             for index, item in enumerate(items):
                 self._match(item, value[index], f"{path}[{index}]", found)
         else:
@@ -87,6 +124,8 @@ class Arguments:
             extra = [key for key in fields if key not in keys and (kind == "dict" or fields[key] is not None)]
             if extra or not fields.keys() >= set(keys) or (kind == "dict" and not isinstance(value, Mapping)):
                 raise _mismatch(path, _describe(value), f"one with the keys {keys}")
+            if "order" in self._demands and [key for key in fields if key in keys] != keys:
+                raise _misordered(f"the keys of '{path}'", keys)
             for key, item in tree["items"]:
                 self._match(item, fields[key], f"{path}[{key!r}]", found)
 
@@ -97,6 +136,17 @@ def _fields(value: Any) -> Mapping[Any, Any]:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return value._asdict() if hasattr(value, "_asdict") else {}
+
+
+def _part(container: Any, key: Any) -> Any:
+    return container[key] if isinstance(container, Mapping) or isinstance(key, int) else getattr(container, key)
+
+
+def _misordered(what: str, keys: list[Any]) -> TccError:
+    return TccError(
+        f"{what} are in another order than the example's, and the model's results depend on it.\n"
+        f"Give them in the order {keys}, or compile the model with an example in this order."
+    )
 
 
 def _constant(tree: Tree) -> Any:

@@ -1,6 +1,6 @@
 """The node tests of the installed onnx package: all through the interpreter, and a slice through generated C."""
 
-from benchmarks.onnx_nodes import IMPRECISE, PASSED, REFUSED, judge, node_tests
+from benchmarks.onnx_nodes import MISTAKEN, PASSED, REFUSED, judge, node_tests
 
 # Cases that may be refused: strings, randomness, other domains, and rare operators.
 REFUSABLE = (
@@ -12,14 +12,10 @@ REFUSABLE = (
     *("test_ai_onnx_ml", "test_adam", "test_adagrad", "test_momentum", "test_nesterov", "test_scan_sum"),
     *("test_dequantizepacked", "test_dequantize_packed"),
 )
-# It counts as padding what `ceil_mode` adds. The specification says that absent pads are 0; see test_corners.py.
-AGAINST_THE_SPECIFICATION = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
 
 def failures(engine, cases):
-    outcomes = {
-        case.name: judge(engine, case) for case in cases if case.name not in (*IMPRECISE, AGAINST_THE_SPECIFICATION)
-    }
+    outcomes = {case.name: judge(engine, case) for case in cases if case.name not in MISTAKEN}
     return {
         name: outcome
         for name, outcome in outcomes.items()

@@ -1,0 +1,107 @@
+"""Makes traced tensors and numbers answer the model's questions about their class and their text as real ones do."""
+
+from __future__ import annotations
+
+import builtins
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from tcc.frontend.pytorch.effects import bytecode
+from tcc.frontend.pytorch.effects.ownership import asking_frame, is_model_frame
+from tcc.frontend.pytorch.effects.unknown import Unknown
+from tcc.frontend.pytorch.tracing import raises
+
+if TYPE_CHECKING:
+    from tcc.frontend.pytorch.effects.watcher import Watcher
+
+_NUMBERS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
+
+@contextmanager
+def disguised(watcher: Watcher) -> Iterator[None]:
+    with ExitStack() as stack:
+        for kind in (FakeTensor, *_NUMBERS):
+            for name in ("__repr__", "__format__"):
+                stack.enter_context(patch.object(kind, name, _text(watcher, getattr(kind, name), kind.__repr__)))
+        for kind in _NUMBERS:
+            # `isinstance` and `match` ask for `__class__` when the type itself does not fit.
+            stack.enter_context(patch.object(kind, "__getattribute__", _attribute))
+            stack.enter_context(patch.object(kind, "__bool__", _truth(watcher, kind.__bool__)))  # type: ignore[attr-defined]
+        stack.enter_context(patch.object(torch.SymBool, "__init__", _making_bool(watcher, torch.SymBool.__init__)))
+        yield
+
+
+def _attribute(number: Any, name: str) -> Any:
+    if name == "__class__" and asking_frame(sys._getframe(1)):
+        return _NUMBERS[type(number)]
+    return object.__getattribute__(number, name)
+
+
+def _truth(watcher: Watcher, original: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    def truth(self: Any) -> bool:
+        is_asked = watcher.run.numbers and watcher.is_tracing and asking_frame(sys._getframe(1))
+        # An assertion needs no second route: generated code checks it.
+        answer = watcher.decide(self) if is_asked and not raises.on_either_side() else None
+        return original(self) if answer is None else answer
+
+    return truth
+
+
+def _text(watcher: Watcher, original: Callable[..., str], plain: Callable[..., str]) -> Callable[..., str]:
+    def text(self: Any, *args: Any, **kwargs: Any) -> str:
+        if not (watcher.is_tracing and (frame := asking_frame(sys._getframe(1)))):
+            return original(self, *args, **kwargs)
+        watcher.note_text(frame, frozenset())
+        return plain(self)
+
+    return text
+
+
+def _making_bool(watcher: Watcher, original: Callable[..., None]) -> Callable[..., None]:
+    def init(self: Any, node: Any) -> None:
+        original(self, node)
+        if watcher.is_tracing and sys.gettrace() is not None:
+            frame: Any = sys._getframe(1)
+            while frame and not is_model_frame(frame):
+                frame = frame.f_back
+            if frame and bytecode.is_compared_by_identity(frame):
+                watcher.refuse_identity()
+
+    return init
+
+
+class _Type(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1:
+            return type(*args, **kwargs)
+        kind = type(args[0])
+        return args[0]._read() if kind is Unknown else torch.Tensor if kind is FakeTensor else _NUMBERS.get(kind, kind)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, type)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, type)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is type
+
+    def __hash__(cls) -> int:
+        return hash(type)
+
+    def __getitem__(cls, kind: Any) -> Any:
+        return type[kind]
+
+
+def _length(value: Any) -> Any:
+    return value.derived(kind=int) if type(value) is Unknown else builtins.len(value)
+
+
+BUILTINS: dict[str, Any] = {"type": _Type("type", (type,), {}), "len": _length}
+"""What is put into the globals of model code that uses these names."""

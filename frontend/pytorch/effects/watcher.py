@@ -1,0 +1,264 @@
+"""Follows the model's own Python code while it is traced: what it reaches, what it asks, and what it catches."""
+
+from __future__ import annotations
+
+import contextvars
+import re
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from types import CodeType, FrameType
+from typing import Any, NoReturn
+
+import torch
+from torch._subclasses import fake_tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
+
+from tcc.frontend.aten.table import Refusal
+from tcc.frontend.pytorch.effects import bytecode
+from tcc.frontend.pytorch.effects.bytecode import Fate
+from tcc.frontend.pytorch.effects.disguises import BUILTINS, disguised
+from tcc.frontend.pytorch.effects.heap import Heap
+from tcc.frontend.pytorch.effects.holders import is_a
+from tcc.frontend.pytorch.effects.ownership import is_model_frame
+from tcc.frontend.pytorch.effects.stand_ins import stand_in
+from tcc.frontend.pytorch.effects.unknown import Origins, Unknown, origins_of
+from tcc.frontend.pytorch.locations import model_line
+from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC, Sizes
+from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.graph import Value
+
+_ONE_AT_A_TIME = threading.RLock()  # tracing changes objects and classes that threads share
+_MOST_QUESTIONS = 16
+_OF_TRACING = (
+    *(TccError, Refusal, GuardOnDataDependentSymNode, fake_tensor.UnsupportedOperatorException),
+    *(fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException),
+)
+_WORDS_OF_TRACING = re.compile(r"Sym(Int|Float|Bool)|Fake ?Tensor|symbolic|meta tensor|tensor subclass|'Unknown'", re.I)
+_SEEDING = frozenset(("manual_seed", "_manual_seed_impl", "set_rng_state"))
+
+
+@dataclass(frozen=True)
+class Question:
+    """A choice that the model made on something that differs from call to call."""
+
+    answer: bool
+    origins: Origins = frozenset()
+    """Of the unknown value, if it was one."""
+    value: Value | None = None
+    """Or else the condition, which generated code can compute from the state."""
+
+
+@dataclass
+class Run:
+    """What was seen in one call. `answers` are for its first questions; the rest are answered no."""
+
+    answers: Sequence[bool] = ()
+    questions: list[Question] = field(default_factory=list)
+    touched: set[Any] = field(default_factory=set)
+    needed: set[Any] = field(default_factory=set)
+    """The origins of the unknown values that the model could not do without."""
+    numbers: dict[Any, Any] = field(default_factory=dict)
+    """The spot that each symbol for a number in the state comes from."""
+    decided: dict[Any, bool] = field(default_factory=dict)
+    seeded: set[int] = field(default_factory=set)
+    seeds_torch_at: str | None = None
+    appended_at: str | None = None
+    """The line of a text made from a traced value, until it is seen to go into a record."""
+    text_attributes: dict[str, str] = field(default_factory=dict)
+    failure: BaseException | None = None
+    """The first error that is due to tracing, which the model may have caught."""
+
+    def ask(self, origins: Origins = frozenset(), value: Value | None = None) -> bool:
+        if (number := len(self.questions)) == _MOST_QUESTIONS:
+            self.failure = self.failure or TccError("it makes too many choices on it")
+            raise self.failure
+        self.questions.append(Question(number < len(self.answers) and self.answers[number], origins, value))
+        return self.questions[-1].answer
+
+
+class Watcher:
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes = sizes
+        self.heap, self.run = Heap(partial(stand_in, self)), Run()
+        self.names: set[str] = set()
+        self.loaded: set[str] = set()
+        self.compared: set[str] = set()
+        self.compares_objects = False
+        """Those four sum up the `bytecode.Facts` of the model's code that has run."""
+        self._codes: set[tuple[CodeType, int]] = set()
+        self._shadowed: list[tuple[dict[str, Any], str]] = []
+        self._imports, self._has_seeded = 0, False
+        self._thread: int | None = None
+
+    @contextmanager
+    def watching(self, *roots: Any) -> Iterator[None]:
+        """Afterwards all that the model reached is as it was."""
+        with _ONE_AT_A_TIME, disguised(self):
+            generator = torch.get_rng_state()
+            try:
+                for root in roots:
+                    self.heap.watch(root)
+                yield
+            finally:
+                self.heap.restore()
+                if self._has_seeded:
+                    torch.set_rng_state(generator)
+                for scope, name in self._shadowed:
+                    scope.pop(name, None)
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        def traced() -> Any:
+            outer, self._thread = sys.gettrace(), threading.get_ident()
+            sys.settrace(self._entered)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                sys.settrace(outer)
+                self._thread, self._imports = None, 0
+
+        before = contextvars.copy_context()
+        result = (after := before.copy()).run(traced)
+        for variable, value in after.items():
+            if id(variable) in self.heap.holders and value is not variable.get(value if variable in before else None):
+                self.refuse(f"leaves the context variable '{variable.name}' changed", "Keep the value in an attribute.")
+        if self.run.failure or self.run.needed:
+            raise self.read(frozenset())
+        return result
+
+    @property
+    def is_tracing(self) -> bool:
+        return self._thread == threading.get_ident() and not self._imports
+
+    def is_asked_by(self, frame: FrameType) -> bool:
+        return self.is_tracing and is_model_frame(frame)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        tracing, thread, self._thread = sys.gettrace(), self._thread, None
+        sys.settrace(None)
+        try:
+            yield
+        finally:
+            sys.settrace(tracing)
+            self._thread = thread
+
+    def unknown(self, deed: str, bounds: Any = None) -> Unknown:
+        origins = frozenset([f"{deed}{_where()}"])
+        self.touch(origins)
+        return Unknown(self, origins, float, bounds)
+
+    def refuse(self, deed: str, remedy: str) -> NoReturn:
+        self.run.failure = self.run.failure or TccError(f"the model {deed}{_where()}.\n{remedy}")
+        raise self.run.failure
+
+    def refuse_identity(self) -> NoReturn:
+        self.refuse("applies `is` to a number that is not known until it runs", "Use ==, or torch.where.")
+
+    def read(self, origins: Origins) -> BaseException:
+        self.run.needed |= origins
+        self.run.failure = self.run.failure or TccError("the model needs a value that differs from call to call")
+        return self.run.failure
+
+    def touch(self, origins: Origins) -> None:
+        self.run.touched |= origins
+
+    def guess(self, origins: Origins) -> bool:
+        self.touch(origins)
+        return self.run.ask(origins)
+
+    def decide(self, number: Any) -> bool | None:
+        """The answer to a question about numbers in the state. None for any other."""
+        symbols = free_unbacked_symbols(number)
+        if not symbols or not symbols <= self.run.numbers.keys():
+            return None
+        condition = number if type(number) is torch.SymBool else number != 0
+        if (expr := condition.node.expr) not in self.run.decided:
+            self.run.decided[expr] = self.run.ask(value=self.sizes.value(condition))
+            self.run.decided[~expr] = not self.run.decided[expr]
+        return self.run.decided[expr]
+
+    def is_compared(self, name: str) -> bool:
+        return not self.compared.isdisjoint(name.split("."))
+
+    def note_text(self, frame: FrameType, origins: Origins) -> None:
+        self.touch(origins)
+        for fate in bytecode.fate_of_text(frame):
+            if fate is Fate.USED:
+                self.run.needed |= origins
+                self.run.failure = self.run.failure or text_error(_where())
+                raise self.run.failure
+            if fate is Fate.APPENDED:
+                self.run.appended_at = _where()
+            elif isinstance(fate, str):
+                self.run.text_attributes[fate] = _where()
+
+    def note_append(self) -> None:
+        self.run.appended_at = None
+
+    def _entered(self, frame: FrameType, event: str, argument: Any) -> Any:
+        code = frame.f_code
+        if not is_model_frame(frame):
+            if code.co_name == "_find_and_load":  # what an import does is no effect of the call
+                self._imports += 1
+                frame.f_trace_lines = False
+                return self._importing
+            if code.co_name in _SEEDING and not self._imports:
+                self.run.seeds_torch_at, self._has_seeded = self.run.seeds_torch_at or _where(), True
+            return None
+        if self._imports:
+            return None
+        if (code, id(frame.f_globals)) not in self._codes:
+            self._codes.add((code, id(frame.f_globals)))
+            self._meet(bytecode.facts(code), frame.f_globals)
+            if bytecode.uses_date(frame):
+                self.run.needed.add(f"reads the date in {code.co_name}")
+        frame.f_trace_lines = False
+        return self._inside
+
+    def _meet(self, facts: bytecode.Facts, scope: dict[str, Any]) -> None:
+        self.names |= facts.names
+        self.loaded |= facts.loaded
+        self.compared |= facts.compared
+        self.compares_objects |= facts.compares_objects
+        for name in facts.globals & BUILTINS.keys() - scope.keys():
+            scope[name] = BUILTINS[name]
+            self._shadowed.append((scope, name))
+        self.heap.watch_globals(scope, sorted(facts.names - BUILTINS.keys()))
+
+    def _importing(self, frame: FrameType, event: str, argument: Any) -> Any:
+        self._imports -= event == "return"
+        return self._importing
+
+    def _inside(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "exception" and _is_due_to_tracing(argument[1]):
+            self.run.failure = self.run.failure or argument[1]
+        elif event == "return" and (names := bytecode.facts(frame.f_code).compared):
+            for value in map(frame.f_locals.get, names):
+                if type(value) is Unknown:
+                    self.run.needed |= origins_of(value)
+                if is_a(value, (Unknown, *SYMBOLIC)):
+                    self.refuse_identity()
+        return self._inside
+
+
+def text_error(where: str) -> TccError:
+    return TccError(
+        f"the model makes text{where} from a tensor or a number that is not known until it runs, and uses that text.\n"
+        "Compare the number itself, or only print the text. For a size, leave its axis out of dynamic_shapes."
+    )
+
+
+def _is_due_to_tracing(error: BaseException) -> bool:
+    is_torch_or_python = type(error) in (TypeError, ValueError, RuntimeError, AttributeError, NotImplementedError)
+    with torch._C.DisableTorchFunction():
+        return isinstance(error, _OF_TRACING) or (is_torch_or_python and bool(_WORDS_OF_TRACING.search(str(error))))
+
+
+def _where() -> str:
+    line = model_line((frame, n) for frame, n in traceback.walk_stack(sys._getframe(1)) if is_model_frame(frame))
+    return f" at {line}" if line else ""
