@@ -34,6 +34,7 @@ CHECKS = {
     "assert_close": ("assert torch.allclose(x, x.abs()), 'differs'", "differs"),
     "if_raise": ("if (x < 0).any():\n    print('oh')\n    text = 'a bad x'\n    raise ValueError(text)", "a bad x"),
     "else_raise": ("if x.min() > 0:\n    x = x + 1\nelse:\n    raise Special('low')", "Special: low"),
+    "dotted": ("if x.min() < 0:\n    raise torch.OutOfMemoryError('low')", "OutOfMemoryError: low"),
     "other_except": ("try:\n    assert x.min() > 0, 'low'\nexcept KeyError:\n    pass", "low"),
     "with": ("with torch.no_grad():\n    assert x.min() > 0, 'low'", "low"),
     "torch_assert": ("torch._assert((x > 0).all(), 'negative')", "negative"),

@@ -97,3 +97,27 @@ def test_a_cache_with_checks_is_not_copied(write):
         with pytest.raises(RuntimeError):
             run(x + 1000)
     torch.testing.assert_close(module(x), model(x))
+
+
+class Assigning(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.keys, self.values = (nn.Buffer(torch.zeros(CAPACITY, 2)) for _ in range(2))
+        self.tried = self.done = 0
+
+    def forward(self, x):
+        self.tried += 1
+        self.keys = self.keys.index_copy(0, x[:1].long(), x[None])
+        self.values = self.values.index_copy(0, x[1:].long(), x[None])
+        self.done += 1
+        return self.keys.sum(0) * self.tried + self.values.sum(0) * self.done
+
+
+def test_attributes_hold_what_was_assigned_before_the_failure(target):
+    model, good, bad = Assigning(), *torch.tensor([[1.0, 2], [3, -1]])
+    module = tcc.compile(model.eval(), good, target=target)
+    assert module.arena_bytes < CAPACITY * 8
+    for run in (module, model):
+        with pytest.raises(IndexError):
+            run(bad)
+    torch.testing.assert_close(module(good), model(good))

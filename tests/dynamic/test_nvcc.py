@@ -18,6 +18,7 @@ class Everything(nn.Module):
     def forward(self, x):
         x = torch.cond(x.sum() > 0, torch.sin, torch.cos, (self.rnn(x[:, None])[0][:, 0],))
         self.history[self.filled] = x[0]
+        torch._assert_async(x.isfinite().all(), 'not "finite"')
         self.filled += 1
         return x[nms(x, x[:, 0], 0.5)], self.history[: self.filled].sum(0)
 
@@ -28,4 +29,4 @@ def test_branches_loops_state_and_sizes_build_with_nvcc():
     except tcc.TccError as error:
         pytest.skip(str(error))
     module = tcc.compile(Everything(), torch.randn(5, 4), target="cuda", dynamic_shapes=[{0: Dim("rows")}])
-    assert all(word in module.source for word in ("if (", "while (", "tcc_reserve(", "call->state"))
+    assert all(word in module.source for word in ("if (", "while (", "tcc_reserve(", "call->state", "tcc_has_failed("))

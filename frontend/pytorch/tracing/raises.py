@@ -10,7 +10,7 @@ import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -46,8 +46,7 @@ def on_either_side() -> Raise | None:
     frame, code = frames[asker], _Code(frames[asker])
     for when, start in code.sides():
         if path := code.path_to_raise(start):
-            classes = [x for step in path if isinstance(x := _loaded(frame, step), type)]
-            kind = next((x for x in classes if issubclass(x, Exception)), None)
+            kind = next((x for x in _named(frame, path) if isinstance(x, type) and issubclass(x, Exception)), None)
             places = [(frame, path[-1].offset), *((each, each.f_lasti) for each in frames[asker + 1 :])]
             if kind and not _is_caught(kind, places):
                 name = "" if kind.__module__ == "builtins" else f"{kind.__name__}: "
@@ -89,7 +88,8 @@ class _Code:
         number = max(n for n, step in enumerate(self.steps) if step.offset <= self.frame.f_lasti)
         if self._calls_bool(self.steps[number]):
             number += 1 + (self.steps[number].opname == "PRECALL")
-        number += self.steps[number].opname == "TO_BOOL"
+        step = self.steps[number]
+        number += step.opname == "TO_BOOL" or (step.opname == "COMPARE_OP" and step.argrepr.startswith("bool("))
         jump = self.steps[number]
         if not (jump.opname.startswith("POP_JUMP") and jump.opname.endswith(("TRUE", "FALSE"))):
             return []
@@ -138,6 +138,14 @@ def _loaded(frame: FrameType, step: dis.Instruction) -> Any:
     if step.opname == "LOAD_GLOBAL":
         return frame.f_globals.get(step.argval, getattr(builtins, step.argval, None))
     return frame.f_locals.get(step.argval) if step.opname == "LOAD_DEREF" else None
+
+
+def _named(frame: FrameType, steps: Iterable[dis.Instruction]) -> Iterator[Any]:
+    """What each instruction loads, following names through modules and classes as in `errors.BadInput`."""
+    last = None
+    for step in steps:
+        is_member = step.opname in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(last, ModuleType | type)
+        yield (last := vars(last).get(step.argval) if is_member else _loaded(frame, step))
 
 
 def _message(steps: Iterable[dis.Instruction], names: Any) -> str:
