@@ -50,6 +50,29 @@ def test_a_small_size_is_accepted_on_proof_alone(model, refuses):
             assert_agrees(compiled, model, (torch.randn(shape) * 100,))
 
 
+def written_through(flatten):
+    def model(x):
+        y = x + 1
+        flatten(y.t()).mul_(2)
+        return y
+
+    return model
+
+
+@pytest.mark.parametrize("flatten", [torch.Tensor.contiguous, torch.flatten, lambda x: x.reshape(-1)])
+def test_a_copy_that_is_a_view_at_one_is_refused_only_where_that_shows(flatten):
+    shapes, writes = [{0: BATCH}], written_through(flatten)
+    compiled = Interpreted(writes, torch.randn(3, 4), shapes)
+    assert_agrees(compiled, writes, (torch.randn(2, 4),))
+    with pytest.raises(TccError, match="needs batch != 1"):
+        compiled(torch.randn(1, 4))
+
+    def reads(x):
+        return flatten((x + 1).t()) * 2
+
+    assert_agrees(Interpreted(reads, torch.randn(3, 4), shapes), reads, (torch.randn(1, 4),))
+
+
 def test_a_mask_of_ones_in_the_example_proves_nothing():
     def model(x, mask):
         return (x * mask).sum(1) / mask.sum(1) if x.shape[0] > 1 else x.mean(1)

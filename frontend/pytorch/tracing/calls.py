@@ -53,7 +53,8 @@ class PythonCalls(TorchFunctionMode):
         following = sys.gettrace()
         sys.settrace(None)
         try:
-            result = self._call(func, args, kwargs)
+            with self.layouts.copies.unasked(func):
+                result = self._call(func, args, kwargs)
             self.layouts.notice(func, args, kwargs or {}, result)
             return result
         finally:

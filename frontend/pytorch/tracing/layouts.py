@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from tcc.frontend.pytorch.sizes.copies import Copies
+from tcc.frontend.pytorch.sizes.symbols import Sizes
 from tcc.frontend.pytorch.tracing.storage import Cell, Handle
 from tcc.relay_ir.graph import Value
 
@@ -15,7 +17,8 @@ _VIEW_OR_COPY = frozenset(("contiguous", "reshape", "reshape_as", "flatten", "ra
 
 
 class Layouts:
-    def __init__(self, handle: Callable[[torch.Tensor], Handle]) -> None:
+    def __init__(self, handle: Callable[[torch.Tensor], Handle], sizes: Sizes) -> None:
+        self.copies = Copies(sizes)
         self.may_matter = False
         self.compacted: set[Cell] = set()
         """The storage of which `contiguous` gave a view."""
@@ -32,6 +35,7 @@ class Layouts:
             and all(isinstance(x, torch.Tensor) for x in (args[0], result))
         ):
             old, new = self._handle(args[0]).cell, self._handle(result).cell
+            self.copies.note(name, kwargs, self._handle(args[0]), new)
             for cell in (old, new):
                 self._before.setdefault(cell, cell.value)
             if old is new and (name == "contiguous" or has_format):

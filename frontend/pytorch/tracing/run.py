@@ -179,9 +179,13 @@ class Trace:
                 f"the model seeds PyTorch's generator{line} and draws from it, and a compiled module has a stream "
                 "of its own.\nSeed before the call, or draw the numbers once and keep them in a buffer."
             )
-        self.tracer.layouts.settle()
         self.outside.check_arrays(self.watcher.heap.arrays)
-        return Outcome(trees.describe(result, "output", slot), containers.writes(written), labels, leaves)
+        outcome = Outcome(trees.describe(result, "output", slot), containers.writes(written), labels, leaves)
+        layouts, handles = self.tracer.layouts, self.tracer.handles
+        seen = {*self.outer_cells, *(handles[id(leaf)].cell for leaf in leaves if id(leaf) in handles)}
+        layouts.copies.settle(seen, layouts.may_matter or self.watcher.compares_objects)
+        layouts.settle()
+        return outcome
 
     def end(self, outcome: Outcome) -> Recording:
         returned: list[Returned] = []
