@@ -6,6 +6,7 @@ terms. Anything else gets a number, which it shares with all that has the same t
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -177,11 +178,9 @@ class _Forms:
         if is_formula or len(parts) == 1:
             return _Form(shape, term)
         # Counted along one axis, over those that matter, so that neither a reshape nor a broadcast changes the number.
-        moving = [i for i in counters("i", shape) if isinstance(i, Symbol) and i in free(term)]
-        extents = [i.extent for i in moving]
-        (flat,) = counters("flat", [product(extents)])
-        flattened = simplified(substitute(term, dict(zip(moving, unflatten_index(flat, extents), strict=True))))
-        return _Form(shape, load(self._number((flat, flattened)), term.dtype, flatten_index(moving, extents)))
+        moving = tuple(i for i in counters("i", shape) if isinstance(i, Symbol) and i in free(term))
+        flat, index, at = _flattening(moving)
+        return _Form(shape, load(self._number((flat, simplified(substitute(term, index)))), term.dtype, at))
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
@@ -190,6 +189,14 @@ class _Forms:
         if isinstance(x, tuple):
             return tuple(self._attribute(part, depth) for part in x)
         return self._graph(x, depth + 1) if isinstance(x, Graph) else substitute(x, self._bindings)
+
+
+@lru_cache(maxsize=256)
+def _flattening(axes: tuple[Symbol, ...]) -> tuple[Dim, dict[Symbol, Dim], Dim]:
+    """One counter for all of these, each of them in terms of it, and it in terms of them."""
+    extents = [i.extent for i in axes]
+    (flat,) = counters("flat", [product(extents)])
+    return flat, dict(zip(axes, unflatten_index(flat, extents), strict=True)), flatten_index(axes, extents)
 
 
 def _has_small_term(op: Op, operands: Sequence[_Form]) -> bool:
