@@ -4,7 +4,7 @@ BIN := .venv/bin
 PINS := torch==2.14.1 torchvision==0.29.1
 VIEW := build/view/tcc
 
-.PHONY: precision-accuracy precision-speed soak fuzz sanitize graph-size test-oldest models bench-dynamic gpu-test gpu-bench gpu-build bench-operators graphs workloads demo test onnx-sweep test-published operators lint format view
+.PHONY: precision-accuracy precision-speed soak fuzz sanitize graph-size test-oldest models bench-dynamic gpu-test gpu-bench gpu-build bench-operators stateful graphs workloads demo test onnx-sweep test-published operators lint format view
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -47,6 +47,10 @@ onnx-sweep: .venv/installed
 # Every entry of PyTorch's operator database, compiled to C. Without ARGS, it rewrites the table in the docs.
 operators: .venv/installed
 	$(BIN)/python -m tests.sweeps.opinfo $(or $(ARGS),--table docs/operators.md)
+
+# Random models that keep state in Python, against eager.
+stateful: .venv/installed
+	$(BIN)/python -m tests.sweeps.stateful $(ARGS)
 
 graphs: .venv/installed
 	$(BIN)/python -m tests.sweeps.graphs --count 1000 $(ARGS)
