@@ -52,6 +52,23 @@ STATE = {
         "global other; other = types.ModuleType('other'); other.n = 0",
         "other.n += 1\nreturn x * other.n",
     ),
+    "a module that the call imports": (
+        "import sys; sys.modules['user_counts'] = m = types.ModuleType('user_counts'); m.n = 0",
+        "import user_counts\nuser_counts.n += 1\nreturn x * user_counts.n",
+    ),
+    "a gradient": (
+        "self.w = nn.Parameter(torch.ones(3))",
+        "with torch.enable_grad():\n    (self.w * x).sum().backward()\nreturn self.w.grad * 1",
+    ),
+    "a buffer that is compared": ("self.register_buffer('b', torch.zeros(3))", "return x * (self.b.add_(1) > 2)"),
+    "a recurrent layer's": (
+        "torch.manual_seed(0); self.cell, self.s = nn.LSTM(3, 4), None",
+        "y, self.s = self.cell(x[None], self.s)\nreturn y",
+    ),
+    "a place in a table": (
+        "self.n, self.t = 0, torch.arange(99.0)",
+        "y = x + self.t[self.n : self.n + 3]\nself.n += 3\nreturn y",
+    ),
     "a closure": (
         "n = 0\ndef count():\n    nonlocal n\n    n += 1\n    return n\nself.count = count",
         "return x * self.count()",
@@ -225,6 +242,8 @@ REFUSED = {
         "return torch.from_numpy(self.a).add_(x)",
         "numpy array",
     ),
+    "an array of objects": ("self.a = np.array([0], object)", "self.a[0] += 1\nreturn x * self.a[0]", "'a'"),
+    "a file": ("import io; self.f = io.StringIO('123456789')", "return x * int(self.f.read(1))", "'f'"),
     "an iterator": ("self.it = itertools.cycle([1, 2])", "return x * next(self.it)", r"iterator.* at model.py:\d+"),
     "a generator": ("self.it = (n for n in range(99))", "return x * next(self.it)", "iterator"),
     "an iterator made by the first call": (

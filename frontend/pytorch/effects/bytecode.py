@@ -33,6 +33,9 @@ class Facts(NamedTuple):
     globals: frozenset[str]
     loaded: frozenset[str]
     """The attributes that it reads."""
+    stored: frozenset[str]
+    imported: frozenset[str]
+    """Names that may be those of modules that it imports."""
     compared: frozenset[str]
     """The variables and attributes that `is` compares with anything but None."""
     compares_objects: bool
@@ -70,9 +73,13 @@ def facts(code: CodeType) -> Facts:
             if not any(side[-1].name == "LOAD_CONST" and side[-1].argument is None for side in sides):
                 compared |= {side[-1].argument for side in sides if side[-1].name in _NAMED_LOADS}
                 compares_objects |= not any(side[0].name in ("LOAD_CONST", "LOAD_GLOBAL") for side in sides)
-    used, loaded = ({step.argument for step in steps if step.name == name} for name in ("LOAD_GLOBAL", "LOAD_ATTR"))
-    compares_objects |= "id" in used or not names.isdisjoint(("is_", "is_not", "is_set_to", "data_ptr"))
-    return Facts(names, frozenset(used), frozenset(loaded), frozenset(compared), compares_objects)
+    used, loaded, stored, imported = (
+        frozenset(step.argument for step in steps if step.name == name)
+        for name in ("LOAD_GLOBAL", "LOAD_ATTR", "STORE_ATTR", "IMPORT_NAME")
+    )
+    imported = names if imported or not names.isdisjoint(("import_module", "__import__", "sys")) else imported
+    compares_objects |= "id" in used or not names.isdisjoint(("is_", "is_not", "is_set_to"))
+    return Facts(names, used, loaded, stored, imported, frozenset(compared), compares_objects)
 
 
 def _operand(steps: list[Step], after: int) -> list[Step]:

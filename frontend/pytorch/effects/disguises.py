@@ -32,6 +32,7 @@ def disguised(watcher: Watcher) -> Iterator[None]:
         for kind in _NUMBERS:
             # `isinstance` and `match` ask for `__class__` when the type itself does not fit.
             stack.enter_context(patch.object(kind, "__getattribute__", _attribute))
+            stack.enter_context(patch.object(kind, "__getattr__", _missing(watcher), create=True))
             stack.enter_context(patch.object(kind, "__bool__", _truth(watcher, kind.__bool__)))  # type: ignore[attr-defined]
         stack.enter_context(patch.object(torch.SymBool, "__init__", _making_bool(watcher, torch.SymBool.__init__)))
         yield
@@ -41,6 +42,15 @@ def _attribute(number: Any, name: str) -> Any:
     if name == "__class__" and asking_frame(sys._getframe(1)):
         return _NUMBERS[type(number)]
     return object.__getattribute__(number, name)
+
+
+def _missing(watcher: Watcher) -> Callable[[Any, str], Any]:
+    def attribute(self: Any, name: str) -> Any:
+        if watcher.is_asked_by(sys._getframe(1)) and hasattr(_NUMBERS[type(self)], name):
+            watcher.refuse(f"asks for `{name}` of a number that is not known until it runs", "Use the tensor instead.")
+        raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+
+    return attribute
 
 
 def _truth(watcher: Watcher, original: Callable[[Any], bool]) -> Callable[[Any], bool]:

@@ -1,5 +1,6 @@
 """Remembers all that a model can reach, so that tracing can see what a call changed and put everything back."""
 
+import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -72,16 +73,18 @@ class Heap:
         self._replaced: list[tuple[Holder, Any, Any]] = []
         self._namespaces: list[tuple[dict[str, Any], bool]] = []
         self._names: set[str] = set()
+        self._stored: set[str] = set()
         self._waiting: deque[tuple[Any, str, Place | None]] = deque()
 
     def watch(self, value: Any, name: str = "") -> None:
         self._waiting.append((value, name, None))
         self._walk()
 
-    def watch_globals(self, scope: dict[str, Any], names: Iterable[str]) -> None:
+    def watch_globals(self, scope: dict[str, Any], names: Iterable[str], stored: frozenset[str]) -> None:
         """For code about to run. An attribute's name may be that of a global in any module that has been reached."""
         self._enter_globals(scope, names)
-        self._names.update(new := set(names) - self._names)
+        self._names.update(new := set(names) - self._names | stored - self._stored)
+        self._stored |= stored
         for each, is_own in list(self._namespaces):
             self._enter_module(each, is_own, new)
         self._walk()
@@ -126,7 +129,7 @@ class Heap:
         self.seen[id(value)] = value
         if is_a(value, ModuleType) or (type(value) is dict and "__builtins__" in value):
             scope = value if type(value) is dict else object.__getattribute__(value, "__dict__")
-            if package(scope.get("__name__")) not in ("torch", "tcc", "sys", "builtins"):
+            if package(scope.get("__name__")) not in ("tcc", "sys"):
                 self._namespaces.append((scope, is_own := not is_library(scope.get("__name__"))))
                 self._enter_module(scope, is_own, self._names)
             return
@@ -145,8 +148,13 @@ class Heap:
     def _enter_module(self, scope: dict[str, Any], is_own: bool, names: set[str]) -> None:
         present = sorted(names & scope.keys())
         if not is_own:
-            present = [n for n in present if is_a(scope[n], ModuleType) or self._stand_in(scope[n]) is not scope[n]]
+            present = [name for name in present if name in self._stored or self._is_notable(scope[name])]
         self._enter_globals(scope, present)
+
+    def _is_notable(self, value: Any) -> bool:
+        """Whether a library's global is of interest even though the model does not assign to it."""
+        is_module = is_a(value, ModuleType) and package(value.__name__) != "torch"
+        return is_module or value is os.environ or self._stand_in(value) is not value
 
     def _enter_globals(self, scope: dict[str, Any], names: Iterable[str]) -> None:
         holder = self.holders.get(id(scope))

@@ -1,6 +1,7 @@
 """Reads and writes what any mutable object holds, as one dict of entries."""
 
 import array
+import io
 import pickle
 import random
 import threading
@@ -27,7 +28,7 @@ from tcc.frontend.pytorch.effects.ownership import is_library, is_model_class, i
 
 Entries = dict[Any, Any]
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
-SEALED = (np.ndarray, bytearray, array.array, *GENERATORS)
+SEALED = (np.ndarray, bytearray, array.array, io.IOBase, *GENERATORS)
 """These have one entry, which stands for all of their content."""
 
 _MOST_CLASSES = 4096
@@ -35,7 +36,7 @@ _ENTERED_IN_TORCH = ("torch.nn", "torch.distributions", "torch.ao", "torch.optim
 _MACHINERY = frozenset(
     (
         *("logging", "threading", "multiprocessing", "concurrent", "asyncio", "importlib", "_frozen_importlib"),
-        *("enum", "typing", "os", "pathlib", "io", "_io", "tcc", "sympy", "numpy", "torch"),
+        *("enum", "typing", "pathlib", "tcc", "sympy", "numpy", "torch"),
     )
 )
 
@@ -46,7 +47,7 @@ class Attribute(NamedTuple):
     name: str
 
 
-CONTENT = Attribute("")
+CONTENT, _GRADIENT = Attribute(""), Attribute("grad")
 
 
 class Content:
@@ -71,7 +72,9 @@ def is_holder(value: Any) -> bool:
     if is_a(value, type):
         return is_model_class(value)
     if is_a(value, np.ndarray):
-        return value.flags.writeable and not value.dtype.hasobject and not is_a(value, np.memmap)
+        return value.flags.writeable and not is_a(value, np.memmap)
+    if is_a(value, io.IOBase):
+        return not value.closed and value.readable() and value.seekable()
     if is_a(value, FunctionType):
         return not is_library(value.__globals__.get("__name__"))
     kind: Any = type(value)
@@ -130,12 +133,19 @@ def read(holder: Any) -> Entries:
     entries = _items(holder)
     if _has_dict(kind):
         entries |= {Attribute(name): x for name, x in _attributes(holder).items()}
+    if issubclass(kind, torch.Tensor) and (gradient := _gradient(holder)) is not None:
+        entries[_GRADIENT] = gradient
     for name, slot in _slots(kind).items():
         try:
             entries[Attribute(name)] = slot.__get__(holder)
         except AttributeError:
             continue
     return entries
+
+
+def _gradient(tensor: torch.Tensor) -> torch.Tensor | None:
+    with torch._C.DisableTorchFunction():
+        return tensor.grad if tensor.is_leaf else None
 
 
 def entries(value: Any) -> Entries:
@@ -165,7 +175,7 @@ def write(holder: Any, entries: Entries) -> None:
     now = read(holder)
     if is_a(holder, SEALED):
         if now != entries:
-            _set_content(holder, entries[CONTENT].value)
+            _set_content(holder, entries[CONTENT])
         return
     for key in now | entries:
         if type(key) is Attribute and (key not in now or key not in entries or now[key] is not entries[key]):
@@ -195,6 +205,9 @@ def _set_attribute(holder: Any, key: Attribute, *value: Any) -> None:
     elif is_a(holder, ContextVar):
         for each in value:
             holder.set(each)
+    elif key == _GRADIENT and is_a(holder, torch.Tensor):
+        with torch._C.DisableTorchFunction():
+            holder.grad = value[0] if value else None
     elif is_a(holder, type):
         (type.__setattr__ if value else type.__delattr__)(holder, key.name, *value)
     elif slot := _slots(cast(Any, type(holder))).get(key.name):
@@ -234,17 +247,24 @@ def _content(holder: Any) -> Content:
         else:
             state = holder.getstate() if is_a(holder, random.Random) else holder.get_state(legacy=False)
         return Content(state, pickle.dumps(state))
-    data = holder.tobytes() if is_a(holder, np.ndarray) else bytes(holder)
-    return Content(data, data)
+    if is_a(holder, io.IOBase):
+        return Content(position := 0 if holder.closed else holder.tell(), str(position).encode())
+    if is_a(holder, np.ndarray):
+        return Content(holder.copy(), holder.tobytes()) if holder.dtype.hasobject else Content(None, holder.tobytes())
+    return Content(None, bytes(holder))
 
 
-def _set_content(holder: Any, value: Any) -> None:
+def _set_content(holder: Any, content: Content) -> None:
+    value = content.text if content.value is None else content.value
     if is_a(holder, np.random.Generator):
         holder.bit_generator.state = value
     elif is_a(holder, GENERATORS):
         (holder.setstate if is_a(holder, random.Random) else holder.set_state)(value)
+    elif is_a(holder, io.IOBase):
+        if not holder.closed:
+            holder.seek(value)
     elif is_a(holder, np.ndarray):
-        holder[...] = np.frombuffer(value, holder.dtype).reshape(holder.shape)
+        holder[...] = value if holder.dtype.hasobject else np.frombuffer(value, holder.dtype).reshape(holder.shape)
     else:
         holder[:] = array.array(holder.typecode, value) if is_a(holder, array.array) else value
 

@@ -91,6 +91,7 @@ class Watcher:
         self.compares_objects = False
         """Those four sum up the `bytecode.Facts` of the model's code that has run."""
         self._codes: set[tuple[CodeType, int]] = set()
+        self._imported: set[str] = set()  # what the code's own import statements may name
         self._shadowed: list[tuple[dict[str, Any], str]] = []
         self._imports, self._has_seeded = 0, False
         self._thread: int | None = None
@@ -121,8 +122,15 @@ class Watcher:
                 sys.settrace(outer)
                 self._thread, self._imports = None, 0
 
-        before = contextvars.copy_context()
-        result = (after := before.copy()).run(traced)
+        before, dtype = contextvars.copy_context(), torch.get_default_dtype()
+        try:
+            result = (after := before.copy()).run(traced)
+            if torch.get_default_dtype() != dtype:
+                self.refuse("leaves PyTorch's default dtype changed", "Set it before the model is compiled.")
+        finally:
+            torch.set_default_dtype(dtype)
+        if "default_generator" in self.names:  # its methods are not Python, so that no call of one is seen
+            self.run.seeds_torch_at, self._has_seeded = self.run.seeds_torch_at or "", True
         for variable, value in after.items():
             if id(variable) in self.heap.holders and value is not variable.get(value if variable in before else None):
                 self.refuse(f"leaves the context variable '{variable.name}' changed", "Keep the value in an attribute.")
@@ -179,7 +187,6 @@ class Watcher:
         condition = number if type(number) is torch.SymBool else number != 0
         if (expr := condition.node.expr) not in self.run.decided:
             self.run.decided[expr] = self.run.ask(value=self.sizes.value(condition))
-            self.run.decided[~expr] = not self.run.decided[expr]
         return self.run.decided[expr]
 
     def is_compared(self, name: str) -> bool:
@@ -228,10 +235,20 @@ class Watcher:
         for name in facts.globals & BUILTINS.keys() - scope.keys():
             scope[name] = BUILTINS[name]
             self._shadowed.append((scope, name))
-        self.heap.watch_globals(scope, sorted(facts.names - BUILTINS.keys()))
+        self.heap.watch_globals(scope, sorted(facts.names - BUILTINS.keys()), facts.stored)
+        parts = str(scope.get("__name__")).split(".")
+        packages = ["".join(f"{part}." for part in parts[:end]) for end in range(len(parts) + 1)]
+        self._imported |= {package + name for package in packages for name in facts.imported}
+        self._watch_imported()
+
+    def _watch_imported(self) -> None:
+        for name in sorted(self._imported & sys.modules.keys()):
+            self.heap.watch(sys.modules[name])
 
     def _importing(self, frame: FrameType, event: str, argument: Any) -> Any:
         self._imports -= event == "return"
+        if not self._imports:
+            self._watch_imported()
         return self._importing
 
     def _inside(self, frame: FrameType, event: str, argument: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Python's own errors in arithmetic, for numbers that are read out of tensors. Torch's symbolic numbers raise none."""
+"""Python's own arithmetic, for numbers that are read out of tensors. Torch's raises no errors, and knows no NaN."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -7,9 +7,13 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from tcc.frontend.pytorch.locations import is_library
+from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC
 from tcc.frontend.pytorch.tracing.control import ACTIVE
+from tcc.relay_ir.dtypes import FLOAT64
+from tcc.relay_ir.graph import Value, as_value
 
 _Rule = Callable[..., Iterator[Any]]
 """Given a method's arguments, yields each number that must be true, with the message and the kinds of the error."""
@@ -30,6 +34,11 @@ _DIVISIONS: dict[str, _Rule] = {
     **{f"__r{name}__": lambda a, b: _dividing(b, a) for name in ("truediv", "floordiv", "mod")},
 }
 _ROUNDINGS: dict[str, _Rule] = {f"__{name}__": _rounding for name in ("floor", "ceil", "trunc", "round")}
+_IEEE: dict[str, Callable[[Value, Value], Value]] = {
+    **{f"__{name}__": getattr(Value, f"__{name}__") for name in ("add", "sub", "mul", "rmul", "lt", "le", "gt", "ge")},
+    "__eq__": Value.eq,
+    "__ne__": Value.ne,
+}
 
 
 @contextmanager
@@ -38,7 +47,27 @@ def checking_arithmetic() -> Iterator[None]:
         for kind, rules in ((torch.SymInt, _DIVISIONS), (torch.SymFloat, _DIVISIONS | _ROUNDINGS)):
             for name in rules.keys() & vars(kind).keys():
                 stack.enter_context(patch.object(kind, name, _checked(getattr(kind, name), rules[name])))
+        for name in _IEEE:
+            stack.enter_context(patch.object(torch.SymFloat, name, _uncancelled(getattr(torch.SymFloat, name), name)))
         yield
+
+
+def _uncancelled(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Sympy takes `v - v` for 0 and `v != v` for false. Where it would so drop a number, the graph computes instead."""
+
+    def exact(a: Any, b: Any) -> Any:
+        result = method(a, b)
+        if isinstance(b, (int, float, *SYMBOLIC)) and _data(a) | _data(b) > _data(result) and ACTIVE.get(None):
+            sizes = ACTIVE.get().sizes
+            values = [sizes.value(x).cast(FLOAT64) if isinstance(x, SYMBOLIC) else as_value(x, FLOAT64) for x in (a, b)]
+            return sizes.datum(_IEEE[name](*values))
+        return result
+
+    return exact
+
+
+def _data(number: Any) -> set[Any]:
+    return set(free_unbacked_symbols(number)) if isinstance(number, SYMBOLIC) else set()
 
 
 def _checked(method: Callable[..., Any], rule: _Rule) -> Callable[..., Any]:

@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from tcc.frontend.aten.table import Refusal
 from tcc.frontend.pytorch import training
 from tcc.frontend.pytorch.decompositions import operators
+from tcc.frontend.pytorch.effects.ownership import is_model_frame
 from tcc.frontend.pytorch.tracing.higher_order import HIGHER_ORDER, forget_callers
 from tcc.frontend.pytorch.tracing.layouts import Layouts
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
@@ -24,6 +26,7 @@ _ESCAPES = {
     torch.Tensor.__dlpack__: "hands a tensor to another library",
     torch.Tensor.data.__set__: "assigns to a tensor's `data`",  # type: ignore[attr-defined]
 }
+_ADDRESSES = (torch.Tensor.data_ptr, torch.Tensor.untyped_storage)
 
 
 class Escape(TccError):
@@ -43,6 +46,8 @@ class PythonCalls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func in _ESCAPES:
             raise Escape(_ESCAPES[func])
+        if func in _ADDRESSES and isinstance(args[0], FakeTensor) and is_model_frame(sys._getframe(1)):
+            raise Escape("asks where a tensor lies in memory")
         if isinstance(func, torch._ops.HigherOrderOperator) and func.name() in HIGHER_ORDER:
             torch.compiler.disable(forget_callers)()
             # PyTorch calls these under torch.compile, which must not go on to compile the tracer.

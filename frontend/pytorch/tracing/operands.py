@@ -7,6 +7,7 @@ from itertools import combinations
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tcc.frontend.aten.assumptions import is_equal, needing
 from tcc.frontend.aten.table import RULES, Operands, Refusal, Rule
@@ -62,7 +63,8 @@ class Call:
         if self.rule.operands is Operands.PROMOTED:
             dtype = next(filter(None, types)).dtype
         elif self.rule.operands is Operands.COMPARED:
-            dtype = ir_dtype(torch.result_type(*(x.node.pytype() if isinstance(x, SYMBOLIC) else x for x in args[:2])))
+            with _disable_current_modes():  # one of them may be a real tensor
+                dtype = ir_dtype(torch.result_type(*map(_of_same_type, args[:2])))
         positional = [self._convert(arg, role, dtype) for arg, role in zip(args, roles.values(), strict=False)]
         keywords = {name: self._convert(x, roles[name], dtype) for name, x in kwargs.items() if name not in _IMPLIED}
         extra = {"out": types[0] if types else None, "outs": types}
@@ -92,6 +94,12 @@ class Call:
         # Eager arithmetic reads a scalar at full precision, but rounds any other operand to the result's dtype.
         exact = value.rank == 0 and self.rule.operands is Operands.PROMOTED
         return value.cast(dtype.widened) if exact else value.cast(dtype).widened()
+
+
+def _of_same_type(x: Any) -> Any:
+    if isinstance(x, torch.Tensor):
+        return torch.empty([0] * min(x.dim(), 1), dtype=x.dtype)
+    return x.node.pytype() if isinstance(x, SYMBOLIC) else x
 
 
 def conform(value: Value, shape: Shape) -> Value:
