@@ -121,3 +121,21 @@ def test_attributes_hold_what_was_assigned_before_the_failure(target):
         with pytest.raises(IndexError):
             run(bad)
     torch.testing.assert_close(module(good), model(good))
+
+
+class Differences(nn.Module):
+    previous = None
+
+    def forward(self, x):
+        before, self.previous = x if self.previous is None else self.previous, x
+        torch._assert_async(x.min() > 0)
+        return x - before
+
+
+def test_state_that_starts_as_none_is_set_by_a_call_that_fails():
+    model, good = Differences(), torch.ones(2)
+    module = tcc.compile(model.eval(), good)
+    for run in (module, model):
+        with pytest.raises(RuntimeError):
+            run(-good)
+    torch.testing.assert_close(module(good), model(good))

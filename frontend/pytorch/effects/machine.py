@@ -138,9 +138,11 @@ class _Machine:
         trace.begin()
         stores = [self._tensor(value) for value in (*map(self.phases.inputs.__getitem__, self.live), counter)]
         outcomes: list[Outcome] = []
+        counts = {each: {counter: reshape(as_value(n), (1,))} for n, each in enumerate(order) if len(order) > 1}
 
         def follow(phase: Phase, route: Route) -> list[Any]:
-            outcome, again = self.phases.call(phase, [question.answer for question in route.run.questions], self.live)
+            answers = [question.answer for question in route.run.questions]
+            outcome, again = self.phases.call(phase, answers, self.live, counts)
             after, known = self.phases.widening.phase(again.state), self.after[id(route)]
             # A cache that this run has filled is a new object, and its phase was found with another.
             values = [self._new_value(slot, after if slot in known.slots else known) for slot in self.live]

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -105,8 +105,17 @@ class Phases:
             raise
         return route
 
-    def call(self, phase: Phase, answers: Sequence[bool], slots: Sequence[Slot] | None = None) -> tuple[Outcome, Route]:
-        """Runs the model once. A call that fails half way leaves in `slots`, by default all, what they hold by then."""
+    def call(
+        self,
+        phase: Phase,
+        answers: Sequence[bool],
+        slots: Sequence[Slot] | None = None,
+        counts: dict[Phase, dict[Value, Value]] | None = None,
+    ) -> tuple[Outcome, Route]:
+        """Runs the model once. A call that fails half way leaves in `slots`, by default all, what they hold by then.
+
+        If it has by then reached one of the phases in `counts`, it also leaves the state that stands for that phase.
+        """
         run = self.watcher.run = Run(answers)
         given = {leaf.cell: spot for spot, leaf in phase.kept if leaf.cell}
 
@@ -124,7 +133,19 @@ class Phases:
             run.touched |= self.suspects(phase)
             raise TccError("TorchScript keeps it, inside a plain module; script all of the model or none") from error
         before = {cell: cell.value for cell in given}
-        self.tracer.checks.kept = partial(self._held, [x for x in phase.slots if slots is None or x in slots], {})
+        reached, numbers, seen = phase, dict[Any, Value](), list[Any]()
+
+        def kept() -> dict[Value, Value]:
+            nonlocal reached, seen
+            if counts:
+                now = [self.watcher.heap.holders[number].read().get(key) for number, key in self.widening.places]
+                if [*map(id, now)] != [*map(id, seen)]:
+                    found = self.widening.phase(Freezer(self.watcher.heap, self.tracer, set(run.numbers)).state())
+                    reached, seen = found if found in counts else reached, now
+            held = self._held([x for x in reached.slots if slots is None or x in slots], numbers)
+            return held | (counts[reached] if counts else {})
+
+        self.tracer.checks.kept = kept
         try:
             outcome = self.trace.call()
         finally:

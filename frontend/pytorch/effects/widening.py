@@ -163,7 +163,7 @@ class Widening:
         for number, key in (*self.places, *(place for n in forgotten for place in self.heap.referrers[n] if place)):
             keys[number].add(key)
         maker, changes = _Patterns(self, forgotten), []
-        for number, holder in self.heap.holders.items():
+        for number, holder in list(self.heap.holders.items()):
             if (number in keys or number in state) and number not in forgotten:
                 edit, changed = state.get(number, Edit({})), []
                 for key in holder.before | edit.changed:

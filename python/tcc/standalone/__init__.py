@@ -62,13 +62,16 @@ def save_standalone(
             f"a standalone sample is for the target 'c', not '{module.target}'.\n"
             "Convert the model without --standalone: that folder also holds all the CUDA source."
         )
-    if manifest["seeded"] or manifest["data_sizes"]:
+    if manifest["seeded"] or manifest["data_sizes"] or manifest["writes"]:
         raise TccError(
-            "a standalone sample needs results that are not random, and whose sizes do not depend on data.\n"
+            "a standalone sample needs results that are all returned, are not random, and whose sizes do not depend "
+            "on data.\n"
             "Convert the model without --standalone: that folder also holds all the C source."
         )
     as_argument = {"inputs": manifest["results"], "arguments": {"result": manifest["returns"]}}
-    results = Arguments(as_argument | {"positional": ["result"], "defaults": {}}).tensors([expected], {})
+    results = Arguments(as_argument | {"positional": ["result"], "defaults": {}, "writes": [], "demands": []}).tensors(
+        [expected], {}
+    )
     header, sample = _sample(module.bundle, _arrays(Arguments(manifest).tensors(args, kwargs)), _arrays(results))
     cpu_flags = " ".join(flag for flag in manifest["cpu"]["flags"] if not flag.endswith("=native"))
     extras = {
