@@ -1,8 +1,10 @@
 """The way from a model to a module: capture, optimise, generate, build."""
 
+import gc
 import logging
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -55,10 +57,21 @@ def compile(
     # Options and tools are checked before any time is spent on the model, whose device may yet change the target.
     chosen, machine = choose_target(target, cpu, arch, winograd)
     step("capturing the model")
-    program, device = capture_model(model, example_inputs, dynamic_shapes)
-    if not target and device == "cuda":
-        chosen, machine = choose_target("cuda", cpu, arch, winograd)
-    return _compile(program, chosen, machine, threads, lowering, step)
+    with _collecting_only_new_objects():
+        program, device = capture_model(model, example_inputs, dynamic_shapes)
+        if not target and device == "cuda":
+            chosen, machine = choose_target("cuda", cpu, arch, winograd)
+        return _compile(program, chosen, machine, threads, lowering, step)
+
+
+@contextmanager
+def _collecting_only_new_objects() -> Iterator[None]:
+    """Compiling makes enough objects to set off full collections, each of which would walk all of torch's too."""
+    with ExitStack() as stack:
+        if not gc.get_freeze_count():  # or else the program has its own use for this
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+        yield
 
 
 def compile_program(program: Program, *, target: str | None = None, threads: int | None = None) -> Module:

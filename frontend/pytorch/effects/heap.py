@@ -1,7 +1,8 @@
 """Remembers all that a model can reach, so that tracing can see what a call changed and put everything back."""
 
+import operator
 import os
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CellType, FunctionType, ModuleType
@@ -19,6 +20,7 @@ Place = tuple[int, Any]
 ABSENT = object()
 
 _ATOMS = frozenset((type(None), bool, int, float, str, bytes, torch.dtype))
+_CONTAINERS = frozenset((dict, OrderedDict, list, set))
 _TRANSPARENT = ("_modules", "_buffers", "_parameters")
 
 
@@ -29,6 +31,14 @@ class Holder:
     thing: Any
     name: str
     before: Entries = field(default_factory=dict)
+    glance: list[Any] | None = None
+
+    def is_untouched(self) -> bool:
+        """A quick test, which may miss that it is."""
+        if self.glance is None:
+            return False
+        now = holders.glance(self.thing) or []
+        return len(now) == len(self.glance) and all(map(operator.is_, now, self.glance))
 
     def read(self) -> Entries:
         return holders.read(self.thing)
@@ -90,7 +100,7 @@ class Heap:
         self._walk()
 
     def changes(self) -> Iterator[tuple[Holder, Entries]]:
-        for holder in list(self.holders.values()):
+        for holder in [each for each in self.holders.values() if not each.is_untouched()]:
             if not holders.same_entries(now := holder.read(), holder.before) and not _is_copy(holder, now):
                 yield holder, now
 
@@ -127,6 +137,9 @@ class Heap:
         if id(value) in self.seen:
             return
         self.seen[id(value)] = value
+        if type(value) in _CONTAINERS and not value:  # as most of a layer's are
+            self.holders[id(value)] = Holder(value, name, {}, [])
+            return
         if is_a(value, ModuleType) or (type(value) is dict and "__builtins__" in value):
             scope = value if type(value) is dict else object.__getattribute__(value, "__dict__")
             if package(scope.get("__name__")) not in ("tcc", "sys"):
@@ -138,6 +151,7 @@ class Heap:
         if holders.is_holder(value):
             holder = self.holders[id(value)] = Holder(value, name)
             self._enter(holder, holder.read())
+            holder.glance = holders.glance(value)
         cells = value.__code__.co_freevars if is_a(value, FunctionType) else ()
         for number, part in enumerate(holders.hidden(value)):
             label = (
@@ -171,7 +185,7 @@ class Heap:
                 self._waiting.append((key, holder.name, None))
             holder.before[key] = value
             if type(value) not in _ATOMS and (key is not CONTENT or not is_a(holder.thing, holders.SEALED)):
-                if (substitute := self._stand_in(value)) is not value:
+                if type(value) not in _CONTAINERS and (substitute := self._stand_in(value)) is not value:
                     self._replaced.append((holder, key, value))
                     holder.before[key] = substitute
                     holder.write(holder.read() | {key: substitute})

@@ -122,9 +122,22 @@ def hidden(value: Any) -> list[Any]:
     return [type(value)] if is_model_class(type(value)) else []
 
 
+def glance(holder: Any) -> list[Any] | None:
+    """Objects that are all the same ones for as long as the entries are. None where only `read` can tell."""
+    kind: Any = type(holder)
+    if kind is dict or kind is OrderedDict:
+        return [*holder, *holder.values()]
+    if kind is list or kind is set:
+        return [*holder]
+    if not _is_plain(kind):
+        return None
+    attributes = _attributes(holder)
+    return [*attributes, *attributes.values(), _gradient(holder) if issubclass(kind, torch.Tensor) else None]
+
+
 def read(holder: Any) -> Entries:
     kind: Any = type(holder)
-    if kind is dict or (kind is OrderedDict and not vars(holder)):
+    if kind is dict or kind is OrderedDict:
         return dict(holder.items())
     if issubclass(kind, type):
         return {Attribute(name): x for name, x in vars(holder).items() if name[:2] != "__" or name == "__call__"}
@@ -276,6 +289,13 @@ def _base(holder: Any) -> Any:
 
 def _attributes(holder: Any) -> dict[str, Any]:
     return (threading.local if is_a(holder, threading.local) else object).__getattribute__(holder, "__dict__")
+
+
+@lru_cache(_MOST_CLASSES)
+def _is_plain(kind: type) -> bool:
+    """Whether its instances' entries are those of their `__dict__`."""
+    is_special = issubclass(kind, (type, dict, list, set, deque, torch._C.ScriptModule, *SEALED))
+    return not is_special and _has_dict(kind) and not _slots(kind)
 
 
 @lru_cache(_MOST_CLASSES)

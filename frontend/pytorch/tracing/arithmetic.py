@@ -57,8 +57,9 @@ def _uncancelled(method: Callable[..., Any], name: str) -> Callable[..., Any]:
 
     def exact(a: Any, b: Any) -> Any:
         result = method(a, b)
-        if isinstance(b, (int, float, *SYMBOLIC)) and _data(a) | _data(b) > _data(result) and ACTIVE.get(None):
-            sizes = ACTIVE.get().sizes
+        control = ACTIVE.get(None)
+        if control and isinstance(b, (int, float, *SYMBOLIC)) and _data(a) | _data(b) > _data(result):
+            sizes = control.sizes
             values = [sizes.value(x).cast(FLOAT64) if isinstance(x, SYMBOLIC) else as_value(x, FLOAT64) for x in (a, b)]
             return sizes.datum(_IEEE[name](*values))
         return result

@@ -42,7 +42,7 @@ def check_inputs(manifest: dict[str, Any], layouts: Sequence[Layout], device: st
         if not {"==": value == 0, "!=": value != 0, ">=": value >= 0}[condition["relation"]]:
             raise TccError(
                 f"this module was compiled for sizes where {condition['text']}, but {_origins(manifest, sizes)}.\n"
-                "Compile the model again with an example of these sizes."
+                "Compile it again with an example of these sizes, leaving any of 0 or 1 out of dynamic_shapes."
             )
     return sizes
 
