@@ -20,7 +20,7 @@ from onnx.reference import ReferenceEvaluator
 
 import tcc
 from benchmarks.turns import take_turns
-from tcc.verify.engines import runtime_session
+from tcc.verify.onnx.engines import runtime_session
 
 WORKLOAD = Path(__file__).parent / "workloads" / "dynamic_quantize.jsonl"
 _BURST_SECONDS = 0.05

@@ -19,7 +19,7 @@ import torch
 from benchmarks.gpu_race import example
 from benchmarks.models import MODELS
 from tcc.codegen.cuda.generate import generate
-from tcc.codegen.cuda.gpu import Gpu, find_gpu
+from tcc.codegen.cuda.machine import Gpu, find_gpu
 from tcc.codegen.cuda.toolchain import find_nvcc, gpu_flags
 from tcc.frontend.pytorch.capture import capture
 from tcc.frontend.pytorch.sources import open_source

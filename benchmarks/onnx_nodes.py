@@ -25,7 +25,7 @@ from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.interpreter import interpret
 from tcc.relay_ir.program import Program, Slot
 from tcc.relay_ir.verifier import verify
-from tcc.verify.engines import runtime_session
+from tcc.verify.onnx.engines import runtime_session
 
 Run = Callable[[list[Any]], Sequence[Any]]
 PASSED, REFUSED, WRONG, CRASHED = "passed", "refused", "wrong", "crashed"

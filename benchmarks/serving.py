@@ -12,7 +12,7 @@ from pathlib import Path
 import tcc
 from benchmarks.engines import Case, load_eager
 from benchmarks.models import MODELS
-from tcc.limits import measure_limits
+from tcc.inspection.peaks import measure_limits
 
 THREADS = 2
 REPEATS = 5

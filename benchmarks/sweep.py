@@ -28,7 +28,7 @@ Outcome = dict[str, Any]
 
 def judge(name: str, target: str = "c", winograd: bool = True) -> Outcome:
     import tcc
-    from tcc.verify.pytorch import assert_agrees
+    from tcc.verify.pytorch.reference import assert_agrees
 
     model, inputs = ZOO[name].build()
     args, kwargs = (inputs, {}) if isinstance(inputs, tuple) else ((), inputs)
@@ -74,7 +74,7 @@ def recorded() -> dict[str, Outcome]:
 
 
 def table(outcomes: dict[str, Outcome]) -> str:
-    from tcc.codegen.c.cpu import find_cpu
+    from tcc.codegen.c.machine import find_cpu
 
     counts = Counter(outcomes.get(name, {"verdict": "not run"})["verdict"] for name in ZOO)
     versions = ", ".join(

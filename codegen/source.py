@@ -7,11 +7,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from tcc.codegen.access import Access
-from tcc.codegen.arena import count_slots
 from tcc.codegen.artifact import Kernel
-from tcc.codegen.plan import Allocation, Branch, Define, Launch, Place, Plan, Reserve, Step, Stop
-from tcc.codegen.printer import Printer, as_comment, as_string
+from tcc.codegen.loops.printer import Printer, as_comment, as_string
+from tcc.codegen.memory.access import Access
+from tcc.codegen.memory.arena import count_slots
+from tcc.codegen.memory.plan import Allocation, Branch, Define, Launch, Place, Plan, Reserve, Step, Stop
 from tcc.relay_ir.errors import INDEX_FAULT
 from tcc.relay_ir.program import Program
 from tcc.relay_ir.symbolic import Dim

@@ -18,7 +18,7 @@ import tcc
 from benchmarks.models import MODELS, relative_error
 from benchmarks.precision.rival import dead_leaves, exact_session, quantized
 from examples import embed, generate
-from tcc.verify.engines import runtime_session
+from tcc.verify.onnx.engines import runtime_session
 
 _HERE = Path(__file__).parent
 _BATCH = 20

@@ -19,7 +19,7 @@ from benchmarks.models import MODELS
 from benchmarks.precision.rival import dead_leaves, quantized
 from benchmarks.turns import take_turns
 from examples import generate
-from tcc.verify.engines import runtime_session
+from tcc.verify.onnx.engines import runtime_session
 
 _CALLS = 5
 _PROMPT, _TOKENS = 8, 24

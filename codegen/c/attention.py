@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import math
 
-from tcc.codegen.access import Access, Write
 from tcc.codegen.c.builder import CpuBuilder, narrow_exp
 from tcc.codegen.c.tiles import Strips, multiply, point_at_rows, tile_of
 from tcc.codegen.c.transposing import copy_transposed
-from tcc.codegen.loops import Address
+from tcc.codegen.loops.ir import Address
+from tcc.codegen.memory.access import Access, Write
 from tcc.relay_ir.ops.linear import Attention, wide
 from tcc.relay_ir.symbolic import Dim, ceil_div, minimum, typical
 from tcc.relay_ir.terms import Term, nonnegative, reduce, scalar

@@ -8,13 +8,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tcc.codegen.access import Write
-from tcc.codegen.builder import Builder
 from tcc.codegen.c import halves
-from tcc.codegen.c.cpu import Cpu
+from tcc.codegen.c.machine import Cpu
 from tcc.codegen.c.printer import ELEMENTARY, FUNCTIONS
-from tcc.codegen.loops import VOLATILE, Address, Apply, Atom, Buffer, Function
-from tcc.codegen.plan import aligned
+from tcc.codegen.loops.builder import Builder
+from tcc.codegen.loops.ir import VOLATILE, Address, Apply, Atom, Buffer, Function
+from tcc.codegen.memory.access import Write
+from tcc.codegen.memory.plan import aligned
 from tcc.relay_ir.dtypes import BOOL, FLOAT16, FLOAT32, UINT8, DType
 from tcc.relay_ir.indexing import Index, unflatten_index
 from tcc.relay_ir.primitives import PRIMITIVES, identity

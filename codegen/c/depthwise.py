@@ -11,11 +11,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tcc.codegen.access import Access, Write
 from tcc.codegen.c.builder import CpuBuilder
 from tcc.codegen.c.matmul import PackedMatmul
 from tcc.codegen.c.tiles import Strips, multiply, point_at_rows
-from tcc.codegen.loops import Address, Buffer
+from tcc.codegen.loops.ir import Address, Buffer
+from tcc.codegen.memory.access import Access, Write
 from tcc.relay_ir.graph import Node, Operand, TensorType
 from tcc.relay_ir.indexing import Index, Shape, counters, flatten_index
 from tcc.relay_ir.ops.linear import Conv, wide

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tcc.codegen.c.cpu import Cpu
+from tcc.codegen.c.machine import Cpu
 from tcc.codegen.c.tiles import Dot
 from tcc.codegen.integers import as_bytes, byte_product, fits, is_integer_product, narrowed
 from tcc.relay_ir.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8

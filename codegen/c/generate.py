@@ -7,21 +7,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tcc.codegen.access import Access
-from tcc.codegen.arena import count_slots, pack_arena
 from tcc.codegen.artifact import Artifact
 from tcc.codegen.c.attention import schedule_attention
 from tcc.codegen.c.builder import CpuBuilder
-from tcc.codegen.c.cpu import Cpu
 from tcc.codegen.c.depthwise import Depthwise, schedule_depthwise
+from tcc.codegen.c.machine import Cpu
 from tcc.codegen.c.matmul import PackedMatmul, schedule_matmul
 from tcc.codegen.c.pointwise import schedule_pointwise
 from tcc.codegen.c.prepare import prepare
 from tcc.codegen.c.printer import CPrinter
 from tcc.codegen.c.serial import Shuffle, Top, schedule_scan, schedule_scatter, schedule_shuffle, schedule_sort
 from tcc.codegen.c.winograd.schedule import Winograd, schedule_winograd
-from tcc.codegen.loops import Function
-from tcc.codegen.plan import Plan, make_plan
+from tcc.codegen.loops.ir import Function
+from tcc.codegen.memory.access import Access
+from tcc.codegen.memory.arena import count_slots, pack_arena
+from tcc.codegen.memory.plan import Plan, make_plan
 from tcc.codegen.source import Definition, Source, with_sizes
 from tcc.relay_ir.ops.linear import Attention
 from tcc.relay_ir.ops.measures import measured

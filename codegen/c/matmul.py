@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tcc.codegen.access import Access
 from tcc.codegen.c.builder import GRAIN, CpuBuilder
-from tcc.codegen.c.cpu import Cpu
+from tcc.codegen.c.machine import Cpu
 from tcc.codegen.c.tiles import Dot, Strips, Tile, choose_tile, multiply, point_at_rows
-from tcc.codegen.loops import Address
+from tcc.codegen.loops.ir import Address
+from tcc.codegen.memory.access import Access
 from tcc.relay_ir.dtypes import FLOAT32
 from tcc.relay_ir.graph import Operand, TensorType, Value
 from tcc.relay_ir.indexing import Index, broadcast_index

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache
 
-from tcc.codegen.access import Access, Write, as_stores
 from tcc.codegen.c.builder import GRAIN, SHORTEST_VECTOR, CpuBuilder
 from tcc.codegen.c.narrowing import narrowed
 from tcc.codegen.c.transposing import schedule_transposing
-from tcc.codegen.loops import Address
+from tcc.codegen.loops.ir import Address
+from tcc.codegen.memory.access import Access, Write, as_stores
 from tcc.relay_ir.indexing import counters
 from tcc.relay_ir.primitives import PRIMITIVES
 from tcc.relay_ir.spaces import (

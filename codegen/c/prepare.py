@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
-from tcc.codegen.c.cpu import Cpu
 from tcc.codegen.c.depthwise import WIDEST_KERNEL, Depthwise, Skew
 from tcc.codegen.c.dots import choose_dot, dot_product, store_shorts
+from tcc.codegen.c.machine import Cpu
 from tcc.codegen.c.matmul import packed_matmul
 from tcc.codegen.c.serial import Shuffle, Top
 from tcc.codegen.c.tiles import Dot

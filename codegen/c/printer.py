@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tcc.codegen.c.cpu import Cpu
-from tcc.codegen.loops import Apply, Assign, Literal, Register, Statement, Store
-from tcc.codegen.printer import INFIX, Printer
+from tcc.codegen.c.machine import Cpu
+from tcc.codegen.loops.ir import Apply, Assign, Literal, Register, Statement, Store
+from tcc.codegen.loops.printer import INFIX, Printer
 from tcc.relay_ir.dtypes import BOOL, FLOAT32, INT32, UINT8, UINT16, DType
 from tcc.relay_ir.primitives import PRIMITIVES
 from tcc.relay_ir.symbolic import Symbol

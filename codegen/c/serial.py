@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tcc.codegen.access import Access, Write
 from tcc.codegen.c.builder import SHORTEST_VECTOR, CpuBuilder
-from tcc.codegen.loops import Address
+from tcc.codegen.loops.ir import Address
+from tcc.codegen.memory.access import Access, Write
 from tcc.relay_ir.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
 from tcc.relay_ir.graph import Op, TensorType
 from tcc.relay_ir.indexing import Index, Shape, counters, replaced

@@ -10,10 +10,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from tcc.codegen.access import Write
 from tcc.codegen.c.builder import CpuBuilder
-from tcc.codegen.c.cpu import Cpu
-from tcc.codegen.loops import Address, Buffer, Function
+from tcc.codegen.c.machine import Cpu
+from tcc.codegen.loops.ir import Address, Buffer, Function
+from tcc.codegen.memory.access import Write
 from tcc.relay_ir.dtypes import BOOL, INT8, INT32, INT64, UINT8, DType
 from tcc.relay_ir.indexing import flatten_index
 from tcc.relay_ir.spaces import arrange, estimate

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from tcc.codegen.c.cpu import Cpu
+from tcc.codegen.c.machine import Cpu
 from tcc.codegen.tools import Cached, Tool, digest, find_host_compiler, write_source
 
 RUNTIME = Path(__file__).with_name("runtime")

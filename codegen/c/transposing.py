@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tcc.codegen.access import Write
 from tcc.codegen.c.builder import CpuBuilder
-from tcc.codegen.loops import Buffer
+from tcc.codegen.loops.ir import Buffer
+from tcc.codegen.memory.access import Write
 from tcc.relay_ir.dtypes import BOOL
 from tcc.relay_ir.spaces import estimate, main_offset, pace, substitute_all
 from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, counter, minimum, stride_of, substitute

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from tcc.codegen.builder import Builder
-from tcc.codegen.cuda.gpu import SHARED_BYTES, WARP
+from tcc.codegen.cuda.machine import SHARED_BYTES, WARP
 from tcc.codegen.cuda.printer import WORD_BYTES, fits_32_bits
-from tcc.codegen.loops import Address, Atom, Buffer, Declare, Literal
+from tcc.codegen.loops.builder import Builder
+from tcc.codegen.loops.ir import Address, Atom, Buffer, Declare, Literal
 from tcc.relay_ir.dtypes import INT32, INT64, UINT8, DType
 from tcc.relay_ir.indexing import Index, unflatten_index
 from tcc.relay_ir.primitives import identity

@@ -8,18 +8,24 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tcc.codegen.access import Access
-from tcc.codegen.arena import count_slots, pack_arena
 from tcc.codegen.artifact import Artifact
-from tcc.codegen.cuda.attention import FusedAttention, schedule_attention
 from tcc.codegen.cuda.builder import CudaBuilder
-from tcc.codegen.cuda.gpu import Gpu
-from tcc.codegen.cuda.matmul import ByteMatmul, GpuMatmul, schedule_matmul
-from tcc.codegen.cuda.ordered import LastWriteScatter, MergeSort, schedule_scan, schedule_scatter, schedule_sort
-from tcc.codegen.cuda.pointwise import schedule_pointwise
+from tcc.codegen.cuda.machine import Gpu
 from tcc.codegen.cuda.prepare import prepare
 from tcc.codegen.cuda.printer import CudaPrinter
-from tcc.codegen.plan import Allocation, Place, Plan, make_plan
+from tcc.codegen.cuda.schedules.attention import FusedAttention, schedule_attention
+from tcc.codegen.cuda.schedules.matmul import ByteMatmul, GpuMatmul, schedule_matmul
+from tcc.codegen.cuda.schedules.ordered import (
+    LastWriteScatter,
+    MergeSort,
+    schedule_scan,
+    schedule_scatter,
+    schedule_sort,
+)
+from tcc.codegen.cuda.schedules.pointwise import schedule_pointwise
+from tcc.codegen.memory.access import Access
+from tcc.codegen.memory.arena import count_slots, pack_arena
+from tcc.codegen.memory.plan import Allocation, Place, Plan, make_plan
 from tcc.codegen.source import Definition, Source, sizes_in, with_sizes
 from tcc.relay_ir.graph import Input, Value
 from tcc.relay_ir.indexing import dense_strides, position

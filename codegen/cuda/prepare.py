@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from tcc.codegen.cuda.attention import gpu_attention
-from tcc.codegen.cuda.gpu import Gpu
-from tcc.codegen.cuda.matmul import gpu_matmul
-from tcc.codegen.cuda.ordered import MergeSort, gpu_scatter
+from tcc.codegen.cuda.machine import Gpu
 from tcc.codegen.cuda.printer import WORD_BYTES
+from tcc.codegen.cuda.schedules.attention import gpu_attention
+from tcc.codegen.cuda.schedules.matmul import gpu_matmul
+from tcc.codegen.cuda.schedules.ordered import MergeSort, gpu_scatter
 from tcc.codegen.integers import as_bytes, byte_product, fits, is_integer_product
 from tcc.codegen.unfolding import unfold_conv
 from tcc.relay_ir.dtypes import INT8

@@ -7,8 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tcc.codegen.loops import Address, Apply, Assign, Buffer, Declare, For, Let, Register, Statement, Store
-from tcc.codegen.printer import Printer
+from tcc.codegen.loops.ir import Address, Apply, Assign, Buffer, Declare, For, Let, Register, Statement, Store
+from tcc.codegen.loops.printer import Printer
 from tcc.relay_ir.dtypes import BOOL, FLOAT32, INT64, UINT32, UINT64, DType
 from tcc.relay_ir.symbolic import Dim, Sum, Symbol, terms
 

@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from tcc.codegen.c import toolchain as c_toolchain
-from tcc.codegen.c.cpu import Cpu
-from tcc.codegen.cuda.gpu import Gpu
+from tcc.codegen.c.machine import Cpu
+from tcc.codegen.cuda.machine import Gpu
 from tcc.codegen.tools import Cached, Tool, digest, find_host_compiler, identify, write_source
 from tcc.relay_ir.errors import TccError
 

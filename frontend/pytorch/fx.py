@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.fx._pytree import tree_flatten_spec
 from torch.utils._pytree import tree_unflatten
 
-from tcc.frontend.pytorch.examples import Recorded, make_up
+from tcc.frontend.pytorch.files.examples import Recorded, make_up
 from tcc.frontend.pytorch.locations import LAYER, inside
 from tcc.frontend.pytorch.sizes.contracts import REMEDY, Contract, declared_inputs, is_symbolic, linear, of_graph
 from tcc.relay_ir.errors import TccError

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from tcc.frontend.pytorch import fx, hooks, trees
-from tcc.frontend.pytorch.archives import Archive, read_archive
+from tcc.frontend.pytorch.files.archives import Archive, read_archive
 from tcc.frontend.pytorch.script.inputs import inputs_from_file, inputs_from_graph
 from tcc.frontend.pytorch.script.walker import ScriptWalker
 from tcc.frontend.pytorch.sizes import contracts

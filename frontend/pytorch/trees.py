@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tcc.relay_ir.bounds import check_nesting
+from tcc.relay_ir.limits import check_nesting
 from tcc.relay_ir.program import Record, Slot, Tree
 
 Leaf = Callable[[str, Any], Any]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tcc.compiler import compile
-    from tcc.frontend.pytorch.custom import define_operator
+    from tcc.frontend.pytorch.decompositions.custom import define_operator
     from tcc.module import Module, load
     from tcc.relay_ir.errors import TccError, UnsupportedOpError
     from tcc.verify.models import verify_model, verify_script_model, verify_trace_model
@@ -31,7 +31,7 @@ _HOMES = {
     "TccError": "tcc.relay_ir.errors",
     "UnsupportedOpError": "tcc.relay_ir.errors",
     "compile": "tcc.compiler",
-    "define_operator": "tcc.frontend.pytorch.custom",
+    "define_operator": "tcc.frontend.pytorch.decompositions.custom",
     "load": "tcc.module",
     "verify_model": "tcc.verify.models",
     "verify_script_model": "tcc.verify.models",

@@ -9,19 +9,19 @@ from dataclasses import replace
 from typing import Any
 
 from tcc.codegen.artifact import Artifact
-from tcc.codegen.c.cpu import Cpu, find_cpu
+from tcc.codegen.c.machine import Cpu, find_cpu
 from tcc.frontend.onnx import is_onnx
-from tcc.manifest import describe
 from tcc.module import Module, check_threads, open_module
 from tcc.precision import Lowering, check_lowering
-from tcc.relay_ir.bounds import check_graph
 from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.limits import check_graph
 from tcc.relay_ir.passes import optimize
 from tcc.relay_ir.program import Program
 from tcc.relay_ir.text import format_graph
+from tcc.saved.manifest import describe
+from tcc.saved.weights import pack_weights
 from tcc.store import IR, Bundle, library_name
 from tcc.targets import TARGETS, Target, find_target
-from tcc.weights import pack_weights
 
 Progress = Callable[[str], None]
 

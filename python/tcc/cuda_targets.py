@@ -5,9 +5,9 @@ from pathlib import Path
 
 from tcc.cache import cached
 from tcc.codegen.artifact import Artifact
-from tcc.codegen.c.cpu import Cpu
+from tcc.codegen.c.machine import Cpu
 from tcc.codegen.cuda import toolchain
-from tcc.codegen.cuda.gpu import Gpu, devices
+from tcc.codegen.cuda.machine import Gpu, devices
 from tcc.codegen.tools import Tool
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.graph import Graph

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tcc.calls.tensors import numpy_dtype
-from tcc.relay_ir.bounds import check_rank
 from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.limits import check_rank
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _DTYPES = (*_FLOATS, "bool", "uint8", "int8", "int16", "int32", "int64")

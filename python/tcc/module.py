@@ -16,7 +16,7 @@ from tcc.calls.old_bools import TidyingRunner, needs_tidy_bools
 from tcc.calls.runner import Runner
 from tcc.calls.trees import Arguments, builder
 from tcc.codegen.artifact import Kernel
-from tcc.codegen.c.cpu import missing_features
+from tcc.codegen.c.machine import missing_features
 from tcc.relay_ir.errors import TccError
 from tcc.store import IR, Bundle, StrPath, damaged_pickle, malformed, read_bundle, write_bundle
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tcc.codegen.c.cpu import Cpu
+from tcc.codegen.c.machine import Cpu
 from tcc.module import Module
 from tcc.relay_ir.dtypes import BFLOAT16, FLOAT32, INT8
 from tcc.relay_ir.errors import TccError

@@ -13,9 +13,9 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 import tcc
-from tcc.folders import write_folder
 from tcc.relay_ir.errors import TccError
-from tcc.weights import map_weights, pack_weights, piece_checksums
+from tcc.saved.folders import write_folder
+from tcc.saved.weights import map_weights, pack_weights, piece_checksums
 
 FORMAT, VERSION = "tcc-module", 2
 MANIFEST, WEIGHTS, IR = "manifest.json", "weights.bin", "model.ir"

@@ -9,9 +9,9 @@ from tcc import cuda_targets
 from tcc.cache import cached
 from tcc.codegen.artifact import Artifact
 from tcc.codegen.c import toolchain
-from tcc.codegen.c.cpu import Cpu
+from tcc.codegen.c.machine import Cpu
 from tcc.codegen.cuda import toolchain as cuda_toolchain
-from tcc.codegen.cuda.gpu import find_gpu
+from tcc.codegen.cuda.machine import find_gpu
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.graph import Graph
 from tcc.relay_ir.program import Program

@@ -12,7 +12,7 @@ from torch.export import Dim
 
 import tcc
 import tcc.codegen.c.prepare
-from tcc.codegen.c.cpu import CPUS, missing_features
+from tcc.codegen.c.machine import CPUS, missing_features
 from tcc.codegen.c.toolchain import runtime_files
 from tests.frontend.agreement import assert_agrees
 from tests.sweeps.graphs import WIDE, compiler

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tcc
-from tcc.codegen.c.cpu import CPUS, missing_features
+from tcc.codegen.c.machine import CPUS, missing_features
 
 UNARY = ("exp", "expm1", "log", "log1p", "log2", "log10", "lgamma", "erf", "sin", "cos", "tan", "asin", "acos", "atan")
 UNARY += ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")

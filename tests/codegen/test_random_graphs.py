@@ -2,7 +2,7 @@
 
 import pytest
 
-from tcc.codegen.c.cpu import CPUS, missing_features
+from tcc.codegen.c.machine import CPUS, missing_features
 from tests.sweeps.graphs import WIDE, compiler, draw_graphs, failures
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tcc
-from tcc.codegen.c.cpu import CPUS, missing_features
+from tcc.codegen.c.machine import CPUS, missing_features
 from tests.frontend.agreement import assert_agrees
 from tests.sweeps.graphs import WIDE, compiler
 

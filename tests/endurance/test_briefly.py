@@ -11,7 +11,7 @@ import torch
 import tcc
 from benchmarks import graph_size
 from tcc.input_shapes import parse_input_shapes
-from tcc.relay_ir import bounds
+from tcc.relay_ir import limits
 
 X = torch.randn(3)
 
@@ -41,9 +41,9 @@ def test_a_model_at_the_bounds_is_right():
     def function(x):
         while isinstance(x, list):
             (x,) = x
-        return nested((x.transpose(0, -1) + x.amax(-1, keepdim=True)).softmax(0), bounds.DEEPEST_NESTING)
+        return nested((x.transpose(0, -1) + x.amax(-1, keepdim=True)).softmax(0), limits.DEEPEST_NESTING)
 
-    inputs = (nested(torch.randn(2, *[1] * (bounds.MOST_AXES - 3), 3, 2), bounds.DEEPEST_NESTING),)
+    inputs = (nested(torch.randn(2, *[1] * (limits.MOST_AXES - 3), 3, 2), limits.DEEPEST_NESTING),)
     torch.testing.assert_close(tcc.compile(function, inputs)(*inputs), function(*inputs))
 
 
@@ -58,6 +58,6 @@ def test_a_model_at_the_bounds_is_right():
     ],
 )
 def test_a_model_beyond_the_bounds_is_refused(call, message, monkeypatch):
-    monkeypatch.setattr(bounds, "MOST_NODES", 300)
+    monkeypatch.setattr(limits, "MOST_NODES", 300)
     with pytest.raises(tcc.TccError, match=message):
         call()

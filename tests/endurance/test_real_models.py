@@ -11,7 +11,7 @@ import torch
 
 import tcc
 from benchmarks.models import MODELS
-from tcc.standalone import save_standalone
+from tcc.saved.standalone import save_standalone
 
 pytestmark = pytest.mark.slow
 

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 from torch.utils import _pytree
 
 import tcc
-from tcc.frontend.pytorch.archives import read_archive
+from tcc.frontend.pytorch.files.archives import read_archive
 
 pytestmark = pytest.mark.filterwarnings("ignore:No complete tensor")
 X = torch.randn(5, 4)

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import tcc
-from tcc.codegen.c.cpu import CPUS, missing_features
+from tcc.codegen.c.machine import CPUS, missing_features
 from tcc.codegen.c.toolchain import FLAGS, runtime_files
-from tcc.standalone import save_standalone
+from tcc.saved.standalone import save_standalone
 
 
 def simulated(name):

@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import tcc
-from tcc.codegen.c.cpu import CPUS
+from tcc.codegen.c.machine import CPUS
 from tcc.compiler import build_module
 from tcc.frontend.pytorch.capture import capture
 from tcc.frontend.pytorch.sources import open_source

@@ -13,7 +13,7 @@ import pytest
 
 import tcc
 from tcc import TccError, cache
-from tcc.codegen.c.cpu import find_cpu
+from tcc.codegen.c.machine import find_cpu
 from tcc.codegen.c.toolchain import build_library, find_compiler
 
 SOURCE = Path(__file__).with_name("rounds.c").read_text()

@@ -17,7 +17,7 @@ from tcc.compiler import compile_program
 from tcc.relay_ir.dtypes import INT64
 from tcc.relay_ir.graph import Graph, placeholder
 from tcc.relay_ir.program import Program, Result, Signature, Slot
-from tcc.verify.pytorch import assert_agrees
+from tcc.verify.pytorch.reference import assert_agrees
 
 Pair = collections.namedtuple("Pair", "low high")
 

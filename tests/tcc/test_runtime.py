@@ -15,7 +15,7 @@ import torch
 
 import tcc
 from tcc.codegen.artifact import Artifact, Kernel
-from tcc.codegen.c.cpu import find_cpu
+from tcc.codegen.c.machine import find_cpu
 from tcc.codegen.c.toolchain import RUNTIME, find_compiler
 from tcc.compiler import build_module
 from tcc.relay_ir.dtypes import INT64

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import tcc
-from tcc.standalone import save_standalone
+from tcc.saved.standalone import save_standalone
 
 ARM = {"CC": "aarch64-linux-gnu-gcc", "RUN": "qemu-aarch64 -L /usr/aarch64-linux-gnu"}
 CLANG_FOR_ARM = {"CC": "clang --target=aarch64-linux-gnu"}

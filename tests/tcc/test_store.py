@@ -18,8 +18,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import tcc
-from tcc import folders, weights
-from tcc.codegen.c import cpu
+from tcc.codegen.c import machine
+from tcc.saved import folders, weights
 from tcc.store import _own_checksum, check_checksums
 
 X = torch.randn(2, 5)
@@ -235,8 +235,8 @@ def test_damage_to_a_pickles_weights_or_state_is_noticed():
 
 def test_a_module_for_a_better_cpu_saves_but_does_not_run(built, saved, monkeypatch):
     lacking = min(json.loads((saved / "manifest.json").read_text())["module"]["cpu"]["features"])
-    fewer = cpu.machine_features() - {lacking}
-    monkeypatch.setattr(cpu, "machine_features", lambda: fewer)
+    fewer = machine.machine_features() - {lacking}
+    monkeypatch.setattr(machine, "machine_features", lambda: fewer)
     module = pickle.loads(pickle.dumps(built[0]))
     module.save(saved)
     for use in (lambda: tcc.load(saved), lambda: module(X)):

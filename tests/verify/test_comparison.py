@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tcc.verify.copies import copy_inputs
-from tcc.verify.pytorch import assert_agrees
+from tcc.verify.pytorch.copies import copy_inputs
+from tcc.verify.pytorch.reference import assert_agrees
 
 WRONG = {
     "value": (

@@ -5,7 +5,7 @@ import pytest
 
 import tcc
 from tcc.frontend.onnx import translation
-from tcc.verify.onnx import OnnxReference
+from tcc.verify.onnx.reference import OnnxReference
 from tcc.verify.trial import Trial
 from tests.frontend.onnx.models import floats, parse
 

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from tcc.codegen.c.cpu import Cpu
+from tcc.codegen.c.machine import Cpu
 from tcc.codegen.c.winograd.suspects import LARGEST_WEIGHT
 from tcc.codegen.c.winograd.transforms import POINTS
 from tcc.relay_ir.dtypes import FLOAT32

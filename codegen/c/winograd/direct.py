@@ -5,7 +5,7 @@ from __future__ import annotations
 from tcc.codegen.c.builder import CpuBuilder
 from tcc.codegen.c.tiles import Tile
 from tcc.codegen.c.winograd.transforms import tap_slots
-from tcc.codegen.loops import Address, Buffer, Function
+from tcc.codegen.loops.ir import Address, Buffer, Function
 from tcc.relay_ir.dtypes import FLOAT32
 from tcc.relay_ir.symbolic import Symbol
 from tcc.relay_ir.terms import Term, as_index, scalar

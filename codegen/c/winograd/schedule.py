@@ -10,15 +10,15 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tcc.codegen.access import Access
 from tcc.codegen.c.builder import THREADS, CpuBuilder
-from tcc.codegen.c.cpu import Cpu
+from tcc.codegen.c.machine import Cpu
 from tcc.codegen.c.matmul import pack
 from tcc.codegen.c.tiles import Rows, Strips, Tile, choose_tile, multiply
 from tcc.codegen.c.winograd.direct import multiply_directly
 from tcc.codegen.c.winograd.suspects import Energies, channel_gains
 from tcc.codegen.c.winograd.transforms import transform_input, transform_output, weight_transform
-from tcc.codegen.loops import Address, Buffer
+from tcc.codegen.loops.ir import Address, Buffer
+from tcc.codegen.memory.access import Access
 from tcc.relay_ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from tcc.relay_ir.graph import Operand, TensorType, Value, constant
 from tcc.relay_ir.indexing import Index, unflatten_index

@@ -17,7 +17,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from tcc.codegen.c.builder import CpuBuilder
-from tcc.codegen.loops import Address, Buffer, Function
+from tcc.codegen.loops.ir import Address, Buffer, Function
 from tcc.relay_ir.dtypes import BOOL, FLOAT32, INT32
 from tcc.relay_ir.graph import Constant, Operand, Value, constant
 from tcc.relay_ir.symbolic import Dim, Symbol, substitute

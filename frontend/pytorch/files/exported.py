@@ -13,8 +13,8 @@ from torch._export.serde import schema, serialize
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_unflatten
 
-from tcc.frontend.pytorch.examples import Recorded, make_up
 from tcc.frontend.pytorch.files.errors import NeedsTrust
+from tcc.frontend.pytorch.files.examples import Recorded, make_up
 from tcc.frontend.pytorch.files.exported_text import check_attribute, check_program
 
 Read = Callable[[str], bytes]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tcc.frontend.pytorch.examples import Recorded, make_up
+from tcc.frontend.pytorch.files.examples import Recorded, make_up
 from tcc.frontend.pytorch.script.walker import ScriptWalker
 
 _ORDERS_TRIED = 24

@@ -31,11 +31,11 @@ from tcc.frontend.pytorch.tracing.operands import Call, conform, find_rule
 from tcc.frontend.pytorch.tracing.outside import Lifted, Outside
 from tcc.frontend.pytorch.tracing.result_types import SHAPES
 from tcc.frontend.pytorch.tracing.storage import Handle, Views, whole, window
-from tcc.relay_ir.bounds import check_size
 from tcc.relay_ir.dtypes import BOOL, INT64
 from tcc.relay_ir.errors import UnsupportedOpError
 from tcc.relay_ir.graph import Graph, Input, TensorType, Value, as_value, located, placeholder
 from tcc.relay_ir.interpreter import interpret
+from tcc.relay_ir.limits import check_size
 from tcc.relay_ir.ops.measures import symbols_of
 from tcc.relay_ir.ops.random import next_key
 from tcc.relay_ir.ops.regions import mark

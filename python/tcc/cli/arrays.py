@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from tcc.calls.tensors import numpy_dtype
-from tcc.folders import replacing
 from tcc.input_shapes import InputShape, example_shapes, make_arrays, match_names
 from tcc.module import Module
 from tcc.relay_ir.errors import TccError
+from tcc.saved.folders import replacing
 
 
 def made_up_inputs(module: Module, shapes: list[InputShape] | None) -> list[np.ndarray]:

@@ -91,7 +91,7 @@ def convert(
         module = file.compile(target=target, cpu=cpu, arch=arch, winograd=winograd, progress=step, **lowering)
         step("saving")
         if standalone:
-            from tcc.standalone import save_standalone
+            from tcc.saved.standalone import save_standalone
 
             args, kwargs, expected = file.sample(module, real_sample)
             if precision:

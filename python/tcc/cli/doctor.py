@@ -7,9 +7,9 @@ from importlib import metadata
 import tcc
 from tcc import cache, cuda_targets
 from tcc.cli.terminal import say
-from tcc.codegen.c.cpu import CPUS, find_cpu, missing_features
+from tcc.codegen.c.machine import CPUS, find_cpu, missing_features
 from tcc.codegen.c.toolchain import find_compiler
-from tcc.limits import measure_limits
+from tcc.inspection.peaks import measure_limits
 from tcc.relay_ir.errors import TccError
 
 _BEYOND_CACHES = 256 << 20

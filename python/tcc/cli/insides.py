@@ -7,16 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tcc import fusion
 from tcc.cli.terminal import say
 from tcc.compiler import build_here, choose_target
-from tcc.folders import replacing
+from tcc.inspection import kernels
+from tcc.inspection.stages import stages
 from tcc.precision import check_lowering
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.graph import Graph
 from tcc.relay_ir.program import Program
 from tcc.relay_ir.text import format_graph
-from tcc.stages import stages
+from tcc.saved.folders import replacing
 
 
 class Insides:
@@ -49,14 +49,14 @@ class Insides:
                 raise TccError(f"there is no pass named '{after}'.\nChoose one of: {', '.join(self._graphs)}.")
             say(format_graph(self._graphs[after]))
         if reasons:
-            say("\n".join(fusion.explain_all(self._kernels)))
+            say("\n".join(kernels.explain_all(self._kernels)))
         if why:
-            say("\n".join(fusion.explain_pair(self._kernels, *why)))
+            say("\n".join(kernels.explain_pair(self._kernels, *why)))
         if picture:
             self._write_picture(picture)
 
     def _write_picture(self, path: Path) -> None:
-        picture = fusion.draw(self._kernels).encode()
+        picture = kernels.draw(self._kernels).encode()
         if (kind := path.suffix.lower()[1:]) != "dot":
             if shutil.which("dot") is None:
                 raise TccError("Graphviz's program `dot` was not found.\nInstall graphviz, or name a .dot file.")
@@ -69,6 +69,6 @@ class Insides:
         say(f"wrote {path}")
 
     @cached_property
-    def _kernels(self) -> list[fusion.Fused]:
+    def _kernels(self) -> list[kernels.Fused]:
         *_, last = self._graphs.values()
-        return fusion.find_kernels(replace(self._program, graph=last))
+        return kernels.find_kernels(replace(self._program, graph=last))

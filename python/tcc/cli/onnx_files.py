@@ -18,8 +18,8 @@ from tcc.input_shapes import InputShape, example_shapes, match_names
 from tcc.module import Module
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.program import Program
-from tcc.verify.engines import engine_for
-from tcc.verify.onnx import OnnxReference
+from tcc.verify.onnx.engines import engine_for
+from tcc.verify.onnx.reference import OnnxReference
 from tcc.verify.trial import Trial
 
 

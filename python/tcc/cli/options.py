@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tcc.codegen.c.cpu import CPUS
+from tcc.codegen.c.machine import CPUS
 from tcc.input_shapes import InputShape, parse_input_shapes
 from tcc.relay_ir.errors import TccError
 

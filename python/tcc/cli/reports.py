@@ -27,7 +27,7 @@ def show_kernels(kernels: Sequence[Kernel]) -> None:
 
 
 def show_profile(module: Module, times: Sequence[KernelTime]) -> None:
-    from tcc.limits import measure_limits
+    from tcc.inspection.peaks import measure_limits
 
     working_set = module.weights_bytes + module.arena_bytes
     try:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tcc.codegen.c.cpu import find_cpu
+from tcc.codegen.c.machine import find_cpu
 from tcc.compiler import build_here
 from tcc.module import Module
 from tcc.precision import Lowering

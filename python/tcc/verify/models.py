@@ -29,11 +29,11 @@ def verify_model(
     references: Sequence[Reference]
     chosen = compiler.targets_to_verify(targets)
     if is_onnx(model):
-        from tcc.verify.onnx import open_onnx
+        from tcc.verify.onnx.reference import open_onnx
 
         references = [open_onnx(model, input_data, dynamic_shapes, chosen[0])]
     else:
-        from tcc.verify.examples import open_pytorch
+        from tcc.verify.pytorch.examples import open_pytorch
 
         references = open_pytorch(model, input_data, dynamic_shapes)
     _verify(references, chosen, rtol, atol)
@@ -43,7 +43,7 @@ def verify_trace_model(
     model: Any, inputs: Any, targets: Targets = None, *, rtol: float | None = None, atol: float | None = None
 ) -> None:
     """Trace a copy of `model` on `inputs`, compile the trace, and compare that with the model itself."""
-    from tcc.verify.examples import open_traced
+    from tcc.verify.pytorch.examples import open_traced
 
     _verify([open_traced(model, inputs)], targets, rtol, atol)
 
@@ -61,7 +61,7 @@ def verify_script_model(
     `input_shapes` has a shape for each float32 input, or else a tensor. Shapes are filled several times over, with
     numbers of other signs and sizes, so that a branch on data is likely to go both ways.
     """
-    from tcc.verify.examples import open_scripted
+    from tcc.verify.pytorch.examples import open_scripted
 
     _verify([open_scripted(model, input_shapes)], targets, rtol, atol)
 

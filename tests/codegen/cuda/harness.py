@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tcc
-from tcc.codegen.c.cpu import find_cpu
+from tcc.codegen.c.machine import find_cpu
 from tcc.codegen.cuda.toolchain import find_nvcc
 from tcc.compiler import build_module
 from tcc.frontend.pytorch.capture import capture

@@ -14,7 +14,7 @@ from torch.export import Dim
 import tcc
 from tcc.cache import cached
 from tcc.calls import cuda
-from tcc.codegen.c.cpu import find_cpu
+from tcc.codegen.c.machine import find_cpu
 from tcc.codegen.cuda import toolchain
 from tests.codegen.cuda.harness import TARGET, agrees, integers, needs_gpu, needs_simulator, randn
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import tcc
-from tcc.codegen.cuda import matmul
+from tcc.codegen.cuda.schedules import matmul
 from tests.codegen.cuda.harness import TARGET, TOLERANCES, agrees, check, integers, needs_gpu, randn
 
 HALVES = [torch.float16, torch.bfloat16]

@@ -11,10 +11,10 @@ import tcc
 from benchmarks import gpu_build, gpu_race
 from tcc import cuda_targets
 from tcc.cli.commands import app
-from tcc.codegen.cuda import gpu
+from tcc.codegen.cuda import machine
 from tests.codegen.cuda.harness import TARGET, integers, needs_nvcc, randn, together
 
-without_gpu = pytest.mark.skipif(bool(gpu.devices()), reason="is about machines with no GPU")
+without_gpu = pytest.mark.skipif(bool(machine.devices()), reason="is about machines with no GPU")
 
 
 class Placed(torch.nn.Linear):
@@ -36,7 +36,7 @@ def test_nvcc_builds_every_schedule_cleanly():
             (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.lgamma, (x,)), wide),
         ]
     )
-    found = gpu_build.examine(tcc.compile(function, inputs, target="cuda-sim").source, gpu.Gpu((80,)))
+    found = gpu_build.examine(tcc.compile(function, inputs, target="cuda-sim").source, machine.Gpu((80,)))
     assert found.is_clean, found
     assert found.on_tensor_cores == 2
 
@@ -67,13 +67,13 @@ def test_a_file_traced_on_a_gpu_converts_anywhere(target, tmp_path):
 
 
 def test_the_architecture_is_the_gpu_present_or_else_the_default(monkeypatch):
-    monkeypatch.setattr(gpu, "devices", lambda: ())
-    assert (gpu.find_gpu().name, gpu.find_gpu("sm_120, sm_86").name) == ("sm_80,sm_90", "sm_86,sm_120")
-    monkeypatch.setattr(gpu, "devices", lambda: (gpu.Device("new", 89),))
-    assert gpu.find_gpu().name == "sm_89"
-    monkeypatch.setattr(gpu, "devices", lambda: (gpu.Device("old", 61),))
+    monkeypatch.setattr(machine, "devices", lambda: ())
+    assert (machine.find_gpu().name, machine.find_gpu("sm_120, sm_86").name) == ("sm_80,sm_90", "sm_86,sm_120")
+    monkeypatch.setattr(machine, "devices", lambda: (machine.Device("new", 89),))
+    assert machine.find_gpu().name == "sm_89"
+    monkeypatch.setattr(machine, "devices", lambda: (machine.Device("old", 61),))
     with pytest.raises(tcc.TccError, match="sm_61 is too old"):
-        gpu.find_gpu()
+        machine.find_gpu()
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 
 import tcc
 from tcc.frontend.onnx.importer import import_onnx
-from tcc.verify.engines import runtime_session
+from tcc.verify.onnx.engines import runtime_session
 from tests.frontend.onnx.models import assert_close, floats, named, parse, through_interpreter
 
 BRANCH = """(float[3] x, float[3] w) => (float[3] y) {

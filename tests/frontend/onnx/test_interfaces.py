@@ -10,7 +10,7 @@ import pytest
 import tcc
 from benchmarks.onnx_nodes import interpreted
 from tcc import onnx_backend
-from tcc.verify.onnx import OnnxReference
+from tcc.verify.onnx.reference import OnnxReference
 from tcc.verify.trial import Trial
 from tests.frontend.onnx.models import assert_close, floats, parse, reference
 

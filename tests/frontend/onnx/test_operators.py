@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tcc.verify.engines import runtime_session
+from tcc.verify.onnx.engines import runtime_session
 from tests.frontend.onnx.models import assert_close, made_up, named, parse, through_interpreter
 
 

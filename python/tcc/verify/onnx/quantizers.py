@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from tcc.verify.engines import engine_for
-from tcc.verify.onnx_graphs import describe_input, output_names, with_outputs
+from tcc.verify.onnx.engines import engine_for
+from tcc.verify.onnx.graphs import describe_input, output_names, with_outputs
 from tcc.verify.quantizers import Codes
 
 _DYNAMIC = "DynamicQuantizeLinear"

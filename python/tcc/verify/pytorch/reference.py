@@ -13,9 +13,9 @@ from tcc.frontend.pytorch.sources import Inputs, inspect_model, split_inputs
 from tcc.frontend.pytorch.tensors import overlaps_itself, to_array
 from tcc.module import Module
 from tcc.verify.comparison import Comparator, Seen
-from tcc.verify.copies import borrowed, copy_inputs, fresh_source, owner_of, restoring
-from tcc.verify.diagnosis import diagnose
-from tcc.verify.pytorch_quantizers import compile_probe, following
+from tcc.verify.pytorch.copies import borrowed, copy_inputs, fresh_source, owner_of, restoring
+from tcc.verify.pytorch.diagnosis import diagnose
+from tcc.verify.pytorch.quantizers import compile_probe, following
 from tcc.verify.quantizers import Codes
 from tcc.verify.reference import Change
 from tcc.verify.trial import Trial

@@ -16,20 +16,20 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from tcc import compiler
-from tcc.codegen.c.cpu import find_cpu
+from tcc.codegen.c.machine import find_cpu
 from tcc.frontend.pytorch import trees
 from tcc.frontend.pytorch.layers import END, Point, captured_points, eager_points
 from tcc.frontend.pytorch.sources import Inputs
 from tcc.frontend.pytorch.tensors import to_array
+from tcc.inspection.stages import IMPORT, Stage, stages
 from tcc.relay_ir.graph import Input, Value
 from tcc.relay_ir.indexing import dense_strides
 from tcc.relay_ir.interpreter import interpret
 from tcc.relay_ir.ops.measures import needed_measures
 from tcc.relay_ir.program import Program, Result, Signature, Slot
-from tcc.stages import IMPORT, Stage, stages
 from tcc.targets import find_target
 from tcc.verify.comparison import Comparator
-from tcc.verify.copies import fresh_source, restoring
+from tcc.verify.pytorch.copies import fresh_source, restoring
 from tcc.verify.reference import Reference
 from tcc.verify.trial import Trial
 

@@ -13,7 +13,7 @@ from tcc.relay_ir.passes.fuse import Group
 from tcc.relay_ir.passes.isolate import written_in_place
 
 if TYPE_CHECKING:
-    from tcc.codegen.plan import Allocation, Place
+    from tcc.codegen.memory.plan import Allocation, Place
 
 
 def has_work(group: Group, places: Mapping[Value, Place]) -> bool:

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from tcc.codegen.access import Access
-from tcc.codegen.plan import Branch, Launch, Repeat, Step, make_plan
+from tcc.codegen.memory.access import Access
+from tcc.codegen.memory.plan import Branch, Launch, Repeat, Step, make_plan
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.graph import Input, Node, Value
 from tcc.relay_ir.passes.fuse import Group, is_free

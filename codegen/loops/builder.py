@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tcc.codegen.loops import (
+from tcc.codegen.loops.ir import (
     VOLATILE,
     Address,
     Apply,

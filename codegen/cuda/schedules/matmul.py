@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tcc.codegen.access import Access
 from tcc.codegen.cuda.builder import CudaBuilder
-from tcc.codegen.cuda.gpu import PROCESSORS, SHARED_BYTES, Gpu
-from tcc.codegen.cuda.pointwise import schedule_pointwise
-from tcc.codegen.cuda.products import start_product
-from tcc.codegen.cuda.tiles import Matrix, largest_tile_bytes
+from tcc.codegen.cuda.machine import PROCESSORS, SHARED_BYTES, Gpu
+from tcc.codegen.cuda.schedules.pointwise import schedule_pointwise
+from tcc.codegen.cuda.schedules.products import start_product
+from tcc.codegen.cuda.schedules.tiles import Matrix, largest_tile_bytes
+from tcc.codegen.memory.access import Access
 from tcc.relay_ir.dtypes import INT8, INT32, DType
 from tcc.relay_ir.graph import Operand, TensorType, Value
 from tcc.relay_ir.indexing import Index

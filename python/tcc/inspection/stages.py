@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tcc.codegen.c.cpu import Cpu
+from tcc.codegen.c.machine import Cpu
 from tcc.relay_ir.graph import Graph
 from tcc.relay_ir.passes import PASSES, Pass
 from tcc.targets import Target

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tcc.codegen.cuda.builder import CudaBuilder
 from tcc.codegen.cuda.printer import WORD_BYTES
-from tcc.codegen.loops import Address, Buffer
+from tcc.codegen.loops.ir import Address, Buffer
 from tcc.relay_ir.dtypes import DType
 from tcc.relay_ir.spaces import pace
 from tcc.relay_ir.symbolic import Dim, Symbol, counter, free, stride_of, substitute

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from tcc.codegen.access import Write, as_stores
 from tcc.codegen.cuda.builder import CudaBuilder, Team, width_for
-from tcc.codegen.cuda.gpu import WARP
+from tcc.codegen.cuda.machine import WARP
 from tcc.codegen.cuda.printer import WORD_BYTES
-from tcc.codegen.cuda.tiles import Tile
-from tcc.codegen.loops import Address, Buffer
+from tcc.codegen.cuda.schedules.tiles import Tile
+from tcc.codegen.loops.ir import Address, Buffer
+from tcc.codegen.memory.access import Write, as_stores
 from tcc.relay_ir.dtypes import INT8, INT32, UINT32, DType
 from tcc.relay_ir.symbolic import Dim, counter
 from tcc.relay_ir.terms import Term, nonnegative

@@ -7,8 +7,8 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from tcc.codegen.artifact import Kernel
-from tcc.codegen.loops import Buffer
-from tcc.codegen.plan import Allocation, Launch
+from tcc.codegen.loops.ir import Buffer
+from tcc.codegen.memory.plan import Allocation, Launch
 from tcc.relay_ir.dtypes import BOOL, UINT8
 from tcc.relay_ir.graph import Node, Operand, Value
 from tcc.relay_ir.indexing import Index, replaced

@@ -17,9 +17,9 @@ from tcc.input_shapes import make_arrays
 from tcc.module import Module
 from tcc.onnx_models import name_inputs
 from tcc.verify.comparison import Comparator, Seen
-from tcc.verify.engines import engine_for
-from tcc.verify.onnx_graphs import alive, in_float64, output_names, table_sizes, with_outputs
-from tcc.verify.onnx_quantizers import code_names, follow
+from tcc.verify.onnx.engines import engine_for
+from tcc.verify.onnx.graphs import alive, in_float64, output_names, table_sizes, with_outputs
+from tcc.verify.onnx.quantizers import code_names, follow
 from tcc.verify.quantizers import Codes
 from tcc.verify.reference import Change, Inputs
 

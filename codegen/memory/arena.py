@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tcc.codegen.plan import Allocation, Branch, Define, Launch, Place, Repeat, Reserve, Step, Stop
+from tcc.codegen.memory.plan import Allocation, Branch, Define, Launch, Place, Repeat, Reserve, Step, Stop
 from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.symbolic import Dim, Symbol, maximum, typical
 

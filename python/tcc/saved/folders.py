@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tcc.linux import exchange
-from tcc.permissions import inherit, inherit_folder, restrict
 from tcc.relay_ir.errors import TccError
+from tcc.saved.linux import exchange
+from tcc.saved.permissions import inherit, inherit_folder, restrict
 
 
 @contextlib.contextmanager

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from tcc.frontend.pytorch.archives import Archive, read_archive
+from tcc.frontend.pytorch.files.archives import Archive, read_archive
 from tcc.frontend.pytorch.sources import Inputs, inspect_model, split_inputs
-from tcc.verify.copies import borrowed, copy_inputs, copy_model, owner_of
 from tcc.verify.guesses import guess_inputs
-from tcc.verify.pytorch import Eager
+from tcc.verify.pytorch.copies import borrowed, copy_inputs, copy_model, owner_of
+from tcc.verify.pytorch.reference import Eager
 
 
 def open_pytorch(model: Any, input_data: Any, dynamic_shapes: Any) -> list[Eager]:

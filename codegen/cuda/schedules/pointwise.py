@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tcc.codegen.access import Access, as_stores
 from tcc.codegen.cuda.builder import CudaBuilder, Team, width_for
-from tcc.codegen.cuda.gpu import PROCESSORS, WARP
+from tcc.codegen.cuda.machine import PROCESSORS, WARP
+from tcc.codegen.memory.access import Access, as_stores
 from tcc.relay_ir.indexing import counters, unflatten_index
 from tcc.relay_ir.spaces import (
     arrange,

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tcc.codegen.loops import (
+from tcc.codegen.loops.ir import (
     Address,
     Apply,
     Assign,

@@ -10,13 +10,13 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tcc.codegen.access import Access
 from tcc.codegen.cuda.builder import CudaBuilder
-from tcc.codegen.cuda.gpu import PROCESSORS, SHARED_BYTES, Gpu
-from tcc.codegen.cuda.matmul import gpu_matmul, tile_dtype
-from tcc.codegen.cuda.products import Product, staged_bytes, start_product
-from tcc.codegen.cuda.tiles import Matrix, Tile, largest_tile_bytes, tile_size
-from tcc.codegen.loops import Buffer
+from tcc.codegen.cuda.machine import PROCESSORS, SHARED_BYTES, Gpu
+from tcc.codegen.cuda.schedules.matmul import gpu_matmul, tile_dtype
+from tcc.codegen.cuda.schedules.products import Product, staged_bytes, start_product
+from tcc.codegen.cuda.schedules.tiles import Matrix, Tile, largest_tile_bytes, tile_size
+from tcc.codegen.loops.ir import Buffer
+from tcc.codegen.memory.access import Access
 from tcc.relay_ir.dtypes import FLOAT32, DType
 from tcc.relay_ir.graph import Value
 from tcc.relay_ir.ops.linear import Attention

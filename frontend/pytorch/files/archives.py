@@ -13,11 +13,11 @@ from typing import Any, cast
 
 import torch
 
-from tcc.frontend.pytorch.examples import Recorded
 from tcc.frontend.pytorch.files.errors import NeedsTrust
+from tcc.frontend.pytorch.files.examples import Recorded
 from tcc.frontend.pytorch.files.script_text import check_source
-from tcc.relay_ir.bounds import check_nesting
 from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.limits import check_nesting
 
 _HOW_TO_SAVE = (
     "Save the model with torch.jit.trace(model, inputs).save(path) "

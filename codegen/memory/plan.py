@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tcc.codegen.artifact import ALIGNMENT
-from tcc.codegen.hazards import has_work, overwritten
+from tcc.codegen.memory.hazards import has_work, overwritten
 from tcc.relay_ir.graph import Constant, Graph, Input, Value, located
 from tcc.relay_ir.indexing import Index, Shape, counters, dense_strides, position, replaced
 from tcc.relay_ir.ops.checks import Demand, Exit
@@ -102,7 +102,7 @@ Step = Launch | Branch | Repeat | Define | Reserve | Stop
 
 @dataclass
 class Plan:
-    """The arena's allocations have no position yet, and no step reserves memory: `tcc.codegen.arena` sees to both."""
+    """The arena's allocations have no position yet, and no step reserves memory: `arena.py` sees to both."""
 
     sizes: tuple[Symbol, ...] = ()
     """Those that the caller gives, those that it is told, and then those that stay inside."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tcc.codegen.access import Access
 from tcc.codegen.cuda.builder import CudaBuilder
-from tcc.codegen.cuda.gpu import PROCESSORS, WARP
-from tcc.codegen.cuda.pointwise import whole_grid
-from tcc.codegen.loops import Address
+from tcc.codegen.cuda.machine import PROCESSORS, WARP
+from tcc.codegen.cuda.schedules.pointwise import whole_grid
+from tcc.codegen.loops.ir import Address
+from tcc.codegen.memory.access import Access
 from tcc.relay_ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from tcc.relay_ir.graph import TensorType, Value
 from tcc.relay_ir.indexing import Shape, flatten_index, replaced, unflatten_index

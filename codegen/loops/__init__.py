@@ -1,0 +1,1 @@
+"""The loop IR, which schedules build and each target prints."""

@@ -1,0 +1,1 @@
+"""Where each stored value lives, and how a kernel reaches it."""

@@ -1,0 +1,1 @@
+"""Looks inside a compilation: the passes, the kernels, and the machine's peak rates."""

@@ -1,0 +1,1 @@
+"""Verification of ONNX models, against an engine that runs them."""

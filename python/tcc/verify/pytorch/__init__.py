@@ -1,0 +1,1 @@
+"""Verification of PyTorch models, against eager."""
