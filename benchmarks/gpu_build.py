@@ -21,6 +21,7 @@ from benchmarks.models import MODELS
 from tcc.codegen.cuda.generate import generate
 from tcc.codegen.cuda.machine import Gpu, find_gpu
 from tcc.codegen.cuda.toolchain import find_nvcc, gpu_flags
+from tcc.codegen.options import Options
 from tcc.frontend.pytorch.capture import capture
 from tcc.frontend.pytorch.sources import open_source
 from tcc.relay_ir.passes import optimize
@@ -91,7 +92,7 @@ def main() -> int:
         built = MODELS[name]()
         for dtype in options.dtypes:
             program = optimize(capture(open_source(*example(built, getattr(torch, dtype)), None)))
-            artifact = generate(program, gpu)
+            artifact = generate(program, gpu, Options())
             found = examine(artifact.source, gpu)
             cells = name, dtype, len(artifact.kernels), found.kernels, len(found.warnings), found.most_registers
             print("|", " | ".join(map(str, (*cells, len(found.spilling), found.on_tensor_cores))), "|", flush=True)

@@ -19,6 +19,8 @@ class Kernel:
     layers: tuple[str, ...]
     flops: int = 0
     bytes: int = 0
+    configuration: str = ""
+    """What was chosen for its schedule, such as the size of a tile."""
 
 
 @dataclass(frozen=True)

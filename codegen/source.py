@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from tcc.codegen.artifact import Kernel
@@ -12,6 +12,7 @@ from tcc.codegen.loops.printer import Printer, as_comment, as_string
 from tcc.codegen.memory.access import Access
 from tcc.codegen.memory.arena import count_slots
 from tcc.codegen.memory.plan import Allocation, Branch, Define, Launch, Place, Plan, Reserve, Step, Stop
+from tcc.codegen.options import Options
 from tcc.relay_ir.errors import INDEX_FAULT
 from tcc.relay_ir.program import Program
 from tcc.relay_ir.symbolic import Dim
@@ -24,6 +25,7 @@ class Definition:
     name: str
     body: list[str]
     layers: dict[str, None] = field(default_factory=dict, kw_only=True)
+    configuration: str = field(default="", kw_only=True)
 
     def comment(self) -> list[str]:
         shown = [as_comment(layer) for layer in list(self.layers)[:_LAYERS_SHOWN]]
@@ -37,7 +39,8 @@ D = TypeVar("D", bound=Definition)
 class Source(Generic[D]):
     printer: Printer
 
-    def __init__(self) -> None:
+    def __init__(self, options: Options) -> None:
+        self.options = options
         self.definitions: dict[Hashable, D] = {}
         self.kernels: list[Kernel] = []
 
@@ -123,7 +126,7 @@ class Source(Generic[D]):
         if key not in self.definitions:
             self.definitions[key] = self.define(access, f"{access.title()}_{len(self.definitions)}")
         definition = self.definitions[key]
-        self.kernels.append(kernel := access.describe(definition.name))
+        self.kernels.append(kernel := replace(access.describe(definition.name), configuration=definition.configuration))
         definition.layers |= dict.fromkeys(kernel.layers)
         return self.launch(len(self.kernels) - 1, definition, access)
 

@@ -22,6 +22,7 @@ from tcc.codegen.loops.ir import Function
 from tcc.codegen.memory.access import Access
 from tcc.codegen.memory.arena import count_slots, pack_arena
 from tcc.codegen.memory.plan import Plan, make_plan
+from tcc.codegen.options import Options
 from tcc.codegen.source import Definition, Source, with_sizes
 from tcc.relay_ir.ops.linear import Attention
 from tcc.relay_ir.ops.measures import measured
@@ -53,14 +54,15 @@ _STEPS_PER_FUNCTION = 64
 _MOST_PARTS = 8
 
 
-def passes(cpu: Cpu) -> list[Pass]:
+def passes(cpu: Cpu, options: Options) -> list[Pass]:
+    cpu = replace(cpu, winograd=options.winograd)
     return [functools.partial(prepare, cpu=cpu), simplify, fold_constants, split_reductions]
 
 
-def generate(program: Program, cpu: Cpu) -> Artifact:
-    plan = make_plan(optimize(program, passes(cpu)), _CROWDING_PITCH)
+def generate(program: Program, cpu: Cpu, options: Options) -> Artifact:
+    plan = make_plan(optimize(program, passes(cpu, options)), _CROWDING_PITCH)
     arena_bytes = pack_arena(plan.steps)
-    source = _Source(cpu, plan.sizes)
+    source = _Source(cpu, plan.sizes, options)
     run = source.run_function(plan, program)
     known = dict.fromkeys(x.scratch_bytes for x in source.definitions.values() if not measured(x.scratch_bytes))
     scratch_bytes = functools.reduce(maximum, [0, *known])
@@ -79,8 +81,8 @@ class _Definition(Definition):
 class _Source(Source[_Definition]):
     printer: CPrinter
 
-    def __init__(self, cpu: Cpu, sizes: Sequence[Symbol]) -> None:
-        super().__init__()
+    def __init__(self, cpu: Cpu, sizes: Sequence[Symbol], options: Options) -> None:
+        super().__init__(options)
         self.cpu, self.printer = cpu, CPrinter(sizes, cpu)
         self.helpers: dict[str, Function] = {}
 

@@ -26,6 +26,7 @@ from tcc.codegen.cuda.schedules.pointwise import schedule_pointwise
 from tcc.codegen.memory.access import Access
 from tcc.codegen.memory.arena import count_slots, pack_arena
 from tcc.codegen.memory.plan import Allocation, Place, Plan, make_plan
+from tcc.codegen.options import Options
 from tcc.codegen.source import Definition, Source, sizes_in, with_sizes
 from tcc.relay_ir.graph import Input, Value
 from tcc.relay_ir.indexing import dense_strides, position
@@ -49,14 +50,14 @@ SCHEDULES: dict[type, Callable[[CudaBuilder, Access, Any], None]] = {
 }
 
 
-def passes(gpu: Gpu) -> list[Pass]:
+def passes(gpu: Gpu, options: Options) -> list[Pass]:
     return [functools.partial(prepare, gpu=gpu), simplify, fold_constants, split_reductions]
 
 
-def generate(program: Program, gpu: Gpu) -> Artifact:
-    plan = make_plan(optimize(program, passes(gpu)))
+def generate(program: Program, gpu: Gpu, options: Options) -> Artifact:
+    plan = make_plan(optimize(program, passes(gpu, options)))
     arena_bytes = pack_arena(plan.steps)
-    source = _Source(program, plan)
+    source = _Source(program, plan, options)
     text = source.text(gpu, arena_bytes)
     return Artifact(text, 1, tuple(plan.weights), plan.weights_bytes, tuple(source.kernels), arena_bytes, 0)
 
@@ -76,8 +77,8 @@ class _Definition(Definition):
 
 
 class _Source(Source[_Definition]):
-    def __init__(self, program: Program, plan: Plan) -> None:
-        super().__init__()
+    def __init__(self, program: Program, plan: Plan, options: Options) -> None:
+        super().__init__(options)
         self.program, self.plan, self.printer = program, plan, CudaPrinter(plan.sizes)
         graph = program.graph
         self.inputs = graph.inputs[: len(graph.inputs) - len(program.state)]

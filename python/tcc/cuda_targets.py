@@ -8,6 +8,7 @@ from tcc.codegen.artifact import Artifact
 from tcc.codegen.c.machine import Cpu
 from tcc.codegen.cuda import toolchain
 from tcc.codegen.cuda.machine import Gpu, devices
+from tcc.codegen.options import Options
 from tcc.codegen.tools import Tool
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.graph import Graph
@@ -17,13 +18,13 @@ from tcc.relay_ir.program import Program
 def passes(gpu: Gpu, cpu: Cpu) -> list[Callable[[Graph], Graph]]:
     from tcc.codegen.cuda.generate import passes
 
-    return passes(gpu)
+    return passes(gpu, Options())
 
 
 def generate(gpu: Gpu, program: Program, cpu: Cpu) -> Artifact:
     from tcc.codegen.cuda.generate import generate
 
-    return generate(program, gpu)
+    return generate(program, gpu, Options())
 
 
 def build_for_gpu(gpu: Gpu, artifact: Artifact, cpu: Cpu) -> Path:

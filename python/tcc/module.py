@@ -99,7 +99,7 @@ class Module:
     @property
     def kernels(self) -> list[Kernel]:
         """Each launch, in order."""
-        return [Kernel(k["name"], tuple(k["layers"]), k["flops"], k["bytes"]) for k in self._manifest["kernels"]]
+        return [Kernel(**k | {"layers": tuple(k["layers"])}) for k in self._manifest["kernels"]]
 
     @property
     def example_shapes(self) -> list[tuple[int, ...]]:

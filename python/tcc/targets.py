@@ -12,6 +12,7 @@ from tcc.codegen.c import toolchain
 from tcc.codegen.c.machine import Cpu
 from tcc.codegen.cuda import toolchain as cuda_toolchain
 from tcc.codegen.cuda.machine import find_gpu
+from tcc.codegen.options import Options
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.graph import Graph
 from tcc.relay_ir.program import Program
@@ -36,13 +37,13 @@ class Target:
 def _passes_c(cpu: Cpu) -> list[Callable[[Graph], Graph]]:
     from tcc.codegen.c.generate import passes
 
-    return passes(cpu)
+    return passes(cpu, Options(cpu.winograd))
 
 
 def _generate_c(program: Program, cpu: Cpu) -> Artifact:
     from tcc.codegen.c.generate import generate
 
-    return generate(program, cpu)
+    return generate(program, cpu, Options(cpu.winograd))
 
 
 def _build_c(artifact: Artifact, cpu: Cpu) -> Path:

@@ -60,7 +60,7 @@ def show_profile(module: Module, times: Sequence[KernelTime]) -> None:
 def _show_table(heads: list[str], rows: list[list[str]], kernels: Sequence[Kernel]) -> None:
     """One line for each kernel however narrow the terminal is, so that the table can be sorted and searched."""
     widths = [max(map(len, column)) for column in zip(heads, *rows, strict=True)]
-    names = ["kernel", *(kernel.name for kernel in kernels)]
+    names = ["kernel", *(f"{kernel.name} {kernel.configuration}".rstrip() for kernel in kernels)]
     name_width = max(map(len, names))
     for cells, name, layers in zip([heads, *rows], names, ["layers", *map(_layers, kernels)], strict=True):
         say("  ".join([*map(str.rjust, cells, widths), name.ljust(name_width), layers]).rstrip())
