@@ -9,7 +9,6 @@ from tcc.codegen.c.machine import Cpu
 from tcc.codegen.c.tiles import Dot, Strips, Tile, choose_tile, multiply, point_at_rows
 from tcc.codegen.loops.ir import Address
 from tcc.codegen.memory.access import Access
-from tcc.relay_ir.dtypes import FLOAT32
 from tcc.relay_ir.graph import Operand, TensorType, Value
 from tcc.relay_ir.indexing import Index, broadcast_index
 from tcc.relay_ir.ops.linear import Anchor
@@ -21,7 +20,6 @@ from tcc.relay_ir.terms import Term, nonnegative, reduce
 _ENOUGH_TASKS = 12
 _ENOUGH_ROWS = 160
 _SHALLOW = 32
-_LONGEST_SUM = 128  # in a convolution, since deep stacks of them magnify rounding
 _DYNAMIC_ROWS = 96  # what a tile is chosen for, at the least, when the number of rows is not known
 
 
@@ -79,7 +77,9 @@ def pack(b: Value, columns: int, group: int = 1) -> Value:
     return Copy(tuple(range(b.rank)))(transpose(b, -3, -2))
 
 
-def packed_matmul(cpu: Cpu, a: Value, b: Value, is_conv: bool = False, dot: Dot | None = None) -> Value:
+def packed_matmul(
+    cpu: Cpu, a: Value, b: Value, is_conv: bool = False, dot: Dot | None = None, longest_sum: int | None = None
+) -> Value:
     if dot:
         extra = ceil_div(a.shape[-1], dot.group) * dot.group - a.shape[-1]
         a, b = pad(a, [(0, extra)]), pad(b, [(0, extra), (0, 0)])
@@ -88,7 +88,7 @@ def packed_matmul(cpu: Cpu, a: Value, b: Value, is_conv: bool = False, dot: Dot 
     per_block = _panels_per_block(
         cpu, tile, *(max(1, typical(n)) for n in (product(a.shape[:-2]), *a.shape[-2:], b.shape[-1]))
     )
-    title, longest_sum = "conv" if is_conv else "matmul", _LONGEST_SUM if is_conv and tile.dtype is FLOAT32 else None
+    title = "conv" if is_conv else "matmul"
     op = PackedMatmul(tile, b.shape[-1], per_block, is_conv and a.shape[0] != 1, title, longest_sum)
     return op(a, pack(b, tile.columns, tile.group))
 

@@ -9,6 +9,7 @@ from tcc.codegen.c.depthwise import WIDEST_KERNEL, Depthwise, Skew
 from tcc.codegen.c.dots import choose_dot, dot_product, store_shorts
 from tcc.codegen.c.machine import Cpu
 from tcc.codegen.c.matmul import packed_matmul
+from tcc.codegen.c.rounding import longest_sum, magnified_convolutions
 from tcc.codegen.c.serial import Shuffle, Top
 from tcc.codegen.c.tiles import Dot
 from tcc.codegen.c.winograd.choice import choose_sizes
@@ -35,7 +36,8 @@ _DEEPEST_PRODUCT = 1 << 14
 
 def prepare(graph: Graph, cpu: Cpu) -> Graph:
     graph = store_shorts(graph, cpu)
-    layouts, sizes = Layouts(graph), choose_sizes(graph, cpu) if cpu.winograd else {}
+    layouts, magnified = Layouts(graph), magnified_convolutions(graph)
+    sizes = choose_sizes(graph, cpu, magnified) if cpu.winograd else {}
 
     def rule(old: Node, new: Node) -> Value | list[Value] | None:
         op = new.op
@@ -48,8 +50,8 @@ def prepare(graph: Graph, cpu: Cpu) -> Graph:
         if isinstance(op, Matmul):
             return _matmul(cpu, *new.operands)
         if isinstance(op, Conv):
-            x, w = new.operands
-            return _convolution(cpu, op, x, w, layouts.strides(old.operands[0])[1] == 1, sizes.get(old))
+            (x, w), longest = new.operands, longest_sum(new, sizes.get(old), old in magnified)
+            return _convolution(cpu, op, x, w, layouts.strides(old.operands[0])[1] == 1, sizes.get(old), longest)
         if isinstance(op, Attention):
             return op(*new.operands[:3], *map(_along_queries, new.operands[3:]))
         return None
@@ -93,15 +95,22 @@ def _narrow_product(cpu: Cpu, dot: Dot, node: Node, layouts: Layouts, op: Matmul
     if isinstance(op, Matmul):
         return packed_matmul(cpu, x, w, dot=dot)
     is_unpadded = x.shape == node.operands[0].shape
-    return _convolution(cpu, op, x, w, is_unpadded and layouts.strides(node.operands[0])[1] == 1, None, dot)
+    return _convolution(cpu, op, x, w, is_unpadded and layouts.strides(node.operands[0])[1] == 1, dot=dot)
 
 
 def _convolution(
-    cpu: Cpu, op: Conv, x: Value, w: Value, is_channels_last: bool, winograd: int | None, dot: Dot | None = None
+    cpu: Cpu,
+    op: Conv,
+    x: Value,
+    w: Value,
+    is_channels_last: bool,
+    winograd: int | None = None,
+    longest: int | None = None,
+    dot: Dot | None = None,
 ) -> Value:
     relaid = Copy(channels_last(x.rank))
     if winograd:
-        return winograd_conv(cpu, op, winograd, x if is_channels_last else relaid(x), w)
+        return winograd_conv(cpu, op, winograd, longest, x if is_channels_last else relaid(x), w)
     is_narrow = w.shape[1] == 1 or (not dot and _is_narrow(cpu, op.infer(x.type, w.type).dtype, w))
     if op.groups != 1 and x.shape[1] == w.shape[0] and is_narrow:
         skewed = w if w.shape[1] == 1 else Skew()(w)
@@ -111,7 +120,7 @@ def _convolution(
         x, op = relaid(pad(x, op.padding)), replace(op, padding=((0, 0),) * len(op.padding))
     elif not is_channels_last and x.shape[1] != 1:
         x = relaid(x)
-    return unfold_conv(op, x, w, functools.partial(packed_matmul, cpu, is_conv=True, dot=dot))
+    return unfold_conv(op, x, w, functools.partial(packed_matmul, cpu, is_conv=True, dot=dot, longest_sum=longest))
 
 
 def _is_unrolled(kernel: Shape) -> bool:

@@ -11,20 +11,21 @@ from tcc.codegen.c.winograd.suspects import LARGEST_WEIGHT
 from tcc.codegen.c.winograd.transforms import POINTS
 from tcc.relay_ir.dtypes import FLOAT32
 from tcc.relay_ir.graph import Constant, Graph, Node
-from tcc.relay_ir.ops.linear import Anchor, Conv
+from tcc.relay_ir.ops.linear import Conv
 from tcc.relay_ir.symbolic import typical
 
 _MOST_GROWTH_BYTES = 64_000_000  # of all the weights, or half of their size if that is more
 _BYTES_PER_CYCLE = 5  # at which one core streams weights from memory
 _FEWEST_CHANNELS = 16
-_DEEP, _SHORTCUT = 24, 8  # layers on the way to an output
 
 
-def choose_sizes(graph: Graph, cpu: Cpu) -> dict[Node, int]:
-    """The convolutions that gain, as far as the weights may grow. Those that gain most for their bytes come first."""
-    offers, suitable = [], list(filter(_suits, graph.nodes))
-    magnified = _magnified(graph) if suitable else set()
-    for node in suitable:
+def choose_sizes(graph: Graph, cpu: Cpu, magnified: set[Node]) -> dict[Node, int]:
+    """The convolutions that gain, as far as the weights may grow. Those that gain most for their bytes come first.
+
+    Those whose errors are `magnified` keep to the smaller patch, which rounds about as little as the direct form.
+    """
+    offers = []
+    for node in filter(_suits, graph.nodes):
         # A layer that cannot afford the larger patch may still afford the smaller, so each step is offered apart.
         before, positions, cycles = 1, 9, 0.9 * _cycles(cpu, node, 1)
         for size in [min(POINTS)] if node in magnified else POINTS:
@@ -38,20 +39,6 @@ def choose_sizes(graph: Graph, cpu: Cpu) -> dict[Node, int]:
         if growth <= allowed and chosen.get(node, 1) == before:
             chosen[node], allowed = size, allowed - growth
     return chosen
-
-
-def _magnified(graph: Graph) -> set[Node]:
-    """The nodes at the start of a deep stack of layers that has no shortcut.
-
-    Each layer magnifies the errors before it, so such a model's rounding is mostly that of its first few layers. They
-    keep to the smaller patch, which rounds as a direct convolution does, where the larger rounds about twice as much.
-    """
-    fewest, most = dict[Node, int](), dict[Node, int]()
-    for node in reversed(graph.nodes):
-        users = [user for value in node.results for user in graph.users[value]]
-        for layers, pick in ((fewest, min), (most, max)):
-            layers[node] = pick((layers[x] + isinstance(x.op, Anchor) if x else 0 for x in users), default=0)
-    return {node for node in graph.nodes if most[node] >= _DEEP and fewest[node] > _SHORTCUT}
 
 
 def _suits(node: Node) -> bool:

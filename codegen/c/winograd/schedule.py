@@ -16,7 +16,13 @@ from tcc.codegen.c.matmul import pack
 from tcc.codegen.c.tiles import Rows, Strips, Tile, choose_tile, multiply
 from tcc.codegen.c.winograd.direct import multiply_directly
 from tcc.codegen.c.winograd.suspects import Energies, channel_gains
-from tcc.codegen.c.winograd.transforms import transform_input, transform_output, weight_transform
+from tcc.codegen.c.winograd.transforms import (
+    transform_columns,
+    transform_input,
+    transform_output,
+    transform_rows,
+    weight_transform,
+)
 from tcc.codegen.loops.ir import Address, Buffer
 from tcc.codegen.memory.access import Access
 from tcc.relay_ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
@@ -27,8 +33,6 @@ from tcc.relay_ir.ops.views import permute, reshape
 from tcc.relay_ir.symbolic import Dim, ceil_div, counter, maximum, minimum, product, typical
 from tcc.relay_ir.terms import Term, guard, nonnegative, scalar, within
 
-_LONGEST_SUM = {2: 128, 4: 32}  # the larger patch's transforms magnify a sum's squared error eight times as much
-
 
 @dataclass(frozen=True)
 class Winograd(Anchor):
@@ -38,6 +42,7 @@ class Winograd(Anchor):
     size: int  # of the square of outputs that one patch gives
     tile: Tile
     outputs: int
+    longest_sum: int | None
 
     def infer(self, x: TensorType, *weights: TensorType) -> TensorType:
         return self.conv.infer(x, TensorType(FLOAT32, (self.outputs, x.shape[1], 3, 3)))
@@ -49,14 +54,14 @@ class Winograd(Anchor):
         return channels_last(rank)
 
 
-def winograd_conv(cpu: Cpu, conv: Conv, size: int, x: Value, w: Value) -> Value:
+def winograd_conv(cpu: Cpu, conv: Conv, size: int, longest_sum: int | None, x: Value, w: Value) -> Value:
     outputs, channels = map(typical, w.shape[:2])
     patches = x.shape[0] * product(ceil_div(n, size) for n in conv.output_size(x.shape[2:], (3, 3)))
     tile = choose_tile(cpu, min(typical(patches), 48), outputs, FLOAT32, FLOAT32, widest=4)
     taps = reshape(permute(w, (2, 3, 1, 0)), (9, channels * outputs))
     slots = Matmul()(constant(weight_transform(size)), taps.cast(FLOAT64)).cast(FLOAT32)
     weights = pack(reshape(slots, (slots.shape[0] * channels, outputs)), tile.columns)
-    return Winograd(conv, size, tile, outputs)(x, weights, channel_gains(w))
+    return Winograd(conv, size, tile, outputs, longest_sum)(x, weights, channel_gains(w))
 
 
 def schedule_winograd(b: CpuBuilder, access: Access, op: Winograd) -> None:
@@ -101,7 +106,7 @@ def schedule_winograd(b: CpuBuilder, access: Access, op: Winograd) -> None:
                 pointers = Rows(Address(table, position * blocks.most + top), rows, strips.heights, 1, channels, 1)
                 out, stride = Address(sums, (top * positions + position) * tile.columns), positions * tile.columns
                 pace = -(-4 * tile.columns // turns)
-                multiply(b, tile, pointers, start, 1, out, stride, ahead, pace, _LONGEST_SUM[op.size])
+                multiply(b, tile, pointers, start, 1, out, stride, ahead, pace, op.longest_sum)
             with b.loop(count, "p") as p:
                 patch = b.pointer("patch", FLOAT32, Address(sums, p * positions * tile.columns), True)
                 is_suspect = b.let(suspects[p].ne(0))
@@ -109,7 +114,7 @@ def schedule_winograd(b: CpuBuilder, access: Access, op: Winograd) -> None:
                     pixels, slots = Address(patches, p * patch_floats), Address(*weights[(panel, 0, 0)].operands)
                     multiply_directly(b, tile, op.size, pixels, slots, channels, Address(patch))
                 with b.otherwise():
-                    _transform_columns(b, op, patch)
+                    transform_columns(b, op.size, op.tile, Address(patch))
                 _write_patch(b, access, op, patch, is_suspect, corner(first + p), panel * tile.columns)
 
 
@@ -137,11 +142,7 @@ def _read_patch(b: CpuBuilder, op: Winograd, x: Operand, corner: Index, patch: B
             measure(column, c)
             for n, value in enumerate(transform_input(column)):
                 b.store(patch, (n * side + j) * channels + c, value)
-    with b.loop(side, "row") as i:
-        for c in b.vectors(channels, op.tile.lanes):
-            row = [b.let(patch[(i * side + j) * channels + c]) for j in range(side)]
-            for n, value in enumerate(transform_input(row)):
-                b.store(patch, (i * side + n) * channels + c, value)
+    transform_rows(b, op.size, op.tile.lanes, Address(patch), typical(channels))
 
 
 def _copy_patch(b: CpuBuilder, op: Winograd, x: Operand, corner: Index, patch: Buffer) -> None:
@@ -149,14 +150,6 @@ def _copy_patch(b: CpuBuilder, op: Winograd, x: Operand, corner: Index, patch: B
     with b.loop(side * side, "pixel") as pixel:
         for c in b.vectors(channels, op.tile.lanes):
             b.store(patch, pixel * channels + c, _pixel(op, x, corner, pixel // side, pixel % side, c))
-
-
-def _transform_columns(b: CpuBuilder, op: Winograd, patch: Buffer) -> None:
-    side, columns = op.size + 2, op.tile.columns
-    for c in b.vectors(side * columns, op.tile.lanes):
-        column = [b.let(patch[i * side * columns + c]) for i in range(side)]
-        for n, value in enumerate(transform_output(column)):
-            b.store(patch, n * side * columns + c, value)
 
 
 def _write_patch(

@@ -6,6 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tcc.codegen.c.builder import CpuBuilder
+from tcc.codegen.c.tiles import Tile
+from tcc.codegen.loops.ir import Address, Buffer, Function
+from tcc.relay_ir.dtypes import FLOAT32
 from tcc.relay_ir.terms import Term
 
 # These points give a fifth of the squared rounding error of the usual 1 and 2, and their powers are exact in float32.
@@ -59,3 +63,30 @@ def transform_output(m: Sequence[Term]) -> list[Term]:
         _fma(_A**2, even[0], even[1] * _B**2),
         _fma(_A**3, odd[0], _fma(_B**3, odd[1], m[5])),
     ]
+
+
+def transform_rows(kernel: CpuBuilder, size: int, lanes: int, pixels: Address, channels: int) -> None:
+    """The input's second step, in place in [side, side, channels]. Kernels share its code."""
+    name, side, patch = f"transform_rows_{size}x{size}x{channels}", size + 2, Buffer("patch", FLOAT32, True)
+    if name not in kernel.helpers:
+        b = CpuBuilder(kernel.cpu, {})
+        with b.loop(side, "row") as i:
+            for c in b.vectors(channels, lanes):
+                row = [b.let(patch[(i * side + j) * channels + c]) for j in range(side)]
+                for n, value in enumerate(transform_input(row)):
+                    b.store(patch, (i * side + n) * channels + c, value)
+        kernel.helpers[name] = Function(name, (patch,), b.body)
+    kernel.call(name, pixels)
+
+
+def transform_columns(kernel: CpuBuilder, size: int, tile: Tile, sums: Address) -> None:
+    """The output's first step, in place in [side, side, tile.columns]. Kernels share its code."""
+    name, side, patch = f"transform_columns_{size}x{size}x{tile.columns}", size + 2, Buffer("patch", FLOAT32, True)
+    if name not in kernel.helpers:
+        b = CpuBuilder(kernel.cpu, {})
+        for c in b.vectors(side * tile.columns, tile.lanes):
+            column = [b.let(patch[i * side * tile.columns + c]) for i in range(side)]
+            for n, value in enumerate(transform_output(column)):
+                b.store(patch, n * side * tile.columns + c, value)
+        kernel.helpers[name] = Function(name, (patch,), b.body)
+    kernel.call(name, sums)
