@@ -48,7 +48,7 @@ def compile(
     `arch` is the GPUs to build for, as in "sm_80,sm_90"; by default this machine's, or else those two.
     `precision` is "bf16", "fp16" or "int8". `calibration`, an iterable of inputs, gives int8 static scales, and
     `keep_float32` names layers to leave as they are.
-    Without `winograd`, 3×3 convolutions are slower, but a NaN or infinity spreads no further than in PyTorch.
+    Without `winograd`, 3×3 convolutions are slower, and round a little less.
     `progress` is called with the name of each step as it starts.
     """
     lowering = check_lowering(precision, calibration, keep_float32)

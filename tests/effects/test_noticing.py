@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import gc
+import time
 
 import numpy as np
 import pytest
@@ -208,3 +210,13 @@ def test_keys_are_added_and_removed_and_saved(tmp_path):
     tcc.compile(function, ({"x": A},)).save(tmp_path / "m")
     tcc.load(tmp_path / "m")(batch := {"x": B.numpy()})
     assert list(batch) == ["y", "done"] and batch["done"] is True and np.array_equal(batch["y"], B * 2)
+
+
+def test_a_collection_during_the_trace_is_no_effect_of_the_model():
+    collections = []
+    gc.callbacks.append(callback := lambda *_: collections.append(time.time() > 0 or None))
+    try:
+        check_calls("", "garbage = [[] for _ in range(5000)]\nreturn -x", calls=1)
+    finally:
+        gc.callbacks.remove(callback)
+    assert collections and gc.isenabled()

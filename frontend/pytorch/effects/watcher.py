@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import gc
 import re
 import sys
 import threading
@@ -115,11 +116,16 @@ class Watcher:
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         def traced() -> Any:
             outer, self._thread = sys.gettrace(), threading.get_ident()
+            # A collection would run other code's callbacks and finalisers, which would be taken for the model's.
+            was_collecting = gc.isenabled()
+            gc.disable()
             sys.settrace(self._entered)
             try:
                 return function(*args, **kwargs)
             finally:
                 sys.settrace(outer)
+                if was_collecting:
+                    gc.enable()
                 self._thread, self._imports = None, 0
 
         before, dtype = contextvars.copy_context(), torch.get_default_dtype()
