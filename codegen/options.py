@@ -1,9 +1,11 @@
-"""What a compilation asks of any target, apart from the machine that it is for."""
+"""What a compilation asks of any target, apart from its machine, and the configurations that it picks among."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -12,3 +14,17 @@ class Options:
     """Whether the schedules may use Winograd's convolution, which is faster and has larger weights."""
     pick: Callable[[Sequence[Any]], Any] = itemgetter(0)
     """Takes one of a kernel's configurations. They come best first, and every one is right."""
+
+
+@dataclass(frozen=True)
+class Config:
+    """All that a schedule needs decided. Each target's `choices` ranks them."""
+
+    def __str__(self) -> str:
+        shown = [(x.name.replace("_", " "), getattr(self, x.name)) for x in fields(self) if x.repr]
+        parts = [name if value is True else f"{name} {value}" for name, value in shown if value]
+        return f"{type(self).__name__.lower()}: {', '.join(parts)}"
+
+
+def preferring(best: T, others: Iterable[T]) -> list[T]:
+    return list(dict.fromkeys([best, *others]))

@@ -19,8 +19,12 @@ from tcc.relay_ir.symbolic import Dim, Expr, Symbol, ceil_div, counter, product,
 from tcc.relay_ir.terms import Term, nonnegative, scalar, walk
 
 _SHARED = Buffer("tcc_shared()", UINT8, True)
-_MOST_LANES = 8
-_UNROLLED_WHOLE, _UNROLLED_PART = 9, 4
+
+
+class Unrolling(NamedTuple):
+    whole: int  # the longest loop that is unrolled whole
+    part: int  # the steps at a time of a longer one
+    lanes: int  # the most in a thread's vector
 
 
 class Team(NamedTuple):
@@ -35,8 +39,9 @@ ALONE = Team(0, 1)
 
 
 class CudaBuilder(Builder):
-    def __init__(self) -> None:
+    def __init__(self, unrolling: Unrolling) -> None:
         super().__init__()
+        self.unrolling = unrolling
         self.blocks: Dim = 1
         self.threads = 1
         self.thread: Dim = 0
@@ -49,6 +54,12 @@ class CudaBuilder(Builder):
         self.blocks, self.threads = product(extents), threads
         self.thread = counter("thread", threads) if threads > 1 else 0
         return unflatten_index(counter("block", self.blocks) if self.blocks != 1 else 0, extents)
+
+    def whole_grid(self, points: Dim, threads: int) -> Team:
+        """Launches a thread for each of so many points."""
+        threads = min(points, threads) if isinstance(points, int) and points > 0 else threads
+        (block,) = self.grid([ceil_div(points, threads)], threads)
+        return Team(block * threads + self.thread, None)
 
     @property
     def block_team(self) -> Team:
@@ -106,7 +117,7 @@ class CudaBuilder(Builder):
                 yield team.member
             return
         turns = ceil_div(count, team.size)
-        unroll = turns if isinstance(turns, int) and turns <= _UNROLLED_WHOLE else _UNROLLED_PART
+        unroll = turns if isinstance(turns, int) and turns <= self.unrolling.whole else self.unrolling.part
         with self.loop(turns, "turn", unroll=unroll) as turn:
             point = turn * team.size + team.member
             if turns * team.size == count:
@@ -134,6 +145,17 @@ class CudaBuilder(Builder):
                 *at, rest = unflatten_index(point, space)
                 yield dict(zip(loops, [*at, length // width * width + rest], strict=True))
 
+    def width_for(self, loops: Sequence[Symbol], offset: Dim, roots: Sequence[Term]) -> int:
+        """The lanes along the last loop that make whole words of the memory moved, if `offset` is contiguous there."""
+        if not loops or stride_of(offset, loop := loops[-1]) != 1:
+            return 1
+        moved = [x.dtype.size for x in walk(roots) if x.op in ("load", "store") and loop in x.free]
+        width = min(self.unrolling.lanes, WORD_BYTES // max(moved, default=WORD_BYTES))
+        # Rows of an odd length would start off a word's boundary. Single elements are coalesced as well.
+        while len(loops) > 1 and loop.extent % width != 0:
+            width //= 2
+        return 1 if isinstance(loop.extent, int) and loop.extent < width else width
+
     # Reductions.
 
     def reduce(self, term: Term, team: Team = ALONE) -> Term:
@@ -141,7 +163,7 @@ class CudaBuilder(Builder):
         combine, dtype, lane = term.operands[0], term.dtype, self.lane_of(term)
 
         loops, bodies = arrange(term.operands[2:], term.operands[1:2], by_reads)
-        width = 1 if lane else width_for(loops, main_offset(bodies), bodies)
+        width = 1 if lane else self.width_for(loops, main_offset(bodies), bodies)
         total = self.variable(scalar(identity(combine, dtype), dtype), lane)
         for at in self._in_order(loops) if team.size == 1 and width == 1 else self.spread(loops, width, team):
             (value,) = substitute_all(bodies, at)
@@ -175,22 +197,10 @@ class CudaBuilder(Builder):
 
     def _in_order(self, loops: Sequence[Symbol]) -> Iterator[dict[Symbol, Dim]]:
         points = product(loop.extent for loop in loops)
-        is_short = isinstance(points, int) and points <= _UNROLLED_WHOLE
-        with self.loop(loops[0].extent, "r", unroll=_UNROLLED_WHOLE * is_short) as i:
+        is_short = isinstance(points, int) and points <= self.unrolling.whole
+        with self.loop(loops[0].extent, "r", unroll=self.unrolling.whole * is_short) as i:
             for rest in self._in_order(loops[1:]) if loops[1:] else [{}]:
                 yield {loops[0]: i, **rest}
-
-
-def width_for(loops: Sequence[Symbol], offset: Dim, roots: Sequence[Term]) -> int:
-    """The lanes along the last loop that make whole words of the memory moved, if `offset` is contiguous there."""
-    if not loops or stride_of(offset, loop := loops[-1]) != 1:
-        return 1
-    moved = [x.dtype.size for x in walk(roots) if x.op in ("load", "store") and loop in x.free]
-    width = min(_MOST_LANES, WORD_BYTES // max(moved, default=WORD_BYTES))
-    # Rows of an odd length would start off a word's boundary. Single elements are coalesced as well.
-    while len(loops) > 1 and loop.extent % width != 0:
-        width //= 2
-    return 1 if isinstance(loop.extent, int) and loop.extent < width else width
 
 
 def fold(combine: str, parts: Sequence[Term]) -> Term:

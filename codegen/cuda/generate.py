@@ -10,6 +10,7 @@ from typing import Any
 
 from tcc.codegen.artifact import Artifact
 from tcc.codegen.cuda.builder import CudaBuilder
+from tcc.codegen.cuda.choices import UNROLLING, kernel_choices
 from tcc.codegen.cuda.machine import Gpu
 from tcc.codegen.cuda.prepare import prepare
 from tcc.codegen.cuda.printer import CudaPrinter
@@ -22,7 +23,7 @@ from tcc.codegen.cuda.schedules.ordered import (
     schedule_scatter,
     schedule_sort,
 )
-from tcc.codegen.cuda.schedules.pointwise import schedule_pointwise
+from tcc.codegen.cuda.schedules.pointwise import Points, Teams, schedule_points, schedule_teams
 from tcc.codegen.memory.access import Access
 from tcc.codegen.memory.arena import count_slots, pack_arena
 from tcc.codegen.memory.plan import Allocation, Place, Plan, make_plan
@@ -39,7 +40,7 @@ from tcc.relay_ir.passes.split_reductions import split_reductions
 from tcc.relay_ir.program import Program
 from tcc.relay_ir.symbolic import Dim, minimum
 
-SCHEDULES: dict[type, Callable[[CudaBuilder, Access, Any], None]] = {
+SCHEDULES: dict[type, Callable[[CudaBuilder, Access, Any, Any], None]] = {
     GpuMatmul: schedule_matmul,
     ByteMatmul: schedule_matmul,
     FusedAttention: schedule_attention,
@@ -51,7 +52,7 @@ SCHEDULES: dict[type, Callable[[CudaBuilder, Access, Any], None]] = {
 
 
 def passes(gpu: Gpu, options: Options) -> list[Pass]:
-    return [functools.partial(prepare, gpu=gpu), simplify, fold_constants, split_reductions]
+    return [functools.partial(prepare, gpu=gpu, options=options), simplify, fold_constants, split_reductions]
 
 
 def generate(program: Program, gpu: Gpu, options: Options) -> Artifact:
@@ -93,11 +94,13 @@ class _Source(Source[_Definition]):
         return lasts and bool(self.program.graph.checks)
 
     def define(self, access: Access, name: str) -> _Definition:
-        b = CudaBuilder()
-        if access.group.anchor and type(access.anchor.op) in SCHEDULES:
-            SCHEDULES[type(access.anchor.op)](b, access, access.anchor.op)
+        b, config = CudaBuilder(UNROLLING), self.options.pick(kernel_choices(access))
+        if isinstance(config, Points):
+            schedule_points(b, config)
+        elif isinstance(config, Teams):
+            schedule_teams(b, config)
         else:
-            schedule_pointwise(b, access)
+            SCHEDULES[type(access.anchor.op)](b, access, access.anchor.op, config)
         body = list(self.printer.block(b.body))
         body[:0] = ["    if (tcc_has_failed(flag)) return;"] * self._heeds_faults(access)
         words = set(re.findall(r"\w+", "\n".join(body)))
@@ -108,7 +111,8 @@ class _Source(Source[_Definition]):
         ]
         extras = {f"int64_t size{n}": f"size{n}" for n in sizes_in(body)}
         extras |= {"int *flag": "{call->flag, 0}"} if words & {"TCC_FAULT", "tcc_has_failed"} else {}
-        return _Definition(name, body, [*parameters, *extras], [*extras.values()], b.blocks, b.threads, b.shared_bytes)
+        launch = [*extras.values()], b.blocks, b.threads, b.shared_bytes
+        return _Definition(name, body, [*parameters, *extras], *launch, configuration=str(config))
 
     def launch(self, number: int, definition: _Definition, access: Access) -> str:
         buffers = [f"{{{self.memory(x)}, {self.printer.dim(self._bytes(x))}}}" for x in access.arguments]

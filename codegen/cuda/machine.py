@@ -13,8 +13,6 @@ from tcc.relay_ir.errors import TccError
 WARP = 32
 SHARED_BYTES = 48 << 10
 """What a block may use on every GPU without asking for more."""
-PROCESSORS = 120
-"""Roughly those of a data-centre GPU. Only choices that affect speed use it, so the source suits any GPU."""
 DEFAULT_CAPABILITIES = (80, 90)
 
 _OLDEST = 70

@@ -1,73 +1,106 @@
-"""The CUDA target's own pass: picks a schedule for each anchor, and gives its operands the layouts that it wants."""
+"""The CUDA target's own pass: picks a configuration for each anchor, and gives its operands the layouts for it."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
+from tcc.codegen.cuda.choices import attention_choices, convolution_choices, matmul_choices, scatter_choices
 from tcc.codegen.cuda.machine import Gpu
 from tcc.codegen.cuda.printer import WORD_BYTES
-from tcc.codegen.cuda.schedules.attention import gpu_attention
-from tcc.codegen.cuda.schedules.matmul import gpu_matmul
-from tcc.codegen.cuda.schedules.ordered import MergeSort, gpu_scatter
+from tcc.codegen.cuda.schedules.attention import FusedAttention
+from tcc.codegen.cuda.schedules.matmul import ByteMatmul, GpuMatmul, tile_dtype
+from tcc.codegen.cuda.schedules.ordered import LastWriteScatter, MergeSort
 from tcc.codegen.integers import as_bytes, byte_product, fits, is_integer_product
+from tcc.codegen.options import Options
 from tcc.codegen.unfolding import unfold_conv
-from tcc.relay_ir.dtypes import INT8
+from tcc.relay_ir.dtypes import INT8, INT32, INT64
 from tcc.relay_ir.graph import Constant, Graph, Node, Value
+from tcc.relay_ir.indexing import replaced
 from tcc.relay_ir.ops.linear import Attention, Conv, Matmul, channels_last
 from tcc.relay_ir.ops.movement import Copy, Scatter, pad
 from tcc.relay_ir.ops.ordering import Sort
+from tcc.relay_ir.ops.pointwise import exp
+from tcc.relay_ir.ops.reductions import fold
+from tcc.relay_ir.ops.views import expand, full, iota, move_axis, reshape, squeeze, transpose
 from tcc.relay_ir.passes.layout import Layouts
 from tcc.relay_ir.passes.rewrite import rewrite
-from tcc.relay_ir.symbolic import typical
-
-_FEW_OUTPUTS = 8  # in a group, below which a convolution is not worth a tile
 
 
-def prepare(graph: Graph, gpu: Gpu) -> Graph:
-    layouts = Layouts(graph)
+def prepare(graph: Graph, gpu: Gpu, options: Options) -> Graph:
+    return rewrite(graph, _Preparer(graph, gpu, options).rule, functools.partial(prepare, gpu=gpu, options=options))
 
-    def rule(old: Node, new: Node) -> Value | Sequence[Value] | None:
+
+class _Preparer:
+    def __init__(self, graph: Graph, gpu: Gpu, options: Options) -> None:
+        self.gpu, self.pick, self.layouts = gpu, options.pick, Layouts(graph)
+
+    def rule(self, old: Node, new: Node) -> Value | Sequence[Value] | None:
         op = new.op
         has_bytes = is_integer_product(new) and fits(new.operands[1], INT8)
         if has_bytes and isinstance(op, Matmul | Conv) and (codes := as_bytes(op, new.operands[0], INT8)):
-            return byte_product(op, *codes, new.operands[1], functools.partial(_of_bytes, gpu, old, layouts))
-        if isinstance(op, Matmul):
-            a, b = new.operands
-            return gpu_matmul(gpu, a, _depth_last(b) if isinstance(b.op, Constant) else b)
-        if isinstance(op, Conv):
-            return _convolution(gpu, op, new.operands[0], new.operands[1], layouts.strides(old.operands[0])[1] == 1)
+            return byte_product(op, *codes, new.operands[1], functools.partial(self.product, old, of_bytes=True))
+        if isinstance(op, Matmul | Conv):
+            return self.product(old, op, new.operands[0], new.operands[1], of_bytes=False)
         if isinstance(op, Attention):
-            return gpu_attention(gpu, op, *new.operands)
+            return self.attention(op, *new.operands)
         if isinstance(op, Scatter):
-            return gpu_scatter(op, *new.operands)
+            return self.scatter(op, *new.operands)
         if isinstance(op, Sort):
             return MergeSort(op.axis, op.descending).results(*new.operands)[:2]
         return None
 
-    return rewrite(graph, rule, functools.partial(prepare, gpu=gpu))
+    def product(self, node: Node, op: Matmul | Conv, x: Value, w: Value, of_bytes: bool) -> Value:
+        if isinstance(op, Matmul):
+            return self.matmul(x, _depth_last(w) if of_bytes or isinstance(w.op, Constant) else w, of_bytes=of_bytes)
+        relaid, channels = Copy(channels_last(x.rank)), x.shape[1]
+        is_channels_last = x.shape == node.operands[0].shape and self.layouts.strides(node.operands[0])[1] == 1
+        if not self.pick(convolution_choices(w.shape[0], op.groups, of_bytes)):
+            return op(x if is_channels_last else relaid(x), Copy((*range(1, w.rank), 0))(w))
+        if not is_channels_last:
+            if op.groups == 1 and isinstance(channels, int):
+                # Channels of zeros, which cost little in a copy that is made anyway, let whole words fill the tiles.
+                padding = [(0, -channels % (WORD_BYTES // x.dtype.size)), *[(0, 0)] * len(op.stride)]
+                x, w = pad(x, padding), pad(w, padding)
+            x = relaid(x)
+        return unfold_conv(op, x, w, lambda a, b: self.matmul(a, _depth_last(b), is_conv=True, of_bytes=of_bytes))
+
+    def matmul(self, a: Value, b: Value, is_conv: bool = False, of_bytes: bool = False) -> Value:
+        kind, dtype = GpuMatmul, tile_dtype(self.gpu, a, b)
+        if of_bytes:
+            kind, dtype = ByteMatmul, INT8 if self.gpu.has_tensor_cores else INT32
+        has_tiles = (of_bytes or a.dtype.widened.size == 4) and 0 not in (*a.shape, *b.shape)
+        tiling = self.pick(matmul_choices(dtype, a.shape, b.shape[-1])) if has_tiles else None
+        op = kind(tiling, "conv" if is_conv else "matmul", is_conv and a.shape[0] != 1)
+        if not tiling or tiling.parts == 1:
+            return op(a, b)
+        (*batch, height, depth), parts = a.shape, tiling.parts
+        a = move_axis(reshape(a, (*batch, height, parts, depth // parts)), a.rank - 1, len(batch))
+        b = reshape(b, (*b.shape[:-2], parts, depth // parts, b.shape[-1]))
+        return squeeze(fold("add", op(a, b), [len(batch)]), [len(batch)])
+
+    def attention(self, op: Attention, q: Value, k: Value, v: Value, *bias: Value) -> Value:
+        if blocking := self.pick(attention_choices(tile_dtype(self.gpu, q, k, v), q.shape, v.shape[-1])):
+            return FusedAttention(**vars(op), config=blocking)(q, k, v, *bias)
+        logits = op.biased(self.matmul(q, transpose(k)), [addend.widened() for addend in bias])
+        if op.causal:
+            logits = (iota(k.shape[-2]) <= iota(q.shape[-2], 0, 2)).where(logits, -math.inf)
+        top = fold("max", logits, [logits.rank - 1])
+        weights = exp(logits - top)
+        mixed = self.matmul(weights, v) / fold("add", weights, [logits.rank - 1])
+        return op.unless_void(top, mixed)
+
+    def scatter(self, op: Scatter, base: Value, indices: Value, updates: Value) -> Value:
+        if op.combine is not None or self.pick(scatter_choices(updates.shape, op.axis)).in_order:
+            return op(base, indices, updates)
+        length = updates.shape[op.axis]
+        shape = replaced((*[1] * (base.rank - indices.rank), *indices.shape), op.axis, length)
+        turns = expand(iota(length, op.axis, base.rank), shape)
+        nobody = full(replaced(shape, op.axis, base.shape[op.axis]), -1, INT64)
+        last = Scatter(op.axis, "max")(nobody, expand(indices, shape), turns)
+        return LastWriteScatter(op.axis)(base, indices, updates, last)
 
 
 def _depth_last(b: Value) -> Value:
     return Copy((*range(b.rank - 2), b.rank - 1, b.rank - 2))(b)
-
-
-def _of_bytes(gpu: Gpu, node: Node, layouts: Layouts, op: Matmul | Conv, x: Value, w: Value) -> Value:
-    if isinstance(op, Matmul):
-        return gpu_matmul(gpu, x, _depth_last(w), of_bytes=True)
-    is_unpadded = x.shape == node.operands[0].shape
-    return _convolution(gpu, op, x, w, is_unpadded and layouts.strides(node.operands[0])[1] == 1, of_bytes=True)
-
-
-def _convolution(gpu: Gpu, op: Conv, x: Value, w: Value, is_channels_last: bool, of_bytes: bool = False) -> Value:
-    relaid, channels = Copy(channels_last(x.rank)), x.shape[1]
-    if op.groups > 1 and typical(w.shape[0]) < _FEW_OUTPUTS * op.groups and not of_bytes:
-        # Each thread takes a word of neighbouring channels, as in any pointwise kernel.
-        return op(x if is_channels_last else relaid(x), Copy((*range(1, w.rank), 0))(w))
-    if not is_channels_last:
-        if op.groups == 1 and isinstance(channels, int):
-            # Channels of zeros, which cost little in a copy that is made anyway, let tiles be filled by whole words.
-            padding = [(0, -channels % (WORD_BYTES // x.dtype.size)), *[(0, 0)] * len(op.stride)]
-            x, w = pad(x, padding), pad(w, padding)
-        x = relaid(x)
-    return unfold_conv(op, x, w, lambda a, b: gpu_matmul(gpu, a, _depth_last(b), is_conv=True, of_bytes=of_bytes))

@@ -8,84 +8,43 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tcc.codegen.cuda.builder import CudaBuilder
-from tcc.codegen.cuda.machine import PROCESSORS, SHARED_BYTES, Gpu
-from tcc.codegen.cuda.schedules.matmul import gpu_matmul, tile_dtype
-from tcc.codegen.cuda.schedules.products import Product, staged_bytes, start_product
-from tcc.codegen.cuda.schedules.tiles import Matrix, Tile, largest_tile_bytes, tile_size
+from tcc.codegen.cuda.schedules.products import Product, start_product
+from tcc.codegen.cuda.schedules.tiles import Matrix, Tile, tile_size
 from tcc.codegen.loops.ir import Buffer
 from tcc.codegen.memory.access import Access
+from tcc.codegen.options import Config
 from tcc.relay_ir.dtypes import FLOAT32, DType
-from tcc.relay_ir.graph import Value
 from tcc.relay_ir.ops.linear import Attention
-from tcc.relay_ir.ops.pointwise import exp
-from tcc.relay_ir.ops.reductions import fold
-from tcc.relay_ir.ops.views import iota, transpose
-from tcc.relay_ir.symbolic import Dim, ceil_div, minimum, product, typical
+from tcc.relay_ir.symbolic import Dim, ceil_div, minimum
 from tcc.relay_ir.terms import Term, guard, scalar, within
 
-_MOST_SUMS = 64  # that a thread holds of the result
 
-
-class Blocking(NamedTuple):
+@dataclass(frozen=True)
+class Blocking(Config):
     dtype: DType  # of the tiles
     queries: int
     keys: int
     depth: int  # of queries and keys, padded
     outputs: int  # of values, padded
-
-    @property
-    def threads(self) -> int:
-        """A warp on the tensor cores has 16 queries."""
-        return 2 * self.queries if self.dtype.is_half else 128
-
-    def fits(self) -> bool:
-        dtype, queries, keys, depth, outputs = self
-        tiles = (queries, depth), (keys, depth), (outputs, keys), (queries, keys)
-        needed = max(sum(largest_tile_bytes(dtype, *tile) for tile in tiles), staged_bytes(FLOAT32, queries, outputs))
-        return needed <= SHARED_BYTES and queries * outputs <= _MOST_SUMS * self.threads
+    threads: int
 
 
 @dataclass(frozen=True)
 class FusedAttention(Attention):
-    blocking: Blocking | None = None
+    config: Blocking | None = None
 
     @property
     def name(self) -> str:
         return "attention"
 
 
-def gpu_attention(gpu: Gpu, op: Attention, q: Value, k: Value, v: Value, *bias: Value) -> Value:
-    dtype, depth, outputs = tile_dtype(gpu, q, k, v), q.shape[-1], v.shape[-1]
-    if isinstance(depth, int) and isinstance(outputs, int) and depth and outputs and dtype.widened is FLOAT32:
-        heads, queries = typical(product(q.shape[:-2])), typical(q.shape[-2])
-        for rows, keys in ((64, 64), (32, 64), (32, 32), (16, 32), (16, 16)):
-            blocking = Blocking(dtype, rows, keys, -(-depth // 16) * 16, -(-outputs // 16) * 16)
-            is_busy = rows == 16 or (queries > rows // 2 and (rows == 32 or heads * queries >= rows * PROCESSORS))
-            if is_busy and blocking.fits():
-                return FusedAttention(**vars(op), blocking=blocking)(q, k, v, *bias)
-    return _in_steps(gpu, op, q, k, v, *bias)
-
-
-def _in_steps(gpu: Gpu, op: Attention, q: Value, k: Value, v: Value, *bias: Value) -> Value:
-    """For heads that are too large for shared memory, or of a rare type."""
-    logits = op.biased(gpu_matmul(gpu, q, transpose(k)), [addend.widened() for addend in bias])
-    if op.causal:
-        logits = (iota(k.shape[-2]) <= iota(q.shape[-2], 0, 2)).where(logits, -math.inf)
-    top = fold("max", logits, [logits.rank - 1])
-    weights = exp(logits - top)
-    mixed = gpu_matmul(gpu, weights, v) / fold("add", weights, [logits.rank - 1])
-    return op.unless_void(top, mixed)
-
-
-def schedule_attention(b: CudaBuilder, access: Access, op: FusedAttention) -> None:
+def schedule_attention(b: CudaBuilder, access: Access, op: FusedAttention, config: Blocking) -> None:
     q, k, v, *bias = access.operands()
-    assert op.blocking
-    dtype, rows, step, depth, outputs = op.blocking
+    dtype, rows, step, depth, outputs = config.dtype, config.queries, config.keys, config.depth, config.outputs
     (*batch, queries, _), keys = q.shape, k.shape[-2]
-    *head, part = b.grid([*batch, ceil_div(queries, rows)], op.blocking.threads)
+    *head, part = b.grid([*batch, ceil_div(queries, rows)], config.threads)
     all_q = Matrix(dtype, queries, q.shape[-1], lambda i, d: q[(*head, i, d)])
     all_k = Matrix(dtype, keys, k.shape[-1], lambda s, d: k.broadcast((*head, s, d)))
     all_v = Matrix(dtype, v.shape[-1], keys, lambda e, s: v.broadcast((*head, s, e)))

@@ -6,49 +6,42 @@ import math
 from dataclasses import dataclass
 
 from tcc.codegen.cuda.builder import CudaBuilder
-from tcc.codegen.cuda.machine import PROCESSORS, WARP
-from tcc.codegen.cuda.schedules.pointwise import whole_grid
 from tcc.codegen.loops.ir import Address
 from tcc.codegen.memory.access import Access
+from tcc.codegen.options import Config
 from tcc.relay_ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
-from tcc.relay_ir.graph import TensorType, Value
-from tcc.relay_ir.indexing import Shape, flatten_index, replaced, unflatten_index
+from tcc.relay_ir.graph import TensorType
+from tcc.relay_ir.indexing import flatten_index, replaced, unflatten_index
 from tcc.relay_ir.ops.movement import Scatter
 from tcc.relay_ir.ops.ordering import Sort
 from tcc.relay_ir.ops.reductions import Scan
-from tcc.relay_ir.ops.views import expand, full, iota
 from tcc.relay_ir.primitives import identity
-from tcc.relay_ir.symbolic import Dim, bounds, ceil_div, product, typical
+from tcc.relay_ir.symbolic import Dim, bounds, ceil_div, product
 from tcc.relay_ir.terms import Term, as_index, guard, nonnegative, scalar
 
-_SHORT = 32  # an axis that one thread may walk
-_MANY_LINES = PROCESSORS * 128
-_ATOMIC = {"add": (FLOAT32, FLOAT64, INT32, INT64), "max": (INT64,), "min": (INT64,)}
+ATOMIC = {"add": (FLOAT32, FLOAT64, INT32, INT64), "max": (INT64,), "min": (INT64,)}
 
 
-def _suits_one_thread(shape: Shape, axis: int) -> bool:
-    return bounds(shape[axis])[1] <= _SHORT or typical(product(replaced(shape, axis))) >= _MANY_LINES
+@dataclass(frozen=True)
+class Lines(Config):
+    threads: int
+    in_order: bool  # whether one thread walks each line, where otherwise many share it
 
 
-def _block_for(length: Dim) -> int:
-    wanted = length if isinstance(length, int) else max(typical(length), 128)
-    return min(512, max(WARP, 1 << (wanted - 1).bit_length()))
-
-
-def schedule_scan(b: CudaBuilder, access: Access, op: Scan) -> None:
+def schedule_scan(b: CudaBuilder, access: Access, op: Scan, config: Lines) -> None:
     """A long line is a block's work: it scans one stretch at a time, by doubling, and carries the total on."""
     (x,), (root,) = access.operands(), access.group.roots
     dtype = FLOAT64 if x.dtype.is_float else x.dtype  # as PyTorch's running sums are on a CPU
     start, length, lines = scalar(identity(op.combine, dtype), dtype), x.shape[op.axis], replaced(x.shape, op.axis, 1)
     total = b.variable(start)
-    if _suits_one_thread(x.shape, op.axis):
-        for line in b.share(product(lines), whole_grid(b, product(lines))):
+    if config.in_order:
+        for line in b.share(product(lines), b.whole_grid(product(lines), config.threads)):
             with b.loop(length) as i:
                 at = replaced(unflatten_index(line, lines), op.axis, i)
                 b.assign(total, Term.apply(op.combine, total, x[at].cast(dtype)))
                 b.store(*access.write(root, at, total.cast(x.dtype)))
         return
-    first = b.grid(lines, _block_for(length))
+    first = b.grid(lines, config.threads)
     partials = b.shared("partials", dtype, b.threads)
     with b.loop(ceil_div(length, b.threads), "stretch") as stretch:
         at = replaced(first, op.axis, stretch * b.threads + b.thread)
@@ -80,29 +73,17 @@ class LastWriteScatter(Scatter):
         return base
 
 
-def gpu_scatter(op: Scatter, base: Value, indices: Value, updates: Value) -> Value:
-    if op.combine is not None or _suits_one_thread(updates.shape, op.axis):
-        return op(base, indices, updates)
-    length = updates.shape[op.axis]
-    shape = replaced((*[1] * (base.rank - indices.rank), *indices.shape), op.axis, length)
-    turns = expand(iota(length, op.axis, base.rank), shape)
-    nobody = full(replaced(shape, op.axis, base.shape[op.axis]), -1, INT64)
-    last = Scatter(op.axis, "max")(nobody, expand(indices, shape), turns)
-    return LastWriteScatter(op.axis)(base, indices, updates, last)
-
-
-def schedule_scatter(b: CudaBuilder, access: Access, op: Scatter) -> None:
+def schedule_scatter(b: CudaBuilder, access: Access, op: Scatter, config: Lines) -> None:
     """The base is already in the result's memory."""
-    base, _, updates, *last = access.operands()
-    is_atomic = base.dtype in _ATOMIC.get(op.combine or "", ()) and not _suits_one_thread(updates.shape, op.axis)
-    space = updates.shape if last or is_atomic else replaced(updates.shape, op.axis, 1)
-    for point in b.share(product(space), whole_grid(b, product(space))):
+    _, _, updates, *last = access.operands()
+    space = replaced(updates.shape, op.axis, 1) if config.in_order else updates.shape
+    for point in b.share(product(space), b.whole_grid(product(space), config.threads)):
         index = unflatten_index(point, space)
         target, write = access.scattered(op.axis, index)
         if last:
             with b.when(last[0][target].eq(scalar(index[op.axis]))):
                 b.store(*write)
-        elif is_atomic:
+        elif not config.in_order:
             b.call(f"tcc_atomic_{op.combine}", Address(write.buffer, write.offset), write.term)
         else:
             with b.loop(updates.shape[op.axis]) as i:
@@ -122,12 +103,12 @@ class MergeSort(Sort):
         return [*results, *(TensorType(result.dtype, (2 * product(x.shape),)) for result in results)]
 
 
-def schedule_sort(b: CudaBuilder, access: Access, op: MergeSort) -> None:
+def schedule_sort(b: CudaBuilder, access: Access, op: MergeSort, config: Lines) -> None:
     """A block sorts a line. To merge two runs, each element finds its place in the other by bisection."""
     (x,), (*results, spare_keys, spare_positions) = access.operands(), access.group.roots
     keys, positions = access.buffers[spare_keys], access.buffers[spare_positions]
     length, lines = x.shape[op.axis], replaced(x.shape, op.axis, 1)
-    first = b.grid(lines, _block_for(length))
+    first = b.grid(lines, config.threads)
     longest = min(bounds(length)[1], 1 << 40)
 
     def slot(side: Dim, i: Dim | Term) -> Dim:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from tcc.codegen.cuda.builder import CudaBuilder, Team, width_for
+from tcc.codegen.cuda.builder import CudaBuilder, Team
 from tcc.codegen.cuda.machine import WARP
 from tcc.codegen.cuda.printer import WORD_BYTES
 from tcc.codegen.cuda.schedules.tiles import Tile
@@ -17,7 +17,7 @@ from tcc.relay_ir.dtypes import INT8, INT32, UINT32, DType
 from tcc.relay_ir.symbolic import Dim, counter
 from tcc.relay_ir.terms import Term, nonnegative
 
-_SUMS_PADDING = 8
+_SUMS_PADDING = 8  # so that the rows which a warp stores together fall in different banks
 
 
 class Product:
@@ -59,7 +59,7 @@ class Product:
         b.barrier()
         loops = [counter("out_row", shape[0]), counter("out_column", shape[1])]
         (probe,) = as_stores([finish(loops[0], loops[1], Term("sum", self.dtype))])
-        width = width_for(loops, probe.operands[1], [probe])
+        width = b.width_for(loops, probe.operands[1], [probe])
         length = self.columns // width
         for point in b.share(self.rows * length, b.block_team):
             row, column = point // length, point % length * width

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import tcc
-from tcc.codegen.cuda.schedules import matmul
 from tests.codegen.cuda.harness import TARGET, TOLERANCES, agrees, check, integers, needs_gpu, randn
 
 HALVES = [torch.float16, torch.bfloat16]
@@ -71,15 +70,6 @@ def test_matmul_for_each_layout_of_its_operands(dtype):
         tolerance=TOLERANCES.get(dtype, 1e-4),
     )
     assert ("tcc_mma" in module.source) == (dtype in HALVES)
-
-
-@pytest.mark.parametrize("tile", matmul._TILES[:-1], ids=str)
-def test_matmul_for_each_large_tile(tile, monkeypatch):
-    monkeypatch.setattr(matmul, "_TILES", [tile])
-    cases = [
-        (torch.matmul, randn(150, 168, dtype=x) / 16, randn(168, 72, dtype=x)) for x in (torch.float32, torch.half)
-    ]
-    check(*cases, tolerance=2e-3)
 
 
 def test_the_rare_types_in_every_anchor():
