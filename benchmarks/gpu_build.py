@@ -69,7 +69,7 @@ def examine(source: str, gpu: Gpu) -> Findings:
         warnings=re.findall(r".*warning[ :].*\n?.*", log),
         most_registers=max(map(int, re.findall(r"Used (\d+) registers", log))),
         spilling={name for name, line in usage if set(re.findall(r"\d+", line)) != {"0"}},
-        tiled=sum("tcc_mma_" in kernel for kernel in source.split("TCC_KERNEL(")),
+        tiled=sum("tcc_mma_" in kernel for kernel in source.split("TCC_KERNEL(")[1:]),
         on_tensor_cores=len({name for name, _ in functions} - {name for name, has in functions if not has}),
     )
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import platform
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
+from tcc.codegen.instructions import DOTS, Instruction, available
 from tcc.relay_ir.dtypes import DType
 from tcc.relay_ir.errors import TccError
 
@@ -29,14 +30,15 @@ class Cpu:
         """Narrow types are computed in 32 bits."""
         return self.vector_bytes // max(4, dtype.size)
 
-    @property
-    def has_vnni(self) -> bool:
-        return not self.features.isdisjoint({"avxvnni", "avx512vnni"})
+    @cached_property
+    def dots(self) -> dict[str, Instruction]:
+        """Its multiply instructions, best first, by the name of their function."""
+        return available(DOTS, self.features)
 
     @property
     def sums_byte_pairs(self) -> bool:
         """Whether its fastest product of bytes adds neighbouring pairs in 16 bits, which large weights overflow."""
-        return "ssse3" in self.features and not self.has_vnni
+        return next(dot for dot in self.dots.values() if dot.sums.is_integer).largest_pair is not None
 
 
 _V2 = frozenset({"cx16", "popcnt", "sahf", "sse2", "sse3", "sse4.1", "sse4.2", "ssse3"})

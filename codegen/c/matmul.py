@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from tcc.codegen.c.builder import GRAIN, CpuBuilder
 from tcc.codegen.c.machine import Cpu
-from tcc.codegen.c.tiles import Dot, Strips, Tile, choose_tile, multiply, point_at_rows
+from tcc.codegen.c.tiles import Strips, Tile, choose_tile, multiply, point_at_rows
+from tcc.codegen.instructions import Instruction
 from tcc.codegen.loops.ir import Address
 from tcc.codegen.memory.access import Access
 from tcc.relay_ir.graph import Operand, TensorType, Value
@@ -78,13 +79,13 @@ def pack(b: Value, columns: int, group: int = 1) -> Value:
 
 
 def packed_matmul(
-    cpu: Cpu, a: Value, b: Value, is_conv: bool = False, dot: Dot | None = None, longest_sum: int | None = None
+    cpu: Cpu, a: Value, b: Value, is_conv: bool = False, dot: Instruction | None = None, longest_sum: int | None = None
 ) -> Value:
     if dot:
         extra = ceil_div(a.shape[-1], dot.group) * dot.group - a.shape[-1]
         a, b = pad(a, [(0, extra)]), pad(b, [(0, extra), (0, 0)])
     rows = a.shape[-2] if isinstance(a.shape[-2], int) else max(typical(a.shape[-2]), _DYNAMIC_ROWS)
-    tile = choose_tile(cpu, rows, typical(b.shape[-1]), dot.dtype if dot else a.dtype.widened, b.dtype, dot=dot)
+    tile = choose_tile(cpu, rows, typical(b.shape[-1]), dot.sums if dot else a.dtype.widened, b.dtype, dot=dot)
     per_block = _panels_per_block(
         cpu, tile, *(max(1, typical(n)) for n in (product(a.shape[:-2]), *a.shape[-2:], b.shape[-1]))
     )

@@ -11,10 +11,10 @@ from tcc.codegen.c.machine import Cpu
 from tcc.codegen.c.matmul import packed_matmul
 from tcc.codegen.c.rounding import longest_sum, magnified_convolutions
 from tcc.codegen.c.serial import Shuffle, Top
-from tcc.codegen.c.tiles import Dot
 from tcc.codegen.c.winograd.choice import choose_sizes
 from tcc.codegen.c.winograd.schedule import winograd_conv
-from tcc.codegen.unfolding import unfold_conv, windows
+from tcc.codegen.instructions import Instruction
+from tcc.codegen.products import lies_channels_last, unfold_conv, windows
 from tcc.relay_ir.dtypes import DType
 from tcc.relay_ir.graph import Constant, Graph, Node, Value
 from tcc.relay_ir.indexing import Shape
@@ -91,11 +91,12 @@ def _along_queries(bias: Value) -> Value:
     return Copy((*range(bias.rank - 2), bias.rank - 1, bias.rank - 2))(bias) if varies else bias
 
 
-def _narrow_product(cpu: Cpu, dot: Dot, node: Node, layouts: Layouts, op: Matmul | Conv, x: Value, w: Value) -> Value:
+def _narrow_product(
+    cpu: Cpu, dot: Instruction, node: Node, layouts: Layouts, op: Matmul | Conv, x: Value, w: Value
+) -> Value:
     if isinstance(op, Matmul):
         return packed_matmul(cpu, x, w, dot=dot)
-    is_unpadded = x.shape == node.operands[0].shape
-    return _convolution(cpu, op, x, w, is_unpadded and layouts.strides(node.operands[0])[1] == 1, dot=dot)
+    return _convolution(cpu, op, x, w, lies_channels_last(layouts, node, x), dot=dot)
 
 
 def _convolution(
@@ -106,7 +107,7 @@ def _convolution(
     is_channels_last: bool,
     winograd: int | None = None,
     longest: int | None = None,
-    dot: Dot | None = None,
+    dot: Instruction | None = None,
 ) -> Value:
     relaid = Copy(channels_last(x.rank))
     if winograd:

@@ -24,6 +24,7 @@ class CPrinter(Printer):
     def __init__(self, sizes: Sequence[Symbol], cpu: Cpu) -> None:
         super().__init__(sizes)
         self.vector_bytes, self.is_avx2 = cpu.vector_bytes, cpu.vector_bytes == 32 and "avx2" in cpu.features
+        self.dots = cpu.dots
         self.typedefs: dict[str, str] = {}
 
     def type(self, dtype: DType, lanes: int = 1) -> str:
@@ -68,7 +69,9 @@ class CPrinter(Printer):
         args = [self.text(arg) for arg in value.args]
         if op in FUNCTIONS and dtype is FLOAT32:
             self.typedefs["functions"] = '#include "tcc_functions.h"'
-        if op.startswith("dot_") or op == "widen_pairs":
+        if op in self.dots:
+            self.typedefs[op] = self.dots[op].definition()
+        if op in self.dots or op == "widen_pairs":
             self.typedefs["dots"] = '#include "tcc_dots.h"'
             return f"tcc_{op}({', '.join(args)})"
         if op == "extract":

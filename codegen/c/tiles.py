@@ -12,9 +12,10 @@ from dataclasses import dataclass
 
 from tcc.codegen.c.builder import CpuBuilder
 from tcc.codegen.c.machine import Cpu
+from tcc.codegen.instructions import Instruction
 from tcc.codegen.loops.ir import Address, Buffer, Function
 from tcc.codegen.memory.access import Write
-from tcc.relay_ir.dtypes import BOOL, INT8, INT32, INT64, UINT8, DType
+from tcc.relay_ir.dtypes import BOOL, INT32, INT64, UINT8, DType
 from tcc.relay_ir.indexing import flatten_index
 from tcc.relay_ir.spaces import arrange, estimate
 from tcc.relay_ir.symbolic import (
@@ -40,30 +41,17 @@ _STRETCH = 16  # steps along the depth from one prefetch to the next
 
 
 @dataclass(frozen=True)
-class Dot:
-    """A function of tcc_dots.h: it adds to each lane the products of as many steps along the depth as fit in one."""
-
-    name: str
-    row_dtype: DType
-    dtype: DType
-
-    @property
-    def group(self) -> int:
-        return self.dtype.size // self.row_dtype.size
-
-
-@dataclass(frozen=True)
 class Tile:
     rows: int
     vectors: int
     lanes: int
     dtype: DType  # of the sums
     panel_dtype: DType
-    dot: Dot | None = None
+    dot: Instruction | None = None
 
     @property
     def row_dtype(self) -> DType:
-        return self.dot.row_dtype if self.dot else self.dtype
+        return self.dot.operands[0] if self.dot else self.dtype
 
     @property
     def group(self) -> int:
@@ -81,14 +69,14 @@ class Tile:
         )
 
 
-def tile_of(cpu: Cpu, vectors: int, dtype: DType, panel_dtype: DType, dot: Dot | None = None) -> Tile:
+def tile_of(cpu: Cpu, vectors: int, dtype: DType, panel_dtype: DType, dot: Instruction | None = None) -> Tile:
     spare = 2 if dot else 1  # a row's element, and a dot's products
     rows = min(_MOST_ROWS, max(1, (cpu.registers - spare) // vectors - 1))
     return Tile(rows, vectors, cpu.lanes(dtype), dtype, panel_dtype, dot)
 
 
 def choose_tile(
-    cpu: Cpu, rows: int, columns: int, dtype: DType, panel_dtype: DType, widest: int = 8, dot: Dot | None = None
+    cpu: Cpu, rows: int, columns: int, dtype: DType, panel_dtype: DType, widest: int = 8, dot: Instruction | None = None
 ) -> Tile:
     def cycles(tile: Tile) -> float:
         strips = -(-rows // tile.rows)
@@ -234,16 +222,16 @@ def _multiply_add(tile: Tile, element: Term, columns: Address, lane: Symbol, tot
     column = columns.buffer[columns.offset + lane]
     if not tile.dot:
         return Term.apply("fma", element, column.cast(tile.dtype), total)
-    if tile.panel_dtype is INT8 and tile.group == 2:
+    if tile.panel_dtype is not tile.dot.operands[1]:
         column = Term("widen_pairs", INT32, column)
-    return Term(tile.dot.name, tile.dtype, total, element, column)
+    return Term(tile.dot.function, tile.dtype, total, element, column)
 
 
 def _tile_function(
     kernel: CpuBuilder, tile: Tile, height: int, contiguous: bool, stretch: int, lines: int, in_parts: bool
 ) -> str:
     """Its depth is counted in stretches of steps. Before each it prefetches some lines, and moves on by `pace`."""
-    kind = f"{tile.panel_dtype}_{tile.dot.name}" if tile.dot else tile.panel_dtype
+    kind = f"{tile.panel_dtype}_{tile.dot.function}" if tile.dot else tile.panel_dtype
     name = f"tile_{height}x{tile.columns}_{kind}{'_strided' * (not contiguous)}{'_in_parts' * in_parts}"
     name += f"_prefetching_{lines}_in_{stretch}" * (lines > 0)
     if name in kernel.helpers:

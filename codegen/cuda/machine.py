@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
+from tcc.codegen.instructions import MMAS
+from tcc.relay_ir.dtypes import DType
 from tcc.relay_ir.errors import TccError
 
 WARP = 32
@@ -28,10 +30,9 @@ class Gpu:
     def name(self) -> str:
         return ",".join(f"sm_{capability}" for capability in self.capabilities)
 
-    @property
-    def has_tensor_cores(self) -> bool:
-        """Whether all have the ones that the schedules use."""
-        return self.capabilities[0] >= 80
+    def multiplies(self, dtype: DType) -> bool:
+        """Whether all have tensor cores for operands of this type."""
+        return dtype in MMAS and MMAS[dtype].needs <= {f"sm_{n}" for n in range(_OLDEST, self.capabilities[0] + 1)}
 
 
 class Device(NamedTuple):

@@ -12,14 +12,14 @@ from tcc.codegen.cuda.printer import WORD_BYTES
 from tcc.codegen.cuda.schedules.attention import FusedAttention
 from tcc.codegen.cuda.schedules.matmul import ByteMatmul, GpuMatmul, tile_dtype
 from tcc.codegen.cuda.schedules.ordered import LastWriteScatter, MergeSort
-from tcc.codegen.integers import as_bytes, byte_product, fits, is_integer_product
+from tcc.codegen.instructions import MMAS
 from tcc.codegen.options import Options
-from tcc.codegen.unfolding import unfold_conv
+from tcc.codegen.products import lies_channels_last, narrow_product, pad_channels, suits, unfold_conv
 from tcc.relay_ir.dtypes import INT8, INT32, INT64
 from tcc.relay_ir.graph import Constant, Graph, Node, Value
 from tcc.relay_ir.indexing import replaced
 from tcc.relay_ir.ops.linear import Attention, Conv, Matmul, channels_last
-from tcc.relay_ir.ops.movement import Copy, Scatter, pad
+from tcc.relay_ir.ops.movement import Copy, Scatter
 from tcc.relay_ir.ops.ordering import Sort
 from tcc.relay_ir.ops.pointwise import exp
 from tcc.relay_ir.ops.reductions import fold
@@ -38,9 +38,8 @@ class _Preparer:
 
     def rule(self, old: Node, new: Node) -> Value | Sequence[Value] | None:
         op = new.op
-        has_bytes = is_integer_product(new) and fits(new.operands[1], INT8)
-        if has_bytes and isinstance(op, Matmul | Conv) and (codes := as_bytes(op, new.operands[0], INT8)):
-            return byte_product(op, *codes, new.operands[1], functools.partial(self.product, old, of_bytes=True))
+        if suits(MMAS[INT8], new):
+            return narrow_product(MMAS[INT8], new, functools.partial(self.product, old, of_bytes=True))
         if isinstance(op, Matmul | Conv):
             return self.product(old, op, new.operands[0], new.operands[1], of_bytes=False)
         if isinstance(op, Attention):
@@ -54,22 +53,18 @@ class _Preparer:
     def product(self, node: Node, op: Matmul | Conv, x: Value, w: Value, of_bytes: bool) -> Value:
         if isinstance(op, Matmul):
             return self.matmul(x, _depth_last(w) if of_bytes or isinstance(w.op, Constant) else w, of_bytes=of_bytes)
-        relaid, channels = Copy(channels_last(x.rank)), x.shape[1]
-        is_channels_last = x.shape == node.operands[0].shape and self.layouts.strides(node.operands[0])[1] == 1
+        relaid, is_channels_last = Copy(channels_last(x.rank)), lies_channels_last(self.layouts, node, x)
         if not self.pick(convolution_choices(w.shape[0], op.groups, of_bytes)):
             return op(x if is_channels_last else relaid(x), Copy((*range(1, w.rank), 0))(w))
         if not is_channels_last:
-            if op.groups == 1 and isinstance(channels, int):
-                # Channels of zeros, which cost little in a copy that is made anyway, let whole words fill the tiles.
-                padding = [(0, -channels % (WORD_BYTES // x.dtype.size)), *[(0, 0)] * len(op.stride)]
-                x, w = pad(x, padding), pad(w, padding)
+            x, w = pad_channels(op, x, w, WORD_BYTES // x.dtype.size)  # they cost little in a copy that is made anyway
             x = relaid(x)
         return unfold_conv(op, x, w, lambda a, b: self.matmul(a, _depth_last(b), is_conv=True, of_bytes=of_bytes))
 
     def matmul(self, a: Value, b: Value, is_conv: bool = False, of_bytes: bool = False) -> Value:
         kind, dtype = GpuMatmul, tile_dtype(self.gpu, a, b)
         if of_bytes:
-            kind, dtype = ByteMatmul, INT8 if self.gpu.has_tensor_cores else INT32
+            kind, dtype = ByteMatmul, INT8 if self.gpu.multiplies(INT8) else INT32
         has_tiles = (of_bytes or a.dtype.widened.size == 4) and 0 not in (*a.shape, *b.shape)
         tiling = self.pick(matmul_choices(dtype, a.shape, b.shape[-1])) if has_tiles else None
         op = kind(tiling, "conv" if is_conv else "matmul", is_conv and a.shape[0] != 1)

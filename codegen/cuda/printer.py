@@ -7,7 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tcc.codegen.loops.ir import Address, Apply, Assign, Buffer, Declare, For, Let, Register, Statement, Store
+from tcc.codegen.instructions import MMAS
+from tcc.codegen.loops.ir import Address, Apply, Assign, Buffer, Call, Declare, For, Let, Register, Statement, Store
 from tcc.codegen.loops.printer import Printer
 from tcc.relay_ir.dtypes import BOOL, FLOAT32, INT64, UINT32, UINT64, DType
 from tcc.relay_ir.symbolic import Dim, Sum, Symbol, terms
@@ -15,6 +16,7 @@ from tcc.relay_ir.symbolic import Dim, Sum, Symbol, terms
 WORD_BYTES = 16
 """The widest access that a thread can make."""
 
+_INSTRUCTIONS = {f"tcc_{row.function}": row for row in MMAS.values()}
 _MAY_OVERFLOW = ("add", "sub", "mul", "fma", "neg", "shl")
 
 
@@ -28,6 +30,7 @@ class CudaPrinter(Printer):
     def __init__(self, sizes: Sequence[Symbol]) -> None:
         super().__init__(sizes)
         self._arrays: set[Buffer] = set()
+        self.instructions: dict[str, str] = {}  # the definitions of those that were called
 
     def unroll(self, count: int) -> str:
         return f"#pragma unroll {count}"
@@ -56,6 +59,8 @@ class CudaPrinter(Printer):
         match statement:
             case Declare(buffer, _):
                 self._arrays.add(buffer)
+            case Call(name, _) if name in _INSTRUCTIONS:
+                self.instructions[name] = _INSTRUCTIONS[name].definition()
             case Let(target, value, _) if target.lanes > 1:
                 head = f"{self.type(target.dtype)} {target.name}[{target.lanes}]; "
                 if isinstance(value, Apply) and value.op == "load" and value.args[0].buffer not in self._arrays:

@@ -18,7 +18,7 @@ from tcc.saved.standalone import save_standalone
 
 
 def simulated(name):
-    """The schedules of a CPU, built for AVX2: tcc_dots.h then does in portable C what the instructions do."""
+    """The schedules of a CPU, built for AVX2: each instruction's portable statement then takes its place."""
     return replace(CPUS[name], name="simulated", flags=CPUS["x86-64-v3"].flags)
 
 

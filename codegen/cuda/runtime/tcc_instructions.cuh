@@ -1,4 +1,5 @@
-/* All that kernels use of the GPU itself. The simulator has its own version of this one file. */
+/* All that kernels use of the GPU itself, but for the `mma`s at the head of a generated source. The simulator has
+   its own version of both. */
 #ifndef TCC_INSTRUCTIONS_CUH
 #define TCC_INSTRUCTIONS_CUH
 
@@ -108,25 +109,6 @@ template <bool transposed> TCC_DEVICE void tcc_load_matrices(uint32_t *to, const
     else
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared) : "memory");
-}
-
-/* Adds 16 x 16 times 16 x 8 to the sums. It needs compute capability 8.0. */
-#define TCC_MMA(name, type)                                                                           \
-    TCC_DEVICE void name(float *sums, const uint32_t *a, const uint32_t *b) {                         \
-        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                   \
-                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \
-                     : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                     \
-                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));             \
-    }
-TCC_MMA(tcc_mma_float16, "f16")
-TCC_MMA(tcc_mma_bfloat16, "bf16")
-
-/* Likewise 16 x 32 times 32 x 8. The sums wrap. */
-TCC_DEVICE void tcc_mma_int8(int32_t *sums, const uint32_t *a, const uint32_t *b) {
-    asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                 : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
 #endif

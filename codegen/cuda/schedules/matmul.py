@@ -62,7 +62,7 @@ class ByteMatmul(GpuMatmul):
 def tile_dtype(gpu: Gpu, *operands: Value) -> DType:
     """A 16-bit float goes to the tensor cores if all operands are of that type."""
     dtype = operands[0].dtype
-    return dtype if gpu.has_tensor_cores and all(x.dtype is dtype for x in operands) else dtype.widened
+    return dtype if gpu.multiplies(dtype) and all(x.dtype is dtype for x in operands) else dtype.widened
 
 
 def schedule_matmul(b: CudaBuilder, access: Access, op: GpuMatmul, config: Tiling) -> None:

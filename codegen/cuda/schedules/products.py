@@ -11,9 +11,10 @@ from tcc.codegen.cuda.builder import CudaBuilder, Team
 from tcc.codegen.cuda.machine import WARP
 from tcc.codegen.cuda.printer import WORD_BYTES
 from tcc.codegen.cuda.schedules.tiles import Tile
+from tcc.codegen.instructions import MMAS, Instruction
 from tcc.codegen.loops.ir import Address, Buffer
 from tcc.codegen.memory.access import Write, as_stores
-from tcc.relay_ir.dtypes import INT8, INT32, UINT32, DType
+from tcc.relay_ir.dtypes import UINT32, DType
 from tcc.relay_ir.symbolic import Dim, counter
 from tcc.relay_ir.terms import Term, nonnegative
 
@@ -115,21 +116,22 @@ class PlainProduct(Product):
 
 
 class TensorProduct(Product):
-    """Each warp has a part of the tile, in the 16 × 8 fragments of `mma.m16n8k16`, or of `m16n8k32` for bytes."""
+    """Each warp has a part of the tile, in the 16 × 8 fragments of an `mma`."""
 
-    def __init__(self, b: CudaBuilder, dtype: DType, rows: int, columns: int, warps_abreast: int) -> None:
-        super().__init__(b, dtype, rows, columns)
+    def __init__(self, b: CudaBuilder, mma: Instruction, rows: int, columns: int, warps_abreast: int) -> None:
+        super().__init__(b, mma.sums, rows, columns)
         warp, self._lane = b.thread // WARP, b.thread % WARP
+        self._mma, self._first = mma, mma.layout.sums(self._lane, 0)
         height, width = rows * WARP * warps_abreast // b.threads, columns // warps_abreast
         self._top, self._left = warp // warps_abreast * height, warp % warps_abreast * width
         self.team = Team(self._lane % 4, 4)
         self.own_rows, self.own_columns = height // 8, width // 4
 
     def row(self, i: Dim) -> Dim:
-        return self._top + 8 * i + self._lane // 4
+        return self._top + 8 * i + self._first[0]
 
     def column(self, j: Dim) -> Dim:
-        return self._left + j // 2 * 8 + self._lane % 4 * 2 + j % 2
+        return self._left + j // 2 * 8 + self._first[1] + j % 2
 
     def slot(self, i: Dim, j: Dim) -> Dim:
         return (i // 2 * (self.own_columns // 2) + j // 2) * 4 + i % 2 * 2 + j % 2
@@ -138,13 +140,13 @@ class TensorProduct(Product):
         b, down, across = self.b, self.own_rows // 2, self.own_columns // 2
         # Which half of the rows and of the depth each of an ldmatrix's four matrices covers follows mma's registers.
         low, high = self._lane // 8 % 2 * 8, self._lane // 16 * 8
-        packed = 2 // left.buffer.dtype.size  # elements in each of ldmatrix's 16 bits
-        with b.unrolled(left.depth // (16 * packed), "k") as k:
+        packed = self._mma.group // 2  # elements in each of ldmatrix's 16 bits
+        with b.unrolled(left.depth // self._mma.shape[2], "k") as k:
             x = self._fetch(left, down, self._top + low, (k * 16 + high) * packed)
             y = self._fetch(right, across // 2, self._left + high, (k * 16 + low) * packed)
             with b.unrolled(down) as i, b.unrolled(across, "j") as j:
                 sums = Address(self.sums, (i * across + j) * 4)
-                b.call(f"tcc_mma_{left.buffer.dtype}", sums, Address(x, i * 4), Address(y, j * 2))
+                b.call(f"tcc_{self._mma.function}", sums, Address(x, i * 4), Address(y, j * 2))
 
     def _fetch(self, tile: Tile, count: int, row: Dim, k: Dim) -> Buffer:
         """The fragments of `count` squares of 16 × 16, one below the other."""
@@ -159,8 +161,6 @@ class TensorProduct(Product):
 
 def start_product(b: CudaBuilder, operands: DType, rows: int, columns: int, warps_abreast: int = 1) -> Product:
     """`operands` is the type of the tiles."""
-    if operands is INT8:
-        return TensorProduct(b, INT32, rows, columns, warps_abreast)
-    if operands.is_half:
-        return TensorProduct(b, operands.widened, rows, columns, warps_abreast)
+    if operands in MMAS:
+        return TensorProduct(b, MMAS[operands], rows, columns, warps_abreast)
     return PlainProduct(b, operands, rows, columns)

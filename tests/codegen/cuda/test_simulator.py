@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import tcc
+from tcc.codegen.instructions import MMAS
+from tcc.relay_ir.dtypes import DType
 from tests.codegen.cuda.harness import edited, needs_simulator, randn
 
 A, B = randn(40, 200), randn(200, 32)
@@ -16,13 +18,14 @@ def without_first(statement):
     return lambda source: source.replace(statement, "", 1)
 
 
-def with_kernel(body, threads=32, blocks=1, shared_bytes=1024):
+def with_kernel(body, threads=32, blocks=1, shared_bytes=1024, before=""):
     """An edit that puts another kernel in the place of a module's only one."""
 
     def edit(source):
         source = re.sub(
             r"TCC_KERNEL\(\d+\)(.*?) \{\n.*?\n\}", rf"TCC_KERNEL({threads})\1 {{{body}}}", source, flags=re.S
         )
+        source = source.replace("TCC_KERNEL(", f"{before}\nTCC_KERNEL(")
         source = re.sub(r"(\(const void \*\)\w+), \d+, \d+", rf"\1, {threads}, {shared_bytes}", source)
         return re.sub(r"_kernel, \d+,", f"_kernel, {blocks},", source)
 
@@ -100,7 +103,8 @@ def test_mma_has_the_layouts_of_cutlass(dtype):
     registers = torch.cat([a.t().flatten()[MMA_A], b.t().flatten()[MMA_B]], 1)
     body = f"""const uint32_t *own = (const uint32_t *)in0 + 6 * tcc_thread(); float sums[4] = {{1, 1, 1, 1}};
         tcc_mma_{dtype}(sums, own, own + 4); tcc_store<true>(out0 + 4 * tcc_thread(), sums);"""
-    sums = edited(lambda x: x[:, :4].float(), (registers,), with_kernel(body))(registers)
+    edit = with_kernel(body, before=MMAS[DType(dtype)].definition())
+    sums = edited(lambda x: x[:, :4].float(), (registers,), edit)(registers)
     assert sums.equal((b.float() @ a.float().t()).flatten()[MMA_C] + 1)
 
 
