@@ -118,6 +118,11 @@ DOTS = (
         "sums += a;",
     ),
     Instruction(
+        "sdot", "dot_signed_bytes", (INT8, INT8), INT32, (1, 1, 4),
+        needs={"asimddp"}, guard="__ARM_FEATURE_DOTPROD",
+        text='__asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));',
+    ),
+    Instruction(
         "vpmaddwd", "dot_shorts", (INT16, INT16), INT32, (1, 1, 2),
         needs={"avx2"}, guard="TCC_AVX",
         text='sums += TCC_ASM_2(tcc_words, "vpmaddwd", a, b);',

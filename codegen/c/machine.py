@@ -58,6 +58,7 @@ CPUS = {
         Cpu("x86-64-v4-vnni", 64, 32, _VNNI, _VNNI_FLAGS, l2_bytes=1 << 20),
         Cpu("x86-64-v4-bf16", 64, 32, _VNNI | {"avx512bf16"}, (*_VNNI_FLAGS, "-mavx512bf16"), l2_bytes=1 << 20),
         Cpu("aarch64", 16, 32, frozenset({"neon"}), ("-march=armv8-a",), l1_bytes=64 << 10),
+        Cpu("aarch64-dotprod", 16, 32, frozenset({"neon", "asimddp"}), ("-march=armv8.2-a+dotprod",), 64 << 10),
     )
 }
 

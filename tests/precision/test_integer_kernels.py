@@ -111,6 +111,17 @@ def test_other_compilers_and_an_emulated_cpu_are_exact_too(cpu, compiler, emulat
     subprocess.run(["make", "-s", "check", f"CC={compiler}", f"RUN={emulator}"], cwd=tmp_path, check=True)
 
 
+@pytest.mark.skipif(not all(map(shutil.which, ["aarch64-linux-gnu-gcc", "qemu-aarch64"])), reason="needs GCC and QEMU")
+def test_arm_sums_bytes_exactly_with_sdot(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "aarch64-linux-gnu-gcc")
+    functions, inputs = zip(*cases(), strict=True)
+    module = tcc.compile(together(functions), inputs, cpu="aarch64-dotprod")
+    save_standalone(module, tmp_path, inputs, {}, [y.int() for y in together(functions, torch.int64)(*inputs)])
+    subprocess.run(["make", "-s", "check", "RUN=qemu-aarch64 -L /usr/aarch64-linux-gnu"], cwd=tmp_path, check=True)
+    command = ["aarch64-linux-gnu-objdump", "-d", *tmp_path.glob("*.o")]
+    assert re.search(r"\ssdot\s+v\d+\.4s", subprocess.check_output(command, text=True))
+
+
 @pytest.mark.parametrize("machine", ["x86-64-v3", "simulated x86-64-v3-vnni", "cuda-sim"])
 def test_both_operands_and_all_sizes_may_come_at_run_time(machine, monkeypatch):
     def multiply(a, zeros, b):
