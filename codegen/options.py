@@ -1,6 +1,6 @@
 """What a compilation asks of any target, apart from its machine, and the configurations that it picks among."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from operator import itemgetter
 from typing import Any, TypeVar
@@ -21,9 +21,14 @@ class Config:
     """All that a schedule needs decided. Each target's `choices` ranks them."""
 
     def __str__(self) -> str:
-        shown = [(x.name.replace("_", " "), getattr(self, x.name)) for x in fields(self) if x.repr]
-        parts = [name if value is True else f"{name} {value}" for name, value in shown if value]
-        return f"{type(self).__name__.lower()}: {', '.join(parts)}"
+        return f"{type(self).__name__.lower()}: {', '.join(self._parts())}"
+
+    def _parts(self) -> Iterator[str]:
+        for name, value in ((x.name.replace("_", " "), getattr(self, x.name)) for x in fields(self) if x.repr):
+            if isinstance(value, Config):
+                yield from value._parts()
+            elif value:
+                yield name if value is True else f"{name} {value}"
 
 
 def preferring(best: T, others: Iterable[T]) -> list[T]:

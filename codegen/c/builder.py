@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tcc.codegen.c import halves
 from tcc.codegen.c.machine import Cpu
@@ -22,34 +22,40 @@ from tcc.relay_ir.spaces import arrange, by_reads, estimate, outer_reductions, s
 from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, counter, minimum, product, stride_of, substitute
 from tcc.relay_ir.terms import Term, scalar, walk
 
-GRAIN = 8000
-"""Cycles of work that are worth a task of their own."""
-SHORTEST_VECTOR = 4
-"""A loop with fewer steps than this is not worth lanes."""
-
 THREADS = Symbol("call->threads", 1, None, 0)
 
 _FIRST, _LAST = Symbol("first", 0, None, 0), Symbol("last", 0, None, 0)
 _SCRATCH = Buffer("scratch", UINT8, True)
-_UNROLLED_REDUCTION = 9
-_PREFETCH_BYTES = 1024
-_COSTLY_STEP = 100
+
+
+class Habits(NamedTuple):
+    """What is tuned alike for every kernel."""
+
+    grain: int  # cycles of work that are worth a task of their own
+    shortest_vector: int  # a loop with fewer steps is not worth lanes
+    unrolled_reduction: int  # the longest that is spelled out
+    running_totals: int  # that a loop of reductions keeps in all
+    prefetch_bytes: int  # how far ahead a streamed operand is fetched
+    costly_step: int  # the cost of a step of a search that is worth leaving early
+    shortest_run: int  # of contiguous elements that the register tile reads in place
+    stretch: int  # steps along its depth from one prefetch to the next
 
 
 class CpuBuilder(Builder):
-    def __init__(self, cpu: Cpu, helpers: dict[str, Function]) -> None:
+    def __init__(self, cpu: Cpu, habits: Habits, helpers: dict[str, Function]) -> None:
         super().__init__()
-        self.cpu = cpu
+        self.cpu, self.habits = cpu, habits
         self.helpers = helpers  # functions that kernels share, by name
         self.task_count: Dim = 1
         self.scratch_bytes: Dim = 0
-        self.streamed: set[Buffer] = set()  # too large for the caches, and read from end to end
+        self.streamed: frozenset[Buffer] = frozenset()  # too large for the caches, and read from end to end
         self._reductions: list[Term] = []
 
     def tasks(self, extents: Sequence[Dim], cycles: float) -> Iterator[Index]:
         """Yields once, inside the loop over this thread's share of a space. `cycles` is the work at one point."""
-        points, together = product(extents), max(1, int(GRAIN // max(cycles, 1)))
-        if isinstance(points, int) and points < 3 * together and points * cycles < 3 * GRAIN:
+        points, grain = product(extents), self.habits.grain
+        together = max(1, int(grain // max(cycles, 1)))
+        if isinstance(points, int) and points < 3 * together and points * cycles < 3 * grain:
             together = max(points, 1)
         self.task_count = ceil_div(points, together)
         start, stop = (0, points) if self.task_count == 1 else (_FIRST * together, minimum(_LAST * together, points))
@@ -62,21 +68,21 @@ class CpuBuilder(Builder):
         self.scratch_bytes += aligned(count * dtype.size)
         return buffer
 
+    def helper(self, name: str, define: Callable[[CpuBuilder], Sequence[Buffer | Symbol]]) -> str:
+        """Makes sure of a function that kernels share. `define` builds its body, and gives its parameters."""
+        if name not in self.helpers:
+            b = CpuBuilder(self.cpu, self.habits, {})
+            self.helpers[name] = Function(name, tuple(define(b)), b.body)
+        return name
+
     def width(self, dtype: DType) -> int:
         return self.cpu.lanes(dtype)
-
-    def width_along(self, loop: Symbol, roots: Sequence[Term]) -> int:
-        """As many lanes as the widest value that varies along the loop allows."""
-        varying = walk(roots, lambda term: loop in term.free and term.op not in ("load", "index", "nonnegative"))
-        if any(term.op == "threefry0" for term in varying):  # its rounds outweigh a few integers in pairs of registers
-            varying = [term for term in varying if term.dtype.is_float]
-        return min((self.width(term.dtype) for term in varying if loop in term.free), default=self.width(FLOAT32))
 
     def sweep(self, extent: Dim, write: Callable[[Dim], Write], multiple_of: int = 1) -> None:
         """One store for each position, in vectors. `multiple_of` vouches for a divisor of the extent."""
         loop = counter(self.name("x"), extent)
         buffer, offset, term = write(loop)
-        width = self.width_along(loop, [term]) if estimate(extent) > 1 or not isinstance(extent, int) else 1
+        width = width_along(self.cpu, loop, [term]) if estimate(extent) > 1 or not isinstance(extent, int) else 1
         for position in self.vectors(extent, width, whole=multiple_of % width == 0):
             self.store(buffer, substitute(offset, {loop: position}), substitute(term, {loop: position}))
 
@@ -103,7 +109,7 @@ class CpuBuilder(Builder):
         """A load whose lanes lie within two vectors, as at stride 2 or -1 or with repeats, is a shuffle of them."""
         offset = term.operands[-1]
         if lane and term.operands[0] in self.streamed and stride_of(offset, lane) == 1:
-            ahead = substitute(offset, {lane: 0}) + _PREFETCH_BYTES // term.dtype.size
+            ahead = substitute(offset, {lane: 0}) + self.habits.prefetch_bytes // term.dtype.size
             self.call("__builtin_prefetch", Address(term.operands[0], ahead))
         if term.op != "load" or lane is None or term.dtype is BOOL or stride_of(offset, lane) == 1:
             return super()._indexed(term, lane)
@@ -130,7 +136,7 @@ class CpuBuilder(Builder):
         self._reductions = outer_reductions(roots)
 
     def reduce(self, term: Term) -> Term:
-        if (lane := self.lane_of(term)) and _is_costly_search(term):
+        if (lane := self.lane_of(term)) and _is_costly_search(term, self.habits.costly_step):
             return self._search(term, lane)
         alike = [x for x in self._reductions if x.operands[2:] == term.operands[2:] and x.free == term.free]
         together = [term, *(x for x in alike if x is not term and not self.is_known(x) and VOLATILE not in x.free)]
@@ -156,16 +162,21 @@ class CpuBuilder(Builder):
         self, combines: list[str], bodies: list[Term], loops: list[Symbol], lane: Symbol | None
     ) -> list[Term]:
         extents = [loop.extent for loop in loops]
-        points = product(extents)
-        if isinstance(points, int) and points <= _UNROLLED_REDUCTION and (lane or extents[-1] < 2 * SHORTEST_VECTOR):  # type: ignore[operator]
+        points, shortest = product(extents), self.habits.shortest_vector
+        if (
+            isinstance(points, int)
+            and points <= self.habits.unrolled_reduction
+            and (lane or extents[-1] < 2 * shortest)
+        ):  # type: ignore[operator]
             steps = [dict(zip(loops, at, strict=True)) for at in itertools.product(*map(range, extents))]  # type: ignore[arg-type]
             columns = zip(*(substitute_all(bodies, step) for step in steps), strict=True)  # type: ignore[arg-type]
             return [self.let(_fold(combine, column)) for combine, column in zip(combines, columns, strict=True)]
 
-        long_enough = not isinstance(extents[-1], int) or extents[-1] >= SHORTEST_VECTOR
-        width = self.width_along(loops[-1], bodies) if lane is None and long_enough else 1
+        long_enough = not isinstance(extents[-1], int) or extents[-1] >= shortest
+        width = width_along(self.cpu, loops[-1], bodies) if lane is None and long_enough else 1
         # Several running totals hide the latency of the addition. They take turns by rotating, which costs no code.
-        turns = max(1, min(4 // len(bodies), estimate(points) // width // 4))
+        most = self.habits.running_totals
+        turns = max(1, min(most // len(bodies), estimate(points) // width // most))
         with self.lane(width, width) as own:
             lane = own if width > 1 else lane
             starts = [scalar(identity(combine, x.dtype), x.dtype) for combine, x in zip(combines, bodies, strict=True)]
@@ -201,6 +212,14 @@ class CpuBuilder(Builder):
             self.assign(total, following)
 
 
+def width_along(cpu: Cpu, loop: Symbol, roots: Sequence[Term]) -> int:
+    """As many lanes as the widest value that varies along the loop allows."""
+    varying = walk(roots, lambda term: loop in term.free and term.op not in ("load", "index", "nonnegative"))
+    if any(term.op == "threefry0" for term in varying):  # its rounds outweigh a few integers in pairs of registers
+        varying = [term for term in varying if term.dtype.is_float]
+    return min((cpu.lanes(term.dtype) for term in varying if loop in term.free), default=cpu.lanes(FLOAT32))
+
+
 def narrow_exp(x: Term) -> Term:
     """A quicker `exp` that may be zero or infinite a little early, for terms of a sum that holds a 1."""
     return Term("narrow_exp" if x.dtype is FLOAT32 else "exp", x.dtype, x)
@@ -215,14 +234,14 @@ def _is_int(dim: Dim) -> bool:
     return isinstance(dim, int)
 
 
-def _is_costly_search(term: Term) -> bool:
+def _is_costly_search(term: Term, least: int) -> bool:
     """Whether a reduction finds the first step at which a condition holds, as a rejection sampler's does."""
     combine, body, loop, *others = term.operands
     if combine != "min" or others or body.op != "where" or not isinstance(loop.extent, int):
         return False
     condition, step, missing = body.operands
     counts = step is Term("index", body.dtype, loop) and missing.op == "const" and missing.number >= loop.extent
-    return counts and sum(PRIMITIVES[x.op].cost for x in walk([condition]) if x.op in PRIMITIVES) > _COSTLY_STEP
+    return counts and sum(PRIMITIVES[x.op].cost for x in walk([condition]) if x.op in PRIMITIVES) > least
 
 
 def _fold(combine: str, parts: Sequence[Term]) -> Term:

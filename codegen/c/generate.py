@@ -8,21 +8,35 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tcc.codegen.artifact import Artifact
-from tcc.codegen.c.attention import schedule_attention
 from tcc.codegen.c.builder import CpuBuilder
-from tcc.codegen.c.depthwise import Depthwise, schedule_depthwise
+from tcc.codegen.c.choices import CROWDING_PITCH, HABITS, LINES_PER_PART, MOST_PARTS, STEPS_PER_FUNCTION
+from tcc.codegen.c.choices.convolutions import depthwise_choices
+from tcc.codegen.c.choices.lines import line_choices
+from tcc.codegen.c.choices.pointwise import pointwise_choices
+from tcc.codegen.c.choices.products import attention_choices, blocking_choices
+from tcc.codegen.c.choices.winograd import block_choices
 from tcc.codegen.c.machine import Cpu
-from tcc.codegen.c.matmul import PackedMatmul, schedule_matmul
-from tcc.codegen.c.pointwise import schedule_pointwise
 from tcc.codegen.c.prepare import prepare
 from tcc.codegen.c.printer import CPrinter
-from tcc.codegen.c.serial import Shuffle, Top, schedule_scan, schedule_scatter, schedule_shuffle, schedule_sort
-from tcc.codegen.c.winograd.schedule import Winograd, schedule_winograd
+from tcc.codegen.c.schedules.attention import schedule_attention
+from tcc.codegen.c.schedules.depthwise import Depthwise, schedule_depthwise
+from tcc.codegen.c.schedules.matmul import PackedMatmul, schedule_matmul
+from tcc.codegen.c.schedules.pointwise import schedule_nest
+from tcc.codegen.c.schedules.serial import (
+    Shuffle,
+    Top,
+    schedule_scan,
+    schedule_scatter,
+    schedule_shuffle,
+    schedule_sort,
+)
+from tcc.codegen.c.schedules.transposing import Squares, schedule_squares
+from tcc.codegen.c.schedules.winograd.schedule import Winograd, schedule_winograd
 from tcc.codegen.loops.ir import Function
 from tcc.codegen.memory.access import Access
 from tcc.codegen.memory.arena import count_slots, pack_arena
 from tcc.codegen.memory.plan import Plan, make_plan
-from tcc.codegen.options import Options
+from tcc.codegen.options import Config, Options
 from tcc.codegen.source import Definition, Source, with_sizes
 from tcc.relay_ir.ops.linear import Attention
 from tcc.relay_ir.ops.measures import measured
@@ -36,31 +50,26 @@ from tcc.relay_ir.passes.split_reductions import split_reductions
 from tcc.relay_ir.program import Program
 from tcc.relay_ir.symbolic import Dim, Symbol, maximum
 
-SCHEDULES: dict[type, Callable[[CpuBuilder, Access, Any], None]] = {
-    PackedMatmul: schedule_matmul,
-    Winograd: schedule_winograd,
-    Depthwise: schedule_depthwise,
-    Attention: schedule_attention,
-    Scan: schedule_scan,
-    Scatter: schedule_scatter,
-    Sort: schedule_sort,
-    Top: schedule_sort,
-    Shuffle: schedule_shuffle,
+_Choices = Callable[[Cpu, Access, Any], Sequence[Config]]
+SCHEDULES: dict[type, tuple[_Choices, Callable[[CpuBuilder, Access, Any, Any], None]]] = {
+    PackedMatmul: (blocking_choices, schedule_matmul),
+    Winograd: (block_choices, schedule_winograd),
+    Depthwise: (depthwise_choices, schedule_depthwise),
+    Attention: (attention_choices, schedule_attention),
+    Scan: (line_choices, schedule_scan),
+    Scatter: (line_choices, schedule_scatter),
+    Sort: (line_choices, schedule_sort),
+    Top: (line_choices, schedule_sort),
+    Shuffle: (line_choices, schedule_shuffle),
 }
-
-_CROWDING_PITCH = 1024  # a quarter of one way of L1
-_LINES_PER_PART = 600
-_STEPS_PER_FUNCTION = 64
-_MOST_PARTS = 8
 
 
 def passes(cpu: Cpu, options: Options) -> list[Pass]:
-    cpu = replace(cpu, winograd=options.winograd)
-    return [functools.partial(prepare, cpu=cpu), simplify, fold_constants, split_reductions]
+    return [functools.partial(prepare, cpu=cpu, options=options), simplify, fold_constants, split_reductions]
 
 
 def generate(program: Program, cpu: Cpu, options: Options) -> Artifact:
-    plan = make_plan(optimize(program, passes(cpu, options)), _CROWDING_PITCH)
+    plan = make_plan(optimize(program, passes(cpu, options)), CROWDING_PITCH)
     arena_bytes = pack_arena(plan.steps)
     source = _Source(cpu, plan.sizes, options)
     run = source.run_function(plan, program)
@@ -94,23 +103,26 @@ class _Source(Source[_Definition]):
         return launch
 
     def define(self, access: Access, name: str) -> _Definition:
-        b = CpuBuilder(self.cpu, self.helpers)
+        b = CpuBuilder(self.cpu, HABITS, self.helpers)
         if access.group.anchor:
-            SCHEDULES[type(access.anchor.op)](b, access, access.anchor.op)
+            choices, schedule = SCHEDULES[type(op := access.anchor.op)]
+            schedule(b, access, op, config := self.options.pick(choices(self.cpu, access, op)))
+        elif isinstance(config := self.options.pick(pointwise_choices(self.cpu, access)), Squares):
+            schedule_squares(b, config)
         else:
-            schedule_pointwise(b, access)
+            schedule_nest(b, config)
         buffers = [f"    {self.printer.parameter(x)} = buffers[{n}];" for n, x in enumerate(access.buffers.values())]
         body = with_sizes([*buffers, *self.printer.block(b.body)], "call->sizes")
-        return _Definition(name, body, b.task_count, b.scratch_bytes)
+        return _Definition(name, body, b.task_count, b.scratch_bytes, configuration=str(config))
 
     def run_function(self, plan: Plan, program: Program) -> list[str]:
-        """A long one is cut into pieces, since a C compiler's time grows with the square of a function's length."""
-        starts, pieces = range(0, len(plan.steps), _STEPS_PER_FUNCTION), []
+        """A long one is cut into pieces."""
+        starts, pieces = range(0, len(plan.steps), STEPS_PER_FUNCTION), []
         if len(starts) < 2 or len(plan.sizes) > len(program.sizes):  # sizes found on the way are local variables
             body = self.run(plan, program)
         else:
             for number, start in enumerate(starts):
-                piece = self.run(replace(plan, steps=plan.steps[start : start + _STEPS_PER_FUNCTION]), program)
+                piece = self.run(replace(plan, steps=plan.steps[start : start + STEPS_PER_FUNCTION]), program)
                 pieces += ["", f"TCC_HELPER void run_{number}(tcc_call *call) {{", *piece, "}"]
             body = [f"    run_{number}(call);" for number in range(len(starts))]
         return [*pieces, "", "static void run(tcc_call *call) {", *body, "}"]
@@ -118,7 +130,7 @@ class _Source(Source[_Definition]):
     def parts(self) -> list[list[_Definition]]:
         """Runs of kernels of about equal length, which are compiled side by side."""
         lines = sum(len(definition.body) for definition in self.definitions.values())
-        count = max(1, min(_MOST_PARTS, lines // _LINES_PER_PART))
+        count = max(1, min(MOST_PARTS, lines // LINES_PER_PART))
         parts: dict[int, list[_Definition]] = {0: []}
         done = 0
         for definition in self.definitions.values():

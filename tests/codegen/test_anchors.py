@@ -11,7 +11,6 @@ from torch import nn
 from torch.export import Dim
 
 import tcc
-import tcc.codegen.c.prepare
 from tcc.codegen.c.machine import CPUS, missing_features
 from tcc.codegen.c.toolchain import runtime_files
 from tests.frontend.agreement import assert_agrees
@@ -139,7 +138,7 @@ def test_groups_that_share_a_vector_keep_a_nan_to_themselves(dtype):
 
 @pytest.fixture
 def small_caches(monkeypatch):
-    monkeypatch.setattr(tcc.codegen.c.prepare, "_CACHED_L2S", 0)
+    monkeypatch.setattr("tcc.codegen.c.choices.convolutions._CACHED_L2S", 0)
 
 
 @pytest.mark.parametrize("cpu", WIDTHS)

@@ -11,8 +11,8 @@ from tcc.relay_ir.graph import Graph, Node
 from tcc.relay_ir.ops.linear import Anchor, Conv
 from tcc.relay_ir.symbolic import product
 
-_DEEP, _SHORTCUT = 24, 8  # layers on the way to an output
-_SHORTEST_SUM, _SHORT_SUM, _LONG_SUM = 16, 32, 128
+_DEEP, _SHORTCUT = 24, 8  # layers on the way to an output: enough to magnify errors, and few enough to dilute them
+_SHORTEST_SUM, _SHORT_SUM, _LONG_SUM = 16, 32, 128  # each part costs a pass over the sums, so most are long
 
 
 def magnified_convolutions(graph: Graph) -> set[Node]:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tcc.codegen.c.builder import CpuBuilder
-from tcc.codegen.c.tiles import Tile
-from tcc.codegen.loops.ir import Address, Buffer, Function
+from tcc.codegen.c.schedules.tiles import Tile
+from tcc.codegen.loops.ir import Address, Buffer
 from tcc.relay_ir.dtypes import FLOAT32
 from tcc.relay_ir.terms import Term
 
@@ -67,26 +67,28 @@ def transform_output(m: Sequence[Term]) -> list[Term]:
 
 def transform_rows(kernel: CpuBuilder, size: int, lanes: int, pixels: Address, channels: int) -> None:
     """The input's second step, in place in [side, side, channels]. Kernels share its code."""
-    name, side, patch = f"transform_rows_{size}x{size}x{channels}", size + 2, Buffer("patch", FLOAT32, True)
-    if name not in kernel.helpers:
-        b = CpuBuilder(kernel.cpu, {})
+    side, patch = size + 2, Buffer("patch", FLOAT32, True)
+
+    def define(b: CpuBuilder) -> list[Buffer]:
         with b.loop(side, "row") as i:
             for c in b.vectors(channels, lanes):
                 row = [b.let(patch[(i * side + j) * channels + c]) for j in range(side)]
                 for n, value in enumerate(transform_input(row)):
                     b.store(patch, (i * side + n) * channels + c, value)
-        kernel.helpers[name] = Function(name, (patch,), b.body)
-    kernel.call(name, pixels)
+        return [patch]
+
+    kernel.call(kernel.helper(f"transform_rows_{size}x{size}x{channels}", define), pixels)
 
 
 def transform_columns(kernel: CpuBuilder, size: int, tile: Tile, sums: Address) -> None:
     """The output's first step, in place in [side, side, tile.columns]. Kernels share its code."""
-    name, side, patch = f"transform_columns_{size}x{size}x{tile.columns}", size + 2, Buffer("patch", FLOAT32, True)
-    if name not in kernel.helpers:
-        b = CpuBuilder(kernel.cpu, {})
+    side, patch = size + 2, Buffer("patch", FLOAT32, True)
+
+    def define(b: CpuBuilder) -> list[Buffer]:
         for c in b.vectors(side * tile.columns, tile.lanes):
             column = [b.let(patch[i * side * tile.columns + c]) for i in range(side)]
             for n, value in enumerate(transform_output(column)):
                 b.store(patch, n * side * tile.columns + c, value)
-        kernel.helpers[name] = Function(name, (patch,), b.body)
-    kernel.call(name, sums)
+        return [patch]
+
+    kernel.call(kernel.helper(f"transform_columns_{size}x{size}x{tile.columns}", define), sums)

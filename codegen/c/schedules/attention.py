@@ -8,24 +8,31 @@ A panel that would be mostly empty, as in decoding, is done a query at a time, w
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass, field
 
 from tcc.codegen.c.builder import CpuBuilder, narrow_exp
-from tcc.codegen.c.tiles import Strips, multiply, point_at_rows, tile_of
-from tcc.codegen.c.transposing import copy_transposed
+from tcc.codegen.c.schedules.tiles import Strips, Tile, multiply, point_at_rows
+from tcc.codegen.c.schedules.transposing import copy_transposed
 from tcc.codegen.loops.ir import Address
 from tcc.codegen.memory.access import Access, Write
+from tcc.codegen.options import Config
 from tcc.relay_ir.ops.linear import Attention, wide
-from tcc.relay_ir.symbolic import Dim, ceil_div, minimum, typical
+from tcc.relay_ir.symbolic import Dim, ceil_div, minimum
 from tcc.relay_ir.terms import Term, nonnegative, reduce, scalar
 
 
-def schedule_attention(b: CpuBuilder, access: Access, op: Attention) -> None:
+@dataclass(frozen=True)
+class Queries(Config):
+    tile: Tile  # whose columns are a panel of queries
+    singly_up_to: int  # the most queries of a panel that go one at a time
+    cycles: float = field(repr=False)  # of a task
+
+
+def schedule_attention(b: CpuBuilder, access: Access, op: Attention, config: Queries) -> None:
     q, k, v, *bias = access.operands()
     dtype, (*batch, queries, outputs) = access.anchor.types[0]
     all_keys, depth = k.shape[-2:]
-    few = isinstance(queries, int) and queries <= b.width(dtype)
-    tile = tile_of(b.cpu, 1 if few else 2, dtype, dtype)
-    width = tile.columns
+    tile, width = config.tile, config.tile.columns
     panel, scores = b.scratch("queries", dtype, depth * width), b.scratch("scores", dtype, all_keys * width)
     mixed, scales = b.scratch("mixed", dtype, outputs * width), b.scratch("scales", dtype, width)
 
@@ -81,14 +88,12 @@ def schedule_attention(b: CpuBuilder, access: Access, op: Attention) -> None:
             scale = b.let(scales[j])
             b.sweep(outputs, lambda e: access.finish((*head, first + j, e), results[j * outputs + e] * scale))
 
-    for *head, part in b.tasks(
-        [*batch, ceil_div(queries, width)], typical(all_keys * (depth + outputs)) * tile.vectors / 2
-    ):
+    for *head, part in b.tasks([*batch, ceil_div(queries, width)], config.cycles):
         first = part * width
         count = width if queries % width == 0 else minimum(width, queries - first)
         keys = minimum(all_keys, first + width) if op.causal else all_keys
-        may_be_few = not isinstance(queries, int) or 0 < queries % width <= width // 4
-        is_few = nonnegative(width // 4 - count if may_be_few else -1)
+        may_be_few = not isinstance(queries, int) or 0 < queries % width <= config.singly_up_to
+        is_few = nonnegative(config.singly_up_to - count if may_be_few else -1)
         with b.when(is_few), b.loop(count, "q") as j:
             one_query(head, first + j, keys)
         with b.when(~is_few):

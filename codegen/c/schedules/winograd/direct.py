@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from tcc.codegen.c.builder import CpuBuilder
-from tcc.codegen.c.tiles import Tile
-from tcc.codegen.c.winograd.transforms import tap_slots
-from tcc.codegen.loops.ir import Address, Buffer, Function
+from tcc.codegen.c.schedules.tiles import Tile
+from tcc.codegen.c.schedules.winograd.transforms import tap_slots
+from tcc.codegen.loops.ir import Address, Buffer
 from tcc.relay_ir.dtypes import FLOAT32
 from tcc.relay_ir.symbolic import Symbol
 from tcc.relay_ir.terms import Term, as_index, scalar
@@ -15,13 +15,11 @@ def multiply_directly(
     b: CpuBuilder, tile: Tile, size: int, pixels: Address, slots: Address, channels: int, out: Address
 ) -> None:
     """From pixels [side, side, channels] and a panel's slots, to the first corner of [side, side, columns]."""
-    name = f"direct_{size}x{size}x{tile.columns}"
-    if name not in b.helpers:
-        b.helpers[name] = _function(CpuBuilder(b.cpu, {}), name, tile, size)
+    name = b.helper(f"direct_{size}x{size}x{tile.columns}", lambda b: _define(b, tile, size))
     b.call(name, pixels, slots, channels, out)
 
 
-def _function(b: CpuBuilder, name: str, tile: Tile, size: int) -> Function:
+def _define(b: CpuBuilder, tile: Tile, size: int) -> list[Buffer | Symbol]:
     pixels, slots, out = Buffer("pixels", FLOAT32, False), Buffer("slots", FLOAT32, False), Buffer("out", FLOAT32, True)
     channels, side = Symbol("channels", 1, None, 0), size + 2
     with b.loop(size, "row") as i, b.lane(tile.lanes, tile.lanes) as lane:
@@ -38,4 +36,4 @@ def _function(b: CpuBuilder, name: str, tile: Tile, size: int) -> Function:
                     b.assign(total, Term.apply("fma", row[j * channels + c], weights[c * tile.columns + column], total))
         for (j, column), total in zip(places, sums, strict=True):
             b.store(out, (i * side + j) * tile.columns + column, total)
-    return Function(name, (pixels, slots, channels, out), b.body)
+    return [pixels, slots, channels, out]

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from tcc.codegen.c.builder import SHORTEST_VECTOR, CpuBuilder
+from tcc.codegen.c.builder import CpuBuilder
 from tcc.codegen.loops.ir import Address
 from tcc.codegen.memory.access import Access, Write
+from tcc.codegen.options import Config
 from tcc.relay_ir.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
 from tcc.relay_ir.graph import Op, TensorType
-from tcc.relay_ir.indexing import Index, Shape, counters, replaced
+from tcc.relay_ir.indexing import Index, Shape, replaced
 from tcc.relay_ir.ops.movement import Scatter
 from tcc.relay_ir.ops.ordering import Sort
 from tcc.relay_ir.ops.reductions import Scan
 from tcc.relay_ir.primitives import identity
-from tcc.relay_ir.spaces import estimate, pace
-from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, minimum, stride_of, typical
+from tcc.relay_ir.symbolic import Dim, ceil_div, minimum, typical
 from tcc.relay_ir.terms import Term, as_index, scalar
 
-_COLUMNS = 256  # that one task takes along the axis together
+
+@dataclass(frozen=True)
+class Lines(Config):
+    abreast: int  # lines that one task takes along the axis together
+    across: int | None = field(repr=False)  # the axis along which those lie side by side
+    cycles: float = field(repr=False)  # of a task
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class Shuffle(Op):
         return TensorType(INT64, bits.shape)
 
 
-def schedule_shuffle(b: CpuBuilder, access: Access, op: Shuffle) -> None:
+def schedule_shuffle(b: CpuBuilder, access: Access, op: Shuffle, config: Lines) -> None:
     (bits,), (root,) = access.operands(), access.group.roots
     (length,), drawn = bits.shape, b.scratch("drawn", UINT64, bits.shape[0])
     b.sweep(length, lambda i: Write(drawn, i, bits[(i,)]))
@@ -56,14 +61,13 @@ def schedule_shuffle(b: CpuBuilder, access: Access, op: Shuffle) -> None:
         b.store(buffer, offset, step)
 
 
-def schedule_scan(b: CpuBuilder, access: Access, op: Scan) -> None:
+def schedule_scan(b: CpuBuilder, access: Access, op: Scan, config: Lines) -> None:
     (x,), (root,) = access.operands(), access.group.roots
     dtype = FLOAT64 if x.dtype.is_float else x.dtype  # as PyTorch's running sums are
     start = scalar(identity(op.combine, dtype), dtype)
-    index = counters("i", x.shape)
-    across = _contiguous_axis(access.write(root, index, start).offset, index, op.axis)
-    totals = None if across is None else b.scratch("totals", dtype, _COLUMNS)
-    for at, count in _lines(b, x.shape, op.axis, across):
+    across = config.across
+    totals = None if across is None else b.scratch("totals", dtype, config.abreast)
+    for at, count in _lines(b, x.shape, op.axis, config):
         if across is None or totals is None:
             total = b.variable(start)
             with b.loop(x.shape[op.axis]) as i:
@@ -80,16 +84,15 @@ def schedule_scan(b: CpuBuilder, access: Access, op: Scan) -> None:
                 b.store(*access.write(root, here, total.cast(x.dtype)))
 
 
-def schedule_scatter(b: CpuBuilder, access: Access, op: Scatter) -> None:
+def schedule_scatter(b: CpuBuilder, access: Access, op: Scatter, config: Lines) -> None:
     """The base is already in the result's memory."""
     updates = access.anchor.operands[2]
 
     def write(index: Index) -> Write:
         return access.scattered(op.axis, index)[1].combined(op.combine)
 
-    index = counters("i", updates.shape)
-    across = _contiguous_axis(write(index).offset, index, op.axis)
-    for at, count in _lines(b, updates.shape, op.axis, across):
+    across = config.across
+    for at, count in _lines(b, updates.shape, op.axis, config):
         with b.loop(updates.shape[op.axis]) as i:
             here = replaced(at, op.axis, i)
             if across is None:
@@ -98,11 +101,11 @@ def schedule_scatter(b: CpuBuilder, access: Access, op: Scatter) -> None:
                 b.sweep(count, lambda j: write(replaced(here, across, at[across] + j)))
 
 
-def schedule_sort(b: CpuBuilder, access: Access, op: Sort) -> None:
+def schedule_sort(b: CpuBuilder, access: Access, op: Sort, config: Lines) -> None:
     (x,), (values, positions) = access.operands(), access.group.roots
     length = x.shape[op.axis]
     keys, entries = b.scratch("keys", UINT64, length), b.scratch("entries", UINT64, 4 * length)
-    for at, _ in _lines(b, x.shape, op.axis, None, cycles=30):
+    for at, _ in _lines(b, x.shape, op.axis, config):
         for i in b.vectors(length, b.width(UINT64)):
             b.store(keys, i, _sort_key(x[replaced(at, op.axis, i)], op.descending))
         b.call("tcc_sort", Address(entries), Address(keys), length, values.shape[op.axis])
@@ -124,21 +127,12 @@ def _sort_key(x: Term, descending: bool) -> Term:
     return (~key if descending else key).cast(UINT64)
 
 
-def _contiguous_axis(offset: Dim, index: Index, along: int) -> int | None:
-    """Another axis whose elements are neighbours in memory, if it has enough of them."""
-    for axis, i in enumerate(index):
-        if axis != along and isinstance(i, Symbol) and stride_of(offset, i) is not None and pace(offset, i) == 1:
-            return axis if estimate(i.extent) >= SHORTEST_VECTOR else None
-    return None
-
-
-def _lines(b: CpuBuilder, shape: Shape, along: int, across: int | None, cycles: int = 3) -> Iterator[tuple[Index, Dim]]:
-    """Yields inside the task loop: where a line starts, and how many lines beside it, across an axis, go with it."""
-    space: Sequence[Dim] = replaced(shape, along, 1)
+def _lines(b: CpuBuilder, shape: Shape, along: int, config: Lines) -> Iterator[tuple[Index, Dim]]:
+    """Yields inside the task loop: where a line starts, and how many lines beside it go with it."""
+    space, across = replaced(shape, along, 1), config.across
     if across is None:
-        yield from ((at, 1) for at in b.tasks(space, typical(shape[along]) * cycles))
+        yield from ((at, 1) for at in b.tasks(space, config.cycles))
         return
-    space = replaced(space, across, ceil_div(shape[across], _COLUMNS))
-    for at in b.tasks(space, typical(shape[along]) * min(_COLUMNS, typical(shape[across])) / 2):
-        first = at[across] * _COLUMNS
-        yield replaced(at, across, first), minimum(_COLUMNS, shape[across] - first)
+    for at in b.tasks(replaced(space, across, ceil_div(shape[across], config.abreast)), config.cycles):
+        first = at[across] * config.abreast
+        yield replaced(at, across, first), minimum(config.abreast, shape[across] - first)

@@ -9,27 +9,20 @@ Groups of a few channels go the same way. A lane keeps its input channel, and th
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tcc.codegen.c.builder import CpuBuilder
-from tcc.codegen.c.matmul import PackedMatmul
-from tcc.codegen.c.tiles import Strips, multiply, point_at_rows
+from tcc.codegen.c.schedules.matmul import PackedMatmul
+from tcc.codegen.c.schedules.tiles import Strips, multiply, point_at_rows
 from tcc.codegen.loops.ir import Address, Buffer
 from tcc.codegen.memory.access import Access, Write
+from tcc.codegen.options import Config
 from tcc.relay_ir.graph import Node, Operand, TensorType
 from tcc.relay_ir.indexing import Index, Shape, counters, flatten_index
 from tcc.relay_ir.ops.linear import Conv, wide
 from tcc.relay_ir.ops.views import View, moved_index
 from tcc.relay_ir.symbolic import Dim, ceil_div, minimum, typical
 from tcc.relay_ir.terms import Term, guard, nonnegative, reduce, scalar, within
-
-WIDEST_KERNEL = 13
-"""Along a row, where the taps are unrolled."""
-_BLOCK, _RING_BLOCK, _FED_BLOCK = 128, 16, 64  # channels in a task
-_RING_BAND = 28  # rows in a task
-# Neighbouring pixels lie a whole row of channels apart, so the inputs and weights of a kernel with this many taps for
-# each input would crowd into a few sets of the cache.
-_RING_TAPS = 25
 
 _Plane = Callable[[Dim, Dim, Dim], Term]  # (line, column, channel), each counted from the task's first
 _Weights = Callable[[Dim, Dim, Dim, Dim], Term]  # (turn, line, column, channel)
@@ -78,29 +71,29 @@ class Depthwise(Conv):
         return moved_index(chain, (0, row, channel)) == index
 
 
-def schedule_depthwise(b: CpuBuilder, access: Access, op: Depthwise) -> None:
-    """A task is a band of rows in a block of channels."""
-    dtype, (images, channels, height, length) = access.anchor.types[0]
-    taps, feeder = typical(access.anchor.operands[1].numel // channels), access.group.feeder
-    has_ring = feeder is not None or taps >= _RING_TAPS * op.stride[0] * op.stride[1]
-    if feeder and isinstance(feeder.op, PackedMatmul):
-        block = _even_block(channels, _FED_BLOCK, feeder.op.tile.columns)
-    else:
-        block = _RING_BLOCK if has_ring else _even_block(channels, _BLOCK, b.width(dtype))
-    band = minimum(height, _RING_BAND) if has_ring else 1
+@dataclass(frozen=True)
+class Bands(Config):
+    rows: Dim  # in a task, which has only one unless there is a ring
+    channels: int
+    pixels: int  # in the register tile
+    has_ring: bool
+    cycles: float = field(repr=False)
 
-    cycles = typical(band * length * block) * taps / b.width(dtype)
-    for image, which, part in b.tasks([images, ceil_div(height, band), ceil_div(channels, block)], cycles):
-        task = _Task(b, access, op, (image, part * block, which * band), block)
-        if has_ring:
+
+def schedule_depthwise(b: CpuBuilder, access: Access, op: Depthwise, config: Bands) -> None:
+    """A task is a band of rows in a block of channels."""
+    (images, channels, height, _), band, block = access.anchor.types[0].shape, config.rows, config.channels
+    for image, which, part in b.tasks([images, ceil_div(height, band), ceil_div(channels, block)], config.cycles):
+        task = _Task(b, access, op, (image, part * block, which * band), block, config.pixels)
+        if config.has_ring:
             task.through_ring(band if height % band == 0 else minimum(band, height - which * band))
         else:
             task.convolve(0, task.input, task.weight)
 
 
 class _Task:
-    def __init__(self, b: CpuBuilder, access: Access, op: Depthwise, corner: Index, block: int) -> None:
-        self.b, self.access, self.op, self.block = b, access, op, block
+    def __init__(self, b: CpuBuilder, access: Access, op: Depthwise, corner: Index, block: int, pixels: int) -> None:
+        self.b, self.access, self.op, self.block, self.pixels = b, access, op, block, pixels
         self.image, self.first_channel, self.first_row = corner
         self.x, self.w = access.operands()
         self.dtype, (_, channels, _, self.length) = access.anchor.types[0]
@@ -109,8 +102,6 @@ class _Task:
         self.channels = block if channels % block == 0 else minimum(block, channels - self.first_channel)
         self.lanes = b.width(self.dtype)
         self.is_whole = channels % self.lanes == 0
-        most = 8 if b.cpu.registers < 32 else 14
-        self.pixels = _tile_length(self.length, max(4, min(most, b.cpu.registers - self.broad - 2)))
 
     def input(self, line: Dim, column: Dim, channel: Dim) -> Term:
         column -= self.op.padding[1][0]
@@ -200,14 +191,3 @@ class _Task:
 
     def _sweep(self, write: Callable[[Dim], Write]) -> None:
         self.b.sweep(self.channels, write, self.lanes if self.is_whole else 1)
-
-
-def _even_block(channels: Dim, most: int, unit: int) -> int:
-    return typical(ceil_div(typical(channels), ceil_div(typical(channels), most) * unit)) * unit
-
-
-def _tile_length(length: Dim, most: int) -> int:
-    """The one that wastes least at the end of a row. Each tile also pays for loading the weights."""
-    if not isinstance(length, int):
-        return min(most, 7)
-    return min(range(1, most + 1), key=lambda pixels: -(-length // pixels) * (pixels + 1))

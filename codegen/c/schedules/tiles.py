@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from tcc.codegen.c.builder import CpuBuilder
-from tcc.codegen.c.machine import Cpu
 from tcc.codegen.instructions import Instruction
-from tcc.codegen.loops.ir import Address, Buffer, Function
+from tcc.codegen.loops.ir import Address, Buffer
 from tcc.codegen.memory.access import Write
 from tcc.relay_ir.dtypes import BOOL, INT32, INT64, UINT8, DType
 from tcc.relay_ir.indexing import flatten_index
@@ -33,11 +32,7 @@ from tcc.relay_ir.symbolic import (
 )
 from tcc.relay_ir.terms import Term, nonnegative, scalar
 
-_MOST_ROWS = 8  # each takes a general register
-_SHORTEST_RUN = 8  # of contiguous elements, below which a row is better copied
-_LATENCY = 4
 _LINE = 64
-_STRETCH = 16  # steps along the depth from one prefetch to the next
 
 
 @dataclass(frozen=True)
@@ -62,27 +57,8 @@ class Tile:
     def columns(self) -> int:
         return self.vectors * self.lanes
 
-    def cycles(self, rows: float) -> float:
-        """For one step along the depth, with two multiply-adds and two loads a cycle. Panels stream from L2."""
-        return (
-            max(rows * self.vectors / 2, (rows + self.vectors) / 2, _LATENCY, self.vectors * 1.5) + 0.15 * self.vectors
-        )
-
-
-def tile_of(cpu: Cpu, vectors: int, dtype: DType, panel_dtype: DType, dot: Instruction | None = None) -> Tile:
-    spare = 2 if dot else 1  # a row's element, and a dot's products
-    rows = min(_MOST_ROWS, max(1, (cpu.registers - spare) // vectors - 1))
-    return Tile(rows, vectors, cpu.lanes(dtype), dtype, panel_dtype, dot)
-
-
-def choose_tile(
-    cpu: Cpu, rows: int, columns: int, dtype: DType, panel_dtype: DType, widest: int = 8, dot: Instruction | None = None
-) -> Tile:
-    def cycles(tile: Tile) -> float:
-        strips = -(-rows // tile.rows)
-        return strips * -(-columns // tile.columns) * (tile.cycles(rows / strips) + 0.2)
-
-    return min((tile_of(cpu, vectors, dtype, panel_dtype, dot) for vectors in (1, 2, 3, 4, widest)), key=cycles)
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns}" + (f" by {self.dot.name}" if self.dot else "")
 
 
 @dataclass(frozen=True)
@@ -145,7 +121,7 @@ def point_at_rows(
     in_place = step is not None and bounds(step)[0] >= 0 and (step == 1 or not padded)
     in_place &= not tile.dot or (step == 1 and run.extent % tile.group == 0)
 
-    if step is not None and in_place and (not taps or estimate(run.extent) >= _SHORTEST_RUN):
+    if step is not None and in_place and (not taps or estimate(run.extent) >= b.habits.shortest_run):
         table = b.scratch("rows", INT64, product(extents) * tile.rows)
         address = Term("address", INT64, source.operands[0], substitute(source.operands[1], {run: 0}))
         if padded:
@@ -196,10 +172,11 @@ def multiply(
 
     A running sum's rounding error grows with its length, so one of more than `longest_sum` steps is taken in parts.
     """
-    steps, lines = rows.depth // tile.group, ceil_div(_STRETCH * pace, _LINE)
+    steps, stretch = rows.depth // tile.group, b.habits.stretch
+    lines = ceil_div(stretch * pace, _LINE)
     # Where the pace is slow, asking for each line just once leaves more of the load ports to the products.
-    is_slow = ahead and steps % _STRETCH == 0 and isinstance(lines, int) and lines <= _STRETCH // 4
-    stretch, lines = (_STRETCH, typical(lines)) if is_slow else (1, int(ahead is not None))
+    is_slow = ahead and steps % stretch == 0 and isinstance(lines, int) and lines <= stretch // 4
+    stretch, lines = (stretch, typical(lines)) if is_slow else (1, int(ahead is not None))
     part = _part(rows.taps, steps, stretch, longest_sum) if longest_sum else ()
     for height in rows.heights:
         name = _tile_function(b, tile, height, rows.step == 1, stretch, lines, bool(part))
@@ -234,9 +211,12 @@ def _tile_function(
     kind = f"{tile.panel_dtype}_{tile.dot.function}" if tile.dot else tile.panel_dtype
     name = f"tile_{height}x{tile.columns}_{kind}{'_strided' * (not contiguous)}{'_in_parts' * in_parts}"
     name += f"_prefetching_{lines}_in_{stretch}" * (lines > 0)
-    if name in kernel.helpers:
-        return name
-    b = CpuBuilder(kernel.cpu, {})
+    return kernel.helper(name, lambda b: _define_tile(b, tile, height, contiguous, stretch, lines, in_parts))
+
+
+def _define_tile(
+    b: CpuBuilder, tile: Tile, height: int, contiguous: bool, stretch: int, lines: int, in_parts: bool
+) -> list[Buffer | Symbol]:
     table, panels, out = (
         Buffer("rows", INT64, False),
         Buffer("panels", tile.panel_dtype, False),
@@ -294,5 +274,4 @@ def _tile_function(
                             b.store(out, at, total + out[at])
     parameters: list[Buffer | Symbol] = [table, taps, depth, panels, count, out, out_stride]
     parameters += [part_taps, part_depth] * in_parts + [step] * (not contiguous) + [ahead, pace] * (lines > 0)
-    kernel.helpers[name] = Function(name, tuple(parameters), b.body)
-    return name
+    return parameters

@@ -17,7 +17,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from tcc.codegen.c.builder import CpuBuilder
-from tcc.codegen.loops.ir import Address, Buffer, Function
+from tcc.codegen.loops.ir import Address, Buffer
 from tcc.relay_ir.dtypes import BOOL, FLOAT32, INT32
 from tcc.relay_ir.graph import Constant, Operand, Value, constant
 from tcc.relay_ir.symbolic import Dim, Symbol, substitute
@@ -74,13 +74,11 @@ class Energies:
 
     def judge(self, rows: Dim, columns: Dim, verdict: Address) -> None:
         """Stores whether the patch is suspect. The image ends `rows` and `columns` from its first output."""
-        name = f"judge_{self.size}x{self.size}"
-        if name not in self.b.helpers:
-            self.b.helpers[name] = _judge(CpuBuilder(self.b.cpu, {}), name, self.size, self.lanes)
+        name = self.b.helper(f"judge_{self.size}x{self.size}", lambda b: _judge(b, self.size, self.lanes))
         self.b.call(name, Address(self.buffer), rows, columns, verdict)
 
 
-def _judge(b: CpuBuilder, name: str, size: int, lanes: int) -> Function:
+def _judge(b: CpuBuilder, size: int, lanes: int) -> list[Buffer | Symbol]:
     energies, verdict, bands = Buffer("energies", FLOAT32, False), Buffer("verdict", INT32, True), _BANDS[size]
     rows, columns = Symbol("rows", 1, None, 0), Symbol("columns", 1, None, 0)
     with b.lane(lanes, lanes) as lane:
@@ -94,4 +92,4 @@ def _judge(b: CpuBuilder, name: str, size: int, lanes: int) -> Function:
             is_used = nonnegative(rows - 1 - i * size // 2) & nonnegative(columns - 1 - j * size // 2)
             is_sound &= ~is_used | (whole <= b.across_lanes("add", b.let(blocks[i, j]), lane) * _MOST_CONTRAST)
         b.store(verdict, 0, (~is_sound).cast(INT32))
-    return Function(name, (energies, rows, columns, verdict), b.body)
+    return [energies, rows, columns, verdict]

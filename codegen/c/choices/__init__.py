@@ -1,0 +1,23 @@
+"""Ranks the configurations of each C kernel, best first. Every one is right; the order is an estimate of speed.
+
+All tuning is in this folder. Here is what holds for every kernel.
+"""
+
+from tcc.codegen.c.builder import Habits
+
+HABITS = Habits(
+    grain=8000,  # handing out a task costs a few hundred cycles
+    shortest_vector=4,  # below it, masks and shuffles cost more than lanes save
+    unrolled_reduction=9,  # a 3×3 window
+    running_totals=4,  # an addition's latency in cycles
+    prefetch_bytes=1024,  # about what memory delivers within its latency
+    costly_step=100,  # beside which testing every lane for an early exit is cheap
+    shortest_run=8,  # below it, fetching a pointer for each run costs more than a copy
+    stretch=16,  # a cache line of a row of float32s
+)
+CROWDING_PITCH = 1024  # rows that lie a multiple of this apart compete for a few sets: a quarter of one way of L1
+
+# How the source is cut up, which changes only the time that it takes to build.
+LINES_PER_PART = 600  # which outweigh reading the headers again
+MOST_PARTS = 8  # each has its own copy of the shared functions
+STEPS_PER_FUNCTION = 64  # a C compiler's time grows with the square of a function's length

@@ -1,0 +1,127 @@
+"""Choices for what runs on the register tile: its size, and the blocking of matmul and attention."""
+
+from __future__ import annotations
+
+from tcc.codegen.c.choices import HABITS
+from tcc.codegen.c.machine import Cpu
+from tcc.codegen.c.schedules.attention import Queries
+from tcc.codegen.c.schedules.matmul import Blocking, PackedMatmul, Packing
+from tcc.codegen.c.schedules.tiles import Strips, Tile
+from tcc.codegen.instructions import Instruction
+from tcc.codegen.memory.access import Access
+from tcc.codegen.options import preferring
+from tcc.relay_ir.dtypes import DType
+from tcc.relay_ir.graph import Constant, Value
+from tcc.relay_ir.ops.linear import Attention
+from tcc.relay_ir.ops.views import beneath_views
+from tcc.relay_ir.symbolic import ceil_div, maximum, product, typical
+
+# The register tile.
+
+_VECTORS = (1, 2, 3, 4, 8)  # abreast. The widest is for a row or two, which would otherwise wait on their sums
+_MOST_ROWS = 8  # each takes a general register
+_LATENCY = 4  # of a multiply-add, in cycles
+_STREAM_CYCLES = 1.5  # for each vector of a panel, which comes from L2
+_VECTOR_OVERHEAD, _STEP_OVERHEAD = 0.15, 0.2  # cycles, which settle ties between tiles
+
+
+def ranked_tiles(
+    cpu: Cpu, rows: int, columns: int, dtype: DType, panel_dtype: DType, dot: Instruction | None = None
+) -> list[Tile]:
+    def cycles(tile: Tile) -> float:
+        strips = -(-rows // tile.rows)
+        return strips * -(-columns // tile.columns) * (_step_cycles(tile, rows / strips) + _STEP_OVERHEAD)
+
+    return sorted((_tile(cpu, vectors, dtype, panel_dtype, dot) for vectors in _VECTORS), key=cycles)
+
+
+def _tile(cpu: Cpu, vectors: int, dtype: DType, panel_dtype: DType, dot: Instruction | None = None) -> Tile:
+    spare = 2 if dot else 1  # a row's element, and a dot's products
+    rows = min(_MOST_ROWS, max(1, (cpu.registers - spare) // vectors - 1))
+    return Tile(rows, vectors, cpu.lanes(dtype), dtype, panel_dtype, dot)
+
+
+def _step_cycles(tile: Tile, rows: float) -> float:
+    """For one step along the depth, with two multiply-adds and two loads a cycle."""
+    products, loads = rows * tile.vectors / 2, (rows + tile.vectors) / 2
+    return max(products, loads, _LATENCY, tile.vectors * _STREAM_CYCLES) + _VECTOR_OVERHEAD * tile.vectors
+
+
+# Matmul.
+
+_DEEPEST = 1 << 14  # a panel that is deeper leaves the cache, and few rows leave threads nothing to share
+_PIECES = range(1024, 128, -1)  # lengths that such a depth may be cut into
+_ROWS_TO_PIECE = 4  # a piece is this much longer than the rows are many, so that summing the parts is cheap
+_DYNAMIC_ROWS = 96  # what a tile is chosen for, at the least, when the number of rows is not known
+_ENOUGH_TASKS = 12  # for a few threads to finish at about the same time
+_ENOUGH_ROWS = 160  # beyond which each thread's reading all the weights costs less than passing rows between cores
+_LEAST_BAND = 16  # strips, over which fetching a block again is spread
+_SHALLOW = 32  # a depth at which writing takes longer than multiplying
+
+
+def depth_choices(a: Value, b: Value) -> list[int | None]:
+    """Into how many parts the depth is split. None stands for no tiles: the product is a reduction like any other."""
+    rows, depth = a.shape[-2:]
+    choices: list[int | None] = [1]
+    if isinstance(depth, int) and (piece := next((n for n in _PIECES if n < depth and depth % n == 0), None)):
+        is_best = depth > _DEEPEST and typical(rows) < piece // _ROWS_TO_PIECE
+        choices.insert(0 if is_best else 1, depth // piece)
+    if rows == 1 and a.dtype.is_float:  # packing at run time would cost more than it saves
+        choices.insert(len(choices) if isinstance(beneath_views(b).op, Constant) else 0, None)
+    return choices
+
+
+def packing_choices(cpu: Cpu, a: Value, b: Value, dot: Instruction | None, longest_sum: int | None) -> list[Packing]:
+    rows = a.shape[-2] if isinstance(a.shape[-2], int) else max(typical(a.shape[-2]), _DYNAMIC_ROWS)
+    sizes = [max(1, typical(n)) for n in (product(a.shape[:-2]), *a.shape[-2:], b.shape[-1])]
+    return [
+        Packing(tile, per_block, longest_sum)
+        for tile in ranked_tiles(cpu, rows, typical(b.shape[-1]), dot.sums if dot else a.dtype.widened, b.dtype, dot)
+        for per_block in _panels_per_block(cpu, tile, *sizes)
+    ]
+
+
+def _panels_per_block(cpu: Cpu, tile: Tile, batch: int, rows: int, depth: int, columns: int) -> list[int]:
+    """A block fits in L2 beside the next one, its sums fit in L1, and it leaves enough tasks that are worth sharing."""
+    panels, column_bytes = -(-columns // tile.columns), tile.columns * tile.panel_dtype.size
+    fitting = min(cpu.l2_bytes // 3 // (depth * column_bytes), cpu.l1_bytes // 4 // (tile.rows * column_bytes))
+    shared = panels * batch * -(-rows // tile.rows) // _ENOUGH_TASKS
+    worth_a_task = int(HABITS.grain * tile.group // (depth * _step_cycles(tile, min(tile.rows, rows))))
+    most = max(1, min(fitting, max(shared, worth_a_task)))
+    best = -(-panels // -(-panels // most))
+    return preferring(best, [-(-best // 2), min(2 * best, panels)])
+
+
+def blocking_choices(cpu: Cpu, access: Access, op: PackedMatmul) -> list[Blocking]:
+    """Given enough rows, threads divide them and not the weights, so that the next layer finds them in the same core.
+
+    They go in an even number of bands, each of which stays in L2 while the blocks pass over it.
+    """
+    (*batch, height, steps), panels = access.anchor.operands[0].shape, access.anchor.operands[1].shape[-3]
+    tile, per_block, depth = op.packing.tile, op.packing.per_block, max(1, typical(steps))
+    has_blocks = ceil_div(panels, per_block) != 1
+    enough = min(_ENOUGH_ROWS, typical(op.columns)) // tile.rows + 1
+    pair = 2 * max(_LEAST_BAND, cpu.l2_bytes // 4 // (tile.rows * depth * tile.row_dtype.size))
+    best = maximum(1, 2 * ((Strips(height, tile.rows).count + pair - enough) // pair))
+
+    block_bytes = per_block * depth * tile.columns * tile.panel_dtype.size
+    groups_inside = op.interleaved and not has_blocks and typical(batch[0]) * block_bytes < cpu.l2_bytes // 2
+    cycles = per_block * (depth * _step_cycles(tile, min(tile.rows, typical(height))) / tile.group)
+    return [
+        Blocking(op.packing, bands, groups_inside, has_blocks and depth <= _SHALLOW, cycles)
+        for bands in (preferring(best, [1, 2]) if has_blocks else [1])
+    ]
+
+
+# Attention.
+
+_QUERY_VECTORS = (2, 1, 3)  # two feed both multiply units, and a panel's scores still stay in cache
+_SPARSE_PANEL = 4  # one that is emptier than one in so many lanes is done sooner a query at a time
+
+
+def attention_choices(cpu: Cpu, access: Access, op: Attention) -> list[Queries]:
+    dtype, (*_, queries, outputs) = access.anchor.types[0]
+    keys, depth = access.anchor.operands[1].shape[-2:]
+    is_few, work = isinstance(queries, int) and queries <= cpu.lanes(dtype), typical(keys * (depth + outputs))
+    tiles = [_tile(cpu, n, dtype, dtype) for n in (preferring(1, _QUERY_VECTORS) if is_few else _QUERY_VECTORS)]
+    return [Queries(x, singly, work * x.vectors / 2) for x in tiles for singly in (x.columns // _SPARSE_PANEL, 0)]

@@ -1,0 +1,92 @@
+"""Choices for Winograd's method: which convolutions gain by it, with what patches, and in what blocks."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tcc.codegen.c.choices.products import ranked_tiles
+from tcc.codegen.c.machine import Cpu
+from tcc.codegen.c.schedules.winograd.schedule import Blocks, Patches, Winograd, patch_grid
+from tcc.codegen.c.schedules.winograd.suspects import LARGEST_WEIGHT
+from tcc.codegen.memory.access import Access
+from tcc.codegen.options import preferring
+from tcc.relay_ir.dtypes import FLOAT32
+from tcc.relay_ir.graph import Constant, Graph, Node, Value
+from tcc.relay_ir.ops.linear import Conv
+from tcc.relay_ir.symbolic import product, typical
+
+_MOST_GROWTH_BYTES = 64_000_000  # of all the weights, or half of their size if that is more
+_BYTES_PER_CYCLE = 5  # at which one core streams weights from memory
+_FEWEST_CHANNELS = 16  # in and out, below which the transforms cost more than the products save
+_WORTH_IT = 0.9  # of the direct form's cycles, which must be beaten to pay for larger weights
+_TRANSFORM_CYCLES = 4  # for each vector of a patch
+_FEWEST_PATCHES = 4  # a tile with fewer rows is no quicker
+_MOST_PATCHES = 48  # what a tile is chosen for, at the most, since it sees one block at a time
+_WIDEST_TILE = 4  # vectors, so that the sums of a block stay in cache
+_STRIPS = (2, 3, 4)  # in a block: each weight fetched is used at least twice, and there are blocks to share
+_PATCH_GAP = 16  # floats: one cache line, so that a strip's rows fall in different sets
+_LEAST_AHEAD = 2048  # floats of weights, which take long enough to multiply for the next to come from memory
+
+
+def best_sizes(graph: Graph, cpu: Cpu, allowed_sizes: dict[Node, list[int]]) -> dict[Node, int]:
+    """The convolutions that gain, as far as the weights may grow. Those that gain most for their bytes come first."""
+    offers = []
+    for node, sizes in allowed_sizes.items():
+        # A layer that cannot afford the larger patch may still afford the smaller, so each step is offered apart.
+        before, positions, cycles = 1, 9, _WORTH_IT * _cycles(cpu, node, 1)
+        for size in sizes:
+            if (fewer := _cycles(cpu, node, size)) < cycles:
+                growth = node.operands[1].typical_numel * 4 * ((size + 2) ** 2 - positions) // 9
+                offers.append(((fewer - cycles) / growth, node.serial, size, before, node, growth))
+                before, positions, cycles = size, (size + 2) ** 2, fewer
+    weights = sum(node.op.array.nbytes for node in graph.nodes if isinstance(node.op, Constant))
+    allowed, chosen = max(_MOST_GROWTH_BYTES, weights // 2), dict[Node, int]()
+    for _, _, size, before, node, growth in sorted(offers) * 2:  # twice, for a step that ranks above the one before it
+        if growth <= allowed and chosen.get(node, 1) == before:
+            chosen[node], allowed = size, allowed - growth
+    return chosen
+
+
+def suits_winograd(node: Node) -> bool:
+    if not isinstance(op := node.op, Conv) or (op.stride, op.dilation, op.groups) != ((1, 1), (1, 1), 1):
+        return False
+    w = node.operands[1]
+    wide_enough = min(map(typical, w.shape[:2])) >= _FEWEST_CHANNELS and Value(node).typical_numel > 0
+    fits = w.shape[2:] == (3, 3) and wide_enough and w.dtype is node.types[0].dtype is FLOAT32
+    return fits and isinstance(w.op, Constant) and bool(np.abs(w.op.array).max() <= LARGEST_WEIGHT)
+
+
+def _cycles(cpu: Cpu, node: Node, size: int) -> float:
+    """Size 1 stands for the direct form."""
+    images, outputs, height, width = map(typical, node.types[0].shape)
+    channels, lanes, positions = typical(node.operands[0].shape[1]), cpu.vector_bytes // 4, (size + 2) ** 2
+    patches = images * -(-height // size) * -(-width // size)
+    weights = positions * channels * outputs
+    transforms = 0 if size == 1 else patches * positions * (channels + outputs) / lanes * _TRANSFORM_CYCLES
+    return transforms + math.hypot(max(patches, _FEWEST_PATCHES) * weights / lanes / 2, 4 * weights / _BYTES_PER_CYCLE)
+
+
+def patch_choices(cpu: Cpu, node: Node, size: int, longest_sum: int | None) -> list[Patches]:
+    result = node.types[0].shape
+    patches = min(typical(product(patch_grid(result, size))), _MOST_PATCHES)
+    tiles = ranked_tiles(cpu, patches, typical(result[1]), FLOAT32, FLOAT32)
+    return [Patches(size, tile, longest_sum) for tile in tiles if tile.vectors <= _WIDEST_TILE]
+
+
+def block_choices(cpu: Cpu, access: Access, op: Winograd) -> list[Blocks]:
+    """The best fills half of L2. Their number is even, so that two threads get equal shares."""
+    size, rows = op.patches.size, op.patches.tile.rows
+    patches = product(patch_grid(access.anchor.types[0].shape, size))
+    pitch = (size + 2) ** 2 * typical(access.anchor.operands[0].shape[1]) + _PATCH_GAP
+
+    def blocks(strips: int) -> Blocks:
+        if not isinstance(patches, int):  # evenly divided blocks fall short of the most
+            return Blocks(op.patches, strips * rows * 3 // 2, True, pitch, _LEAST_AHEAD)
+        count = max(1, round(patches / (strips * rows)))
+        count += count % 2 if count > 1 else 0
+        return Blocks(op.patches, -(-patches // count), False, pitch, _LEAST_AHEAD)
+
+    fitting = cpu.l2_bytes // 2 // (FLOAT32.size * pitch * rows)
+    return preferring(blocks(min(_STRIPS[-1], max(_STRIPS[0], fitting))), map(blocks, _STRIPS))
