@@ -25,6 +25,7 @@ from tcc.codegen.options import Options
 from tcc.frontend.pytorch.capture import capture
 from tcc.frontend.pytorch.sources import open_source
 from tcc.relay_ir.passes import optimize
+from tcc.relay_ir.program import Program
 
 _ANCHOR = re.compile(r"_Z\d+(matmul|conv|attention)_")
 
@@ -91,8 +92,8 @@ def main() -> int:
     for name in options.models:
         built = MODELS[name]()
         for dtype in options.dtypes:
-            program = optimize(capture(open_source(*example(built, getattr(torch, dtype)), None)))
-            artifact = generate(program, gpu, Options())
+            entry = optimize(capture(open_source(*example(built, getattr(torch, dtype)), None)))
+            artifact = generate(Program((entry,)), gpu, Options())
             found = examine(artifact.source, gpu)
             cells = name, dtype, len(artifact.kernels), found.kernels, len(found.warnings), found.most_registers
             print("|", " | ".join(map(str, (*cells, len(found.spilling), found.on_tensor_cores))), "|", flush=True)

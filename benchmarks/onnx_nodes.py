@@ -23,7 +23,7 @@ from onnx.backend.test.runner import Runner
 from tcc import onnx_backend
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.interpreter import interpret
-from tcc.relay_ir.program import Program, Slot
+from tcc.relay_ir.program import Entry, Slot
 from tcc.relay_ir.verifier import verify
 from tcc.verify.onnx.engines import runtime_session
 
@@ -50,7 +50,7 @@ def node_tests() -> list[TestCase]:
         return load_model_tests(kind="node")
 
 
-def interpreted(program: Program) -> Callable[..., Any]:
+def interpreted(program: Entry) -> Callable[..., Any]:
     """Stands in for a compiled module, which tests the importer alone, and much faster."""
     verify(program.graph)
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
-from tcc.relay_ir.symbolic import Dim
+if TYPE_CHECKING:  # loading a module needs `Kernel`, and none of the compiler
+    from tcc.codegen.memory.storage import Storage
+    from tcc.relay_ir.symbolic import Dim
 
 ALIGNMENT = 64
 
@@ -23,15 +24,20 @@ class Kernel:
     """What was chosen for its schedule, such as the size of a tile."""
 
 
+class Memory(NamedTuple):
+    """What a call of one entry works in."""
+
+    arena_bytes: Dim
+    scratch_bytes: Dim = 0
+    """For each thread."""
+
+
 @dataclass(frozen=True)
 class Artifact:
     source: str
     """One translation unit. With TCC_PART defined as 0 to `parts - 1`, it builds as that many objects instead."""
     parts: int
-    weights: tuple[tuple[int, np.ndarray], ...]
-    """Each array at its aligned byte offset in the weights file, in rising order. Each is written row-major."""
-    weights_bytes: int
+    storage: Storage
     kernels: tuple[Kernel, ...]
-    arena_bytes: Dim
-    scratch_bytes: Dim
-    """For each thread."""
+    memory: tuple[Memory, ...]
+    """For each entry."""

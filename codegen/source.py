@@ -7,14 +7,16 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
-from tcc.codegen.artifact import Kernel
+from tcc.codegen.artifact import Artifact, Kernel, Memory
 from tcc.codegen.loops.printer import Printer, as_comment, as_string
 from tcc.codegen.memory.access import Access
-from tcc.codegen.memory.arena import count_slots
-from tcc.codegen.memory.plan import Allocation, Branch, Define, Launch, Place, Plan, Reserve, Step, Stop
+from tcc.codegen.memory.arena import count_slots, pack_arena
+from tcc.codegen.memory.plan import Allocation, Branch, Define, Launch, Place, Plan, Reserve, Step, Stop, make_plan
+from tcc.codegen.memory.storage import Storage
 from tcc.codegen.options import Options
 from tcc.relay_ir.errors import INDEX_FAULT
-from tcc.relay_ir.program import Program
+from tcc.relay_ir.passes import Pass, optimize
+from tcc.relay_ir.program import Entry, Program
 from tcc.relay_ir.symbolic import Dim
 
 _LAYERS_SHOWN = 8
@@ -38,13 +40,40 @@ D = TypeVar("D", bound=Definition)
 
 class Source(Generic[D]):
     printer: Printer
+    crowding_pitch = 0
+    # Of the entry that is being added.
+    entry: Entry
+    plan: Plan
+    launched: dict[Hashable, D]
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, program: Program, options: Options) -> None:
+        self.program, self.options, self.storage = program, options, Storage(program.state)
         self.definitions: dict[Hashable, D] = {}
         self.kernels: list[Kernel] = []
+        self.host: list[str] = []
+        self.rows: list[str] = []  # of the table of entries
+        self.slots = 0
+
+    def generate(self, passes: Sequence[Pass]) -> Artifact:
+        memory = []
+        for number, entry in enumerate(self.program.entries):
+            self.entry, self.launched = entry, {}
+            self.plan = make_plan(optimize(entry, passes), self.storage, self.crowding_pitch)
+            arena_bytes = pack_arena(self.plan.steps)
+            self.slots = max(self.slots, count_slots(self.plan.steps))
+            self.printer.name_sizes(self.plan.sizes)
+            memory.append(self.add_entry(f"entry{number}_" if number else "", arena_bytes))
+        return Artifact(*self.text(), self.storage, tuple(self.kernels), tuple(memory))
 
     # What a target supplies.
+
+    def add_entry(self, prefix: str, arena_bytes: Dim) -> Memory:
+        """Adds functions whose names start with `prefix` to `host`, and the row that lists them."""
+        raise NotImplementedError
+
+    def text(self) -> tuple[str, int]:
+        """All of the source, and the number of its parts."""
+        raise NotImplementedError
 
     def define(self, access: Access, name: str) -> D:
         raise NotImplementedError
@@ -61,9 +90,9 @@ class Source(Generic[D]):
 
     # Host code.
 
-    def run(self, plan: Plan, program: Program) -> list[str]:
-        """The body of the function that runs a call. The printer must know all of `plan.sizes`."""
-        body, given = list(self.steps(plan.steps)), len(program.sizes)
+    def run(self, steps: Sequence[Step]) -> list[str]:
+        """The body of a function that takes these steps of the plan."""
+        plan, body, given = self.plan, list(self.steps(steps)), len(self.entry.sizes)
         if len(plan.sizes) == given:
             return with_sizes(body, "call->sizes")
         # The caller's array has room only for the sizes that it is told.
@@ -75,7 +104,7 @@ class Source(Generic[D]):
         return [
             *head,
             *body,
-            *(f"    told[{n}] = sizes[{n}];" for n in range(given, given + len(program.reported_sizes))),
+            *(f"    told[{n}] = sizes[{n}];" for n in range(given, given + len(self.entry.reported_sizes))),
         ]
 
     def steps(self, steps: Sequence[Step], indent: str = "    ") -> Iterator[str]:
@@ -116,16 +145,24 @@ class Source(Generic[D]):
         body = with_sizes([f"    return {self.printer.dim(size)};"], "sizes")
         return ["", f"static int64_t {name}(const int64_t *sizes) {{", *body, "}"]
 
-    def failure_table(self) -> list[str]:
-        """The text for each negative status, from -1 on. It ends with a null pointer."""
+    def add_row(self, *fields: object) -> None:
+        self.rows.append(f"    {{{', '.join(map(str, [as_string(self.entry.name), *fields]))}}},")
+
+    def model(self, number: int) -> list[str]:
+        """The object through which the runtime finds all else. `number` is each runtime's own field."""
         texts = [f"    {as_string(str(failure))}," for failure in self.printer.failures]
-        return ["", "static const char *const failures[] = {", *texts, "    0,", "};"]
+        numbers = len(self.rows), self.storage.state_bytes, self.storage.stored_state_bytes, number, self.slots
+        return [
+            *("", "static const char *const failures[] = {", *texts, "    0,", "};"),
+            *("", "static const tcc_entry_point entries[] = {", *self.rows, "};"),
+            *("", f"const tcc_model tcc_the_model = {{entries, {', '.join(map(str, numbers))}, failures}};"),
+        ]
 
     def _launch(self, access: Access) -> str:
-        key = self.key(access)
+        key = self.plan.sizes, self.key(access)  # a kernel knows each size by its place among the entry's
         if key not in self.definitions:
             self.definitions[key] = self.define(access, f"{access.title()}_{len(self.definitions)}")
-        definition = self.definitions[key]
+        definition = self.launched[key] = self.definitions[key]
         self.kernels.append(kernel := replace(access.describe(definition.name), configuration=definition.configuration))
         definition.layers |= dict.fromkeys(kernel.layers)
         return self.launch(len(self.kernels) - 1, definition, access)

@@ -16,6 +16,8 @@ from pathlib import Path
 
 from tcc.relay_ir.errors import TccError
 
+INTERFACE = Path(__file__).with_name("interface")
+"""The headers that every runtime has."""
 _LINES_SHOWN = 12
 
 Cached = Callable[[str, Callable[[Path], None]], Path]

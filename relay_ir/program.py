@@ -1,4 +1,4 @@
-"""A graph together with its edges: how it is called, what it writes to, and what it remembers between calls."""
+"""A program is named entries. Each is a graph with its edges: how it is called, what it writes and what it keeps."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from tcc.relay_ir.dtypes import DType
-from tcc.relay_ir.graph import Graph
+from tcc.relay_ir.errors import InvalidGraphError
+from tcc.relay_ir.graph import Graph, Value
 from tcc.relay_ir.indexing import Shape
 from tcc.relay_ir.ops.measures import Measured, measured
 from tcc.relay_ir.symbolic import Dim, Symbol
@@ -37,9 +38,9 @@ class Record:
 
 @dataclass(frozen=True)
 class Result:
-    """A tensor that the caller receives: a window onto one of the graph's outputs, or onto one of its inputs.
+    """A tensor that the caller receives: a window onto one of an entry's buffers, or onto one of its arguments.
 
-    Strides and offset count elements from the start of that output, or of that input with its declared strides.
+    Strides and offset count elements from the start of that buffer, or of that argument with its declared strides.
     """
 
     name: str
@@ -84,7 +85,7 @@ class Strictness(enum.StrEnum):
 @dataclass(frozen=True)
 class Signature:
     arguments: dict[str, Tree]
-    """Each argument by name, with slots for the graph's inputs. Constants are checked at the call."""
+    """Each argument by name, with slots for the entry's arguments. Constants are checked at the call."""
     positional: tuple[str, ...]
     """The names that arguments given by position take."""
     defaults: dict[str, Tree]
@@ -101,27 +102,100 @@ class Signature:
     """Whether a call with no tensors, which cannot tell by those, returns numpy arrays and never torch's tensors."""
 
 
-@dataclass(frozen=True)
-class Program:
-    """The graph's inputs are the caller's tensors, then the seed if there is one, then the state.
+class Role(enum.StrEnum):
+    ARGUMENT = "argument"  # an input that the caller gives
+    SEED = "seed"  # an int64[1] input that is drawn afresh for each call
+    BUFFER = "buffer"  # an output into dense row-major memory that the caller provides
 
-    Its outputs are dense row-major buffers that the caller provides, then one value for each of `updates`.
-    """
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """The role of an input that persists in a context, dense and row-major. Entries share it by sharing this object."""
+
+    first: np.ndarray
+
+
+@dataclass(frozen=True)
+class Update:
+    """The role of an output that replaces an argument or state. Every other reader of that sees its old value."""
+
+    input: int
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One way to call a program. It is what a front end makes."""
 
     graph: Graph
     signature: Signature
+    input_roles: tuple[Role | State, ...]
+    output_roles: tuple[Role | Update, ...]
     sizes: tuple[Symbol, ...] = ()
-    """The dynamic sizes. Each one determines a dimension of some input, as `a * size + b`."""
-    seeded: bool = False
-    """Whether there is an int64[1] input that must be drawn afresh for each call."""
-    state: tuple[np.ndarray, ...] = ()
-    """The first values of the inputs that persist in a context. They are dense and row-major."""
-    updates: tuple[int, ...] = ()
-    """The inputs that the last outputs replace. Every other reader of such an input sees its old value."""
+    """The dynamic sizes. Each one determines a dimension of some argument, as `a * size + b`."""
+    name: str = "forward"
+
+    @staticmethod
+    def pure(graph: Graph, signature: Signature, sizes: tuple[Symbol, ...] = ()) -> Entry:
+        """One that has only arguments and buffers."""
+        return Entry(graph, signature, (Role.ARGUMENT,) * len(graph.inputs), (Role.BUFFER,) * len(graph.outputs), sizes)
+
+    @property
+    def inputs(self) -> list[tuple[Role | State, Value]]:
+        return list(zip(self.input_roles, self.graph.inputs, strict=True))
+
+    @property
+    def outputs(self) -> list[tuple[Role | Update, Value]]:
+        return list(zip(self.output_roles, self.graph.outputs, strict=True))
+
+    @property
+    def arguments(self) -> list[Value]:
+        return [x for role, x in self.inputs if role is Role.ARGUMENT]
+
+    @property
+    def given(self) -> list[Value]:
+        """What the C interface takes as `inputs`: the arguments, and then the seed if there is one."""
+        return self.arguments + [x for role, x in self.inputs if role is Role.SEED]
+
+    @property
+    def seeded(self) -> bool:
+        return Role.SEED in self.input_roles
+
+    @property
+    def state(self) -> tuple[np.ndarray, ...]:
+        """Its first values."""
+        return tuple(role.first for role in self.input_roles if isinstance(role, State))
+
+    @property
+    def buffers(self) -> list[Value]:
+        return [y for role, y in self.outputs if role is Role.BUFFER]
+
+    @property
+    def updates(self) -> dict[Value, Value]:
+        """Each input that a call replaces, and its new value."""
+        return {self.graph.inputs[role.input]: y for role, y in self.outputs if isinstance(role, Update)}
 
     @property
     def reported_sizes(self) -> list[Measured]:
         """The sizes that depend on data and that a caller needs in order to read the results."""
-        buffers = self.graph.outputs[: len(self.graph.outputs) - len(self.updates)]
         windows = [(*each.shape, *each.strides, each.offset) for each in self.signature.results]
-        return measured(*(size for sizes in (*(x.shape for x in buffers), *windows) for size in sizes))
+        return measured(*(size for sizes in (*(x.shape for x in self.buffers), *windows) for size in sizes))
+
+
+@dataclass(frozen=True)
+class Program:
+    """Entries that are built together. They share their state, and one copy of the weights that they have in common."""
+
+    entries: tuple[Entry, ...]
+
+    def __post_init__(self) -> None:
+        names = [entry.name for entry in self.entries]
+        if not names or len(set(names)) < len(names):
+            raise InvalidGraphError(f"a program needs entries with distinct names, but has {names}")
+        for role, x in (each for entry in self.entries for each in entry.inputs):
+            if isinstance(role, State) and role.first.nbytes != x.numel * x.dtype.size:
+                raise InvalidGraphError(f"state of shape {role.first.shape} is read as {x.dtype} {x.shape}")
+
+    @property
+    def state(self) -> list[State]:
+        roles = (role for entry in self.entries for role in entry.input_roles)
+        return list(dict.fromkeys(role for role in roles if isinstance(role, State)))

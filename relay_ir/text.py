@@ -1,10 +1,17 @@
-"""The text form of a graph."""
+"""The text form of a program and of a graph."""
 
 from __future__ import annotations
 
 import dataclasses
 
 from tcc.relay_ir.graph import Elementwise, Graph, Input, Node, Scalar, Value
+from tcc.relay_ir.program import Program
+
+
+def format_program(program: Program) -> str:
+    """Each entry's graph, under its name if there are several."""
+    is_named = len(program.entries) > 1
+    return "\n".join(f"# {entry.name!r}\n" * is_named + format_graph(entry.graph) for entry in program.entries)
 
 
 def format_graph(graph: Graph, indent: str = "") -> str:

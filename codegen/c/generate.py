@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from tcc.codegen.artifact import Artifact
+from tcc.codegen.artifact import Artifact, Memory
 from tcc.codegen.c.builder import CpuBuilder
 from tcc.codegen.c.choices import CROWDING_PITCH, HABITS, LINES_PER_PART, MOST_PARTS, STEPS_PER_FUNCTION
 from tcc.codegen.c.choices.convolutions import depthwise_choices
@@ -34,8 +34,6 @@ from tcc.codegen.c.schedules.transposing import Squares, schedule_squares
 from tcc.codegen.c.schedules.winograd.schedule import Winograd, schedule_winograd
 from tcc.codegen.loops.ir import Function
 from tcc.codegen.memory.access import Access
-from tcc.codegen.memory.arena import count_slots, pack_arena
-from tcc.codegen.memory.plan import Plan, make_plan
 from tcc.codegen.options import Config, Options
 from tcc.codegen.source import Definition, Source, with_sizes
 from tcc.relay_ir.ops.linear import Attention
@@ -43,12 +41,12 @@ from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.ops.movement import Scatter
 from tcc.relay_ir.ops.ordering import Sort
 from tcc.relay_ir.ops.reductions import Scan
-from tcc.relay_ir.passes import Pass, optimize
+from tcc.relay_ir.passes import Pass
 from tcc.relay_ir.passes.fold_constants import fold_constants
 from tcc.relay_ir.passes.simplify import simplify
 from tcc.relay_ir.passes.split_reductions import split_reductions
 from tcc.relay_ir.program import Program
-from tcc.relay_ir.symbolic import Dim, Symbol, maximum
+from tcc.relay_ir.symbolic import Dim, maximum
 
 _Choices = Callable[[Cpu, Access, Any], Sequence[Config]]
 SCHEDULES: dict[type, tuple[_Choices, Callable[[CpuBuilder, Access, Any, Any], None]]] = {
@@ -69,16 +67,7 @@ def passes(cpu: Cpu, options: Options) -> list[Pass]:
 
 
 def generate(program: Program, cpu: Cpu, options: Options) -> Artifact:
-    plan = make_plan(optimize(program, passes(cpu, options)), CROWDING_PITCH)
-    arena_bytes = pack_arena(plan.steps)
-    source = _Source(cpu, plan.sizes, options)
-    run = source.run_function(plan, program)
-    known = dict.fromkeys(x.scratch_bytes for x in source.definitions.values() if not measured(x.scratch_bytes))
-    scratch_bytes = functools.reduce(maximum, [0, *known])
-    parts = source.parts()
-    text = source.text(parts, run, arena_bytes, scratch_bytes, plan)
-    kernels = tuple(source.kernels)
-    return Artifact(text, len(parts), tuple(plan.weights), plan.weights_bytes, kernels, arena_bytes, scratch_bytes)
+    return _Source(program, cpu, options).generate(passes(cpu, options))
 
 
 @dataclass
@@ -89,10 +78,11 @@ class _Definition(Definition):
 
 class _Source(Source[_Definition]):
     printer: CPrinter
+    crowding_pitch = CROWDING_PITCH
 
-    def __init__(self, cpu: Cpu, sizes: Sequence[Symbol], options: Options) -> None:
-        super().__init__(options)
-        self.cpu, self.printer = cpu, CPrinter(sizes, cpu)
+    def __init__(self, program: Program, cpu: Cpu, options: Options) -> None:
+        super().__init__(program, options)
+        self.cpu, self.printer = cpu, CPrinter((), cpu)
         self.helpers: dict[str, Function] = {}
 
     def launch(self, number: int, definition: _Definition, access: Access) -> str:
@@ -115,17 +105,27 @@ class _Source(Source[_Definition]):
         body = with_sizes([*buffers, *self.printer.block(b.body)], "call->sizes")
         return _Definition(name, body, b.task_count, b.scratch_bytes, configuration=str(config))
 
-    def run_function(self, plan: Plan, program: Program) -> list[str]:
+    def add_entry(self, prefix: str, arena_bytes: Dim) -> Memory:
+        self.host += self.run_function(f"{prefix}run")
+        known = dict.fromkeys(x.scratch_bytes for x in self.launched.values() if not measured(x.scratch_bytes))
+        scratch_bytes = functools.reduce(maximum, [0, *known])
+        self.host += self.size_function(f"{prefix}arena_bytes", arena_bytes)
+        self.host += self.size_function(f"{prefix}scratch_bytes", scratch_bytes)
+        self.add_row(f"{prefix}run", f"{prefix}arena_bytes", f"{prefix}scratch_bytes")
+        return Memory(arena_bytes, scratch_bytes)
+
+    def run_function(self, name: str) -> list[str]:
         """A long one is cut into pieces."""
-        starts, pieces = range(0, len(plan.steps), STEPS_PER_FUNCTION), []
-        if len(starts) < 2 or len(plan.sizes) > len(program.sizes):  # sizes found on the way are local variables
-            body = self.run(plan, program)
+        steps, pieces = self.plan.steps, []
+        starts = range(0, len(steps), STEPS_PER_FUNCTION)
+        if len(starts) < 2 or len(self.plan.sizes) > len(self.entry.sizes):  # sizes found on the way are locals
+            body = self.run(steps)
         else:
             for number, start in enumerate(starts):
-                piece = self.run(replace(plan, steps=plan.steps[start : start + STEPS_PER_FUNCTION]), program)
-                pieces += ["", f"TCC_HELPER void run_{number}(tcc_call *call) {{", *piece, "}"]
-            body = [f"    run_{number}(call);" for number in range(len(starts))]
-        return [*pieces, "", "static void run(tcc_call *call) {", *body, "}"]
+                piece = self.run(steps[start : start + STEPS_PER_FUNCTION])
+                pieces += ["", f"TCC_HELPER void {name}_{number}(tcc_call *call) {{", *piece, "}"]
+            body = [f"    {name}_{number}(call);" for number in range(len(starts))]
+        return [*pieces, "", f"static void {name}(tcc_call *call) {{", *body, "}"]
 
     def parts(self) -> list[list[_Definition]]:
         """Runs of kernels of about equal length, which are compiled side by side."""
@@ -138,24 +138,20 @@ class _Source(Source[_Definition]):
             done += len(definition.body)
         return list(parts.values())
 
-    def text(self, parts: list[list[_Definition]], run: list[str], arena: Dim, scratch: Dim, plan: Plan) -> str:
+    def text(self) -> tuple[str, int]:
         lines: list[str] = []
         for helper in self.helpers.values():
             parameters = ", ".join(map(self.printer.parameter, helper.parameters))
             lines += ["", f"TCC_HELPER void {helper.name}({parameters}) {{", *self.printer.block(helper.body), "}"]
         lines += ["", *(f"TCC_KERNEL tcc_kernel {definition.name};" for definition in self.definitions.values())]
-        for number, part in enumerate(parts):
+        for number, part in enumerate(parts := self.parts()):
             lines += ["", f"#if TCC_IN_PART({number})"]
             for definition in part:
                 parameters = "tcc_call *call, void *const *buffers, int64_t first, int64_t last, char *scratch"
                 lines += ["", *definition.comment(), f"TCC_KERNEL void {definition.name}({parameters}) {{"]
                 lines += [*definition.body, "}"]
             lines += ["", "#endif"]
-        lines += ["", "#if TCC_IN_PART(0)", *run]
-        lines += [*self.size_function("arena_bytes", arena), *self.size_function("scratch_bytes", scratch)]
-        model = f"run, arena_bytes, scratch_bytes, {plan.state_bytes}, {len(self.kernels)}, {count_slots(plan.steps)}"
-        lines += self.failure_table()
-        lines += ["", f"const tcc_model tcc_the_model = {{{model}, failures}};", "", "#endif", ""]
+        lines += ["", "#if TCC_IN_PART(0)", *self.host, *self.model(len(self.kernels)), "", "#endif", ""]
         head = [f"/* Generated by tcc for {self.cpu.name}. */", f"#define TCC_VECTOR_BYTES {self.cpu.vector_bytes}"]
         head += [f'#include "tcc_{name}.h"' for name in ("kernel", "sort", "vector")]
-        return "\n".join([*head, "", *sorted(self.printer.typedefs.values()), *lines])
+        return "\n".join([*head, "", *sorted(self.printer.typedefs.values()), *lines]), len(parts)

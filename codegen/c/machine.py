@@ -23,8 +23,6 @@ class Cpu:
     flags: tuple[str, ...]
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
-    winograd: bool = True
-    """Whether the schedules may use Winograd's convolution, which is faster and rounds a little more."""
 
     def lanes(self, dtype: DType) -> int:
         """Narrow types are computed in 32 bits."""

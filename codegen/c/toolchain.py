@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from tcc.codegen.c.machine import Cpu
-from tcc.codegen.tools import Cached, Tool, digest, find_host_compiler, write_source
+from tcc.codegen.tools import INTERFACE, Cached, Tool, digest, find_host_compiler, write_source
 
 RUNTIME = Path(__file__).with_name("runtime")
 # Rounding, NaN and overflow must follow PyTorch, and the schedules have already vectorised what is worth it.
@@ -32,8 +32,7 @@ def find_compiler() -> Tool:
 
 
 def runtime_files() -> dict[str, bytes]:
-    """All that generated source needs beside it in order to build."""
-    return {path.name: path.read_bytes() for path in sorted(RUNTIME.glob("tcc*.[ch]"))}
+    return {path.name: path.read_bytes() for path in (*sorted(INTERFACE.iterdir()), *sorted(RUNTIME.glob("tcc*.[ch]")))}
 
 
 def build_library(source: str, parts: int, cpu: Cpu, cached: Cached) -> Path:
@@ -41,7 +40,7 @@ def build_library(source: str, parts: int, cpu: Cpu, cached: Cached) -> Path:
     setting = digest(compiler, flags, sorted(cpu.features), runtime_files())
 
     def build_object(source: Path, options: Sequence[str], output: Path) -> Path:
-        compiler.run(*flags, *options, "-I", RUNTIME, "-c", source, "-o", output)
+        compiler.run(*flags, *options, "-I", RUNTIME, "-I", INTERFACE, "-c", source, "-o", output)
         return output
 
     def build_runtime(output: Path) -> None:

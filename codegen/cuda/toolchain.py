@@ -8,15 +8,13 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from tcc.codegen.c import toolchain as c_toolchain
-from tcc.codegen.c.machine import Cpu
 from tcc.codegen.cuda.machine import Gpu
-from tcc.codegen.tools import Cached, Tool, digest, find_host_compiler, identify, write_source
+from tcc.codegen.tools import INTERFACE, Cached, Tool, digest, find_host_compiler, identify, write_source
 from tcc.relay_ir.errors import TccError
 
 RUNTIME, SIMULATOR = Path(__file__).with_name("runtime"), Path(__file__).with_name("simulator")
 
-_INCLUDES = ("-I", str(RUNTIME), "-I", str(c_toolchain.RUNTIME))
+_INCLUDES = ("-I", str(RUNTIME), "-I", str(INTERFACE))
 # A product and a sum are fused only where a schedule says so, since rounding must follow PyTorch's.
 _NVCC_FLAGS = ("-std=c++17", "-O2", "--fmad=false", "-Xcompiler", "-fPIC,-fvisibility=hidden", *_INCLUDES)
 # The library holds a CUDA runtime of its own, which must stay loaded while the driver knows of it.
@@ -46,9 +44,7 @@ def find_cxx() -> Tool:
 
 
 def runtime_files() -> dict[str, bytes]:
-    """All that generated source needs beside it in order to build with nvcc."""
-    shared = [c_toolchain.RUNTIME / name for name in ("tcc.h", "tcc_errors.h")]
-    return {path.name: path.read_bytes() for path in (*sorted(RUNTIME.iterdir()), *shared)}
+    return {path.name: path.read_bytes() for path in (*sorted(RUNTIME.iterdir()), *sorted(INTERFACE.iterdir()))}
 
 
 def gpu_flags(gpu: Gpu) -> list[str]:
@@ -73,9 +69,9 @@ def build_for_gpu(source: str, gpu: Gpu, cached: Cached) -> Path:
     return cached(f"{digest(setting, gpu, source)}.so", link)
 
 
-def build_for_simulator(source: str, cpu: Cpu, cached: Cached) -> Path:
+def build_for_simulator(source: str, cpu_flags: Sequence[str], cached: Cached) -> Path:
     """With TCC_SIM_CHECK=1, every access is checked for races and bounds."""
-    cxx, flags = find_cxx(), (*_SIMULATOR_FLAGS, *cpu.flags)
+    cxx, flags = find_cxx(), (*_SIMULATOR_FLAGS, *cpu_flags)
     checks = ["-fsanitize=thread"] if os.environ.get("TCC_SIM_CHECK", "0") not in ("", "0") else []
     setting = digest(cxx, flags, runtime_files(), [path.read_bytes() for path in sorted(SIMULATOR.iterdir())])
 

@@ -59,9 +59,12 @@ def as_string(text: str) -> str:
 
 class Printer:
     def __init__(self, sizes: Sequence[Symbol] = ()) -> None:
-        # The names of dynamic sizes are the user's, so they never reach the source.
-        self.sizes = {symbol: f"size{number}" for number, symbol in enumerate(sizes)}
+        self.name_sizes(sizes)
         self.failures: dict[Failure, int] = {}  # the status of each
+
+    def name_sizes(self, sizes: Sequence[Symbol]) -> None:
+        """Their own names are the user's, so they never reach the source."""
+        self.sizes = {symbol: f"size{number}" for number, symbol in enumerate(sizes)}
 
     def type(self, dtype: DType, lanes: int = 1) -> str:
         if dtype.is_float:

@@ -6,10 +6,9 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from tcc.codegen.artifact import ALIGNMENT
 from tcc.codegen.memory.hazards import has_work, overwritten
+from tcc.codegen.memory.storage import Storage
 from tcc.relay_ir.graph import Constant, Graph, Input, Value, located
 from tcc.relay_ir.indexing import Index, Shape, counters, dense_strides, position, replaced
 from tcc.relay_ir.ops.checks import Demand, Exit
@@ -22,7 +21,7 @@ from tcc.relay_ir.ops.views import Bijection, Reshape, moved_index
 from tcc.relay_ir.passes.fuse import Group, fuse
 from tcc.relay_ir.passes.isolate import isolate, written_in_place
 from tcc.relay_ir.passes.layout import Layouts
-from tcc.relay_ir.program import Program
+from tcc.relay_ir.program import Entry, State
 from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, product, recombine, substitute, weight
 
 _HEAVIEST_OFFSET = 128  # along a chain of reshapes and transposes, it would grow exponentially
@@ -104,47 +103,38 @@ Step = Launch | Branch | Repeat | Define | Reserve | Stop
 class Plan:
     """The arena's allocations have no position yet, and no step reserves memory: `arena.py` sees to both."""
 
+    storage: Storage
     sizes: tuple[Symbol, ...] = ()
     """Those that the caller gives, those that it is told, and then those that stay inside."""
     crowding_pitch: int = 0
     """Rows that are a multiple of this many bytes apart compete for the target's cache. Zero if none do."""
     steps: list[Step] = field(default_factory=list)
-    weights: list[tuple[int, np.ndarray]] = field(default_factory=list)
-    weights_bytes: int = 0
-    state_bytes: int = 0
     homes: dict[Input, Place] = field(default_factory=dict)
-    """Where each of the program's inputs lies."""
-
-    def add_weights(self, array: np.ndarray, region: str = "weights") -> Allocation:
-        allocation = Allocation(region, self.weights_bytes, array.nbytes)
-        self.weights.append((self.weights_bytes, array))
-        self.weights_bytes += -(-array.nbytes // ALIGNMENT) * ALIGNMENT
-        return allocation
+    """Where each of the entry's inputs lies."""
 
 
 def aligned(size: Dim) -> Dim:
     return ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
-def make_plan(program: Program, crowding_pitch: int = 0) -> Plan:
+def make_plan(entry: Entry, storage: Storage, crowding_pitch: int = 0) -> Plan:
+    """Adds the entry's weights to `storage`."""
+    storage.start_entry()
     # The caller's buffers are dense, so a last reshape changes nothing in them.
-    returned = len(program.graph.outputs) - len(program.updates)
-    unshaped = [y.operands[0] if isinstance(y.op, Reshape) else y for y in program.graph.outputs[:returned]]
-    graph = isolate(program.graph.with_outputs([*unshaped, *program.graph.outputs[returned:]]))
-    plan = Plan(tuple(dict.fromkeys([*program.sizes, *program.reported_sizes, *defined_in(graph)])), crowding_pitch)
-    given = graph.inputs[: len(graph.inputs) - len(program.state)]
-    homes = [Allocation("inputs", number, _bytes(x)) for number, x in enumerate(given)]
-    homes += [plan.add_weights(array, "state") for array in program.state]
-    plan.state_bytes = plan.weights_bytes
-    for home, x in zip(homes, graph.inputs, strict=True):
+    buffers, updates = [y.operands[0] if isinstance(y.op, Reshape) else y for y in entry.buffers], entry.updates
+    graph = isolate(entry.graph.with_outputs([*buffers, *updates.values()]))
+    sizes = tuple(dict.fromkeys([*entry.sizes, *entry.reported_sizes, *defined_in(graph)]))
+    plan, places = Plan(storage, sizes, crowding_pitch), {}
+    given = {x: number for number, x in enumerate(entry.given)}
+    for role, x in entry.inputs:
         assert isinstance(x.op, Input)
-        plan.homes[x.op] = Place.strided(home, x.shape, x.op.strides)
-    inputs = list(plan.homes.values())
+        region, where = ("state", storage.state[role]) if isinstance(role, State) else ("inputs", given[x])
+        plan.homes[x.op] = places[x] = Place.strided(Allocation(region, where, _bytes(x)), x.shape, x.op.strides)
     outputs = [
         Place.strided(Allocation("outputs", number, _bytes(y)), y.shape, dense_strides(y.shape))
-        for number, y in enumerate(graph.outputs[:returned])
+        for number, y in enumerate(buffers)
     ]
-    plan.steps = _Region(plan, graph, inputs).steps(outputs, [inputs[number] for number in program.updates])
+    plan.steps = _Region(plan, graph, list(places.values())).steps(outputs, [places[x] for x in updates])
     return plan
 
 
@@ -247,7 +237,8 @@ class _Region:
     def _place(self, value: Value) -> Place:
         if value not in self.places:
             assert isinstance(value.op, Constant)
-            home = self.plan.add_weights(value.op.array.transpose(self.layouts.order(value)))
+            array = value.op.array.transpose(self.layouts.order(value))
+            home = Allocation("weights", self.plan.storage.add_weights(array), array.nbytes)
             self.places[value] = Place.strided(home, value.shape, self._strides(value))
         return self.places[value]
 

@@ -18,7 +18,7 @@ from tcc.relay_ir.graph import Graph, Input, Value
 from tcc.relay_ir.indexing import dense_strides
 from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.passes.demand import demand_conditions
-from tcc.relay_ir.program import Condition, Program, Result, Signature, Slot, Tree
+from tcc.relay_ir.program import Condition, Entry, Result, Signature, Slot, Tree
 
 
 def import_onnx(
@@ -26,7 +26,7 @@ def import_onnx(
     sizes: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     constants: Mapping[str, np.ndarray] | None = None,
-) -> Program:
+) -> Entry:
     """The program takes the model's inputs by name or in order, and returns one tensor or a tuple of several.
 
     `sizes` gives inputs their shapes, in which a name stands for a dynamic size. A sequence has a list of shapes,
@@ -51,7 +51,7 @@ def import_onnx(
     )
     graph = Graph(tuple(x for _, x in inputs), tuple(x for _, x in outputs))
     graph = replace(graph, measures=_assumed_measures(graph, signature.conditions))
-    return demand_conditions(Program(graph, replace(signature, gives_arrays=True), tuple(symbols)))
+    return demand_conditions(Entry.pure(graph, replace(signature, gives_arrays=True), tuple(symbols)))
 
 
 def _assumed_measures(graph: Graph, conditions: Sequence[Condition]) -> tuple[Value, ...]:

@@ -14,13 +14,13 @@ from tcc.frontend.pytorch.sources import Source
 from tcc.frontend.pytorch.tracing.run import Trace, named_arguments
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
 from tcc.relay_ir.passes.demand import demand_conditions
-from tcc.relay_ir.program import Condition, Program
+from tcc.relay_ir.program import Condition, Entry
 from tcc.relay_ir.symbolic import Symbol, free
 
 _MOST_TRACES = 16
 
 
-def capture(source: Source) -> Program:
+def capture(source: Source) -> Entry:
     """Changes neither the model nor its example inputs."""
     return place_exits(demand_conditions(widened(with_demands(_settle(source), _settle), _settle)))
 

@@ -19,7 +19,7 @@ from tcc.relay_ir.indexing import Index, Shape, counters, flatten_index, positio
 from tcc.relay_ir.ops.measures import Measure
 from tcc.relay_ir.ops.random import Sample
 from tcc.relay_ir.ops.reductions import Scan
-from tcc.relay_ir.program import Program, Result
+from tcc.relay_ir.program import Entry, Result, Update
 from tcc.relay_ir.symbolic import Dim, Symbol, free, product, substitute
 from tcc.relay_ir.terms import Term, load, scalar, walk
 
@@ -28,7 +28,7 @@ _LARGEST_FORMULA = 32
 _GLIMPSE = 16
 
 
-def same_function(a: Program, b: Program, sizes: Mapping[Symbol, Dim] | None = None) -> bool:
+def same_function(a: Entry, b: Entry, sizes: Mapping[Symbol, Dim] | None = None) -> bool:
     """Whether both give the same results and updates, up to rounding, wherever the conditions of both hold.
 
     False means only that no proof was found. Inputs and state are matched by position, and dynamic sizes by name.
@@ -87,14 +87,14 @@ class _Forms:
         self._first_measures: dict[Hashable, Symbol] = {}
         self._made: dict[Hashable, list[_Form]] = {}
 
-    def program(self, program: Program) -> Any:
+    def program(self, program: Entry) -> Any:
         graph, results = program.graph, program.signature.results
         outputs, checks = self._graph(graph, 0)
         inputs = [self._attribute(value.type, 0) for value in graph.inputs]
         storages = [(result.of_input, result.source) for result in results]
         sharing = [storages.index(storage) for storage in storages]
         windows = [self._result(result, graph, outputs) for result in results]
-        updates = program.updates, outputs[len(outputs) - len(program.updates) :]
+        updates = [each for each in zip(program.output_roles, outputs, strict=True) if isinstance(each[0], Update)]
         # As text, in which a NaN equals itself and 1 differs from True.
         return (
             inputs,

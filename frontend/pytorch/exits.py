@@ -21,7 +21,7 @@ from tcc.relay_ir.ops.reductions import Reduce
 from tcc.relay_ir.ops.regions import stand_in
 from tcc.relay_ir.ops.views import Bijection, Expand, View
 from tcc.relay_ir.passes.rewrite import rewrite
-from tcc.relay_ir.program import Program
+from tcc.relay_ir.program import Entry
 from tcc.relay_ir.symbolic import Dim, at_most
 
 _Contents = dict[Input, tuple[tuple[Op, ...], Value]]
@@ -40,10 +40,9 @@ def stated_checks(graph: Graph) -> list[Value]:
     return [x for x in found if x.node in varying or isinstance(x.operands[0].op, Scalar)]
 
 
-def place_exits(program: Program) -> Program:
+def place_exits(program: Entry) -> Entry:
     graph = program.graph
-    updated = [graph.inputs[number] for number in program.updates]
-    contents: _Contents = {x.op: ((), x) for x in updated if isinstance(x.op, Input)}
+    contents: _Contents = {x.op: ((), x) for x in program.updates if isinstance(x.op, Input)}
     if not (graph.checks or graph.measures or any(node.op.regions for node in graph.nodes)):
         return program
     # With no write and no other error to come before or after, a node can as well fail whenever it is computed.

@@ -18,7 +18,7 @@ from tcc.frontend.pytorch.locations import Layers
 from tcc.frontend.pytorch.sources import Source
 from tcc.frontend.pytorch.tracing.control import ACTIVE
 from tcc.relay_ir.graph import Value
-from tcc.relay_ir.program import Program
+from tcc.relay_ir.program import Entry
 
 END = "the end of the model"
 
@@ -33,7 +33,7 @@ class Point(NamedTuple):
     """How many such tensors the run makes. Two runs differ in that, and so have no point in common, inside a loop."""
 
 
-def captured_points(source: Source) -> tuple[Program, dict[Point, Value]]:
+def captured_points(source: Source) -> tuple[Entry, dict[Point, Value]]:
     def value(tensor: torch.Tensor) -> Value | None:
         tracer = ACTIVE.get().tracer
         # The tracer calls torch too, to make the tensors that stand for a region's inputs.

@@ -5,23 +5,22 @@ import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
+from tcc.cache import cached
 from tcc.codegen.artifact import Artifact
-from tcc.codegen.c.machine import Cpu, find_cpu
+from tcc.codegen.target import Target
 from tcc.frontend.onnx import is_onnx
 from tcc.module import Module, check_threads, open_module
 from tcc.precision import Lowering, check_lowering
-from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.limits import check_graph
 from tcc.relay_ir.passes import optimize
-from tcc.relay_ir.program import Program
-from tcc.relay_ir.text import format_graph
+from tcc.relay_ir.program import Entry, Program
+from tcc.relay_ir.text import format_program
 from tcc.saved.manifest import describe
 from tcc.saved.weights import pack_weights
 from tcc.store import IR, Bundle, library_name
-from tcc.targets import TARGETS, Target, find_target
+from tcc.targets import FOR_DEVICE, find_target
 
 Progress = Callable[[str], None]
 
@@ -55,13 +54,13 @@ def compile(
     step = progress or _quiet
     threads = check_threads(threads)
     # Options and tools are checked before any time is spent on the model, whose device may yet change the target.
-    chosen, machine = choose_target(target, cpu, arch, winograd)
+    chosen = find_target(target, cpu, arch, winograd)
     step("capturing the model")
     with _collecting_only_new_objects():
-        program, device = capture_model(model, example_inputs, dynamic_shapes)
-        if not target and device == "cuda":
-            chosen, machine = choose_target("cuda", cpu, arch, winograd)
-        return _compile(program, chosen, machine, threads, lowering, step)
+        entry, device = capture_model(model, example_inputs, dynamic_shapes)
+        if not target and device not in ("cpu", chosen.device_type):
+            chosen = find_target(FOR_DEVICE[device].name, cpu, arch, winograd)
+        return _compile([entry], chosen, threads, lowering, step)
 
 
 @contextmanager
@@ -74,98 +73,65 @@ def _collecting_only_new_objects() -> Iterator[None]:
         yield
 
 
-def compile_program(program: Program, *, target: str | None = None, threads: int | None = None) -> Module:
-    """Compile what a front end has made."""
-    return _compile(program, *choose_target(target), check_threads(threads), None, _quiet)
+def compile_program(*entries: Entry, target: str | None = None, threads: int | None = None) -> Module:
+    """Compile what front ends have made into one module. Calling it runs the first entry."""
+    return _compile(entries, find_target(target), check_threads(threads), None, _quiet)
 
 
 def _compile(
-    program: Program, target: Target, cpu: Cpu, threads: int | None, lowering: Lowering | None, step: Progress
+    entries: Sequence[Entry], target: Target, threads: int | None, lowering: Lowering | None, step: Progress
 ) -> Module:
-    check_graph(program.graph)
+    for entry in entries:
+        check_graph(entry.graph)
     step("optimising")
-    program = optimize(program)
+    entries = list(map(optimize, entries))
     if lowering:
         step(f"lowering the precision to {lowering.name}" if lowering.calibration is None else "calibrating")
-        program = lowering.apply(program, target.name, cpu, lambda probe: build_here(probe, threads))
+        entries = [lowering.apply(entry, target, lambda probe: build_here(probe, threads)) for entry in entries]
     step("generating code")
-    artifact = target.generate(program, cpu)
+    artifact = target.generate(program := Program(tuple(entries)))
     step(f"building {len(artifact.kernels)} kernels")
-    return build_module(program, artifact, target, cpu, threads, lowering.name if lowering else None)
+    return build_module(program, artifact, target, threads, lowering.name if lowering else None)
 
 
 def _quiet(step: str) -> None:
     """The progress of a caller who wants none."""
 
 
-def build_here(program: Program, threads: int | None = None) -> Module:
-    """A module for this CPU, from a program that is already optimised."""
-    target, cpu = find_target("c"), find_cpu()
-    return build_module(program, target.generate(program, cpu), target, cpu, threads)
+def build_here(entry: Entry, threads: int | None = None) -> Module:
+    """A module for this CPU, from an entry that is already optimised."""
+    program, target = Program((entry,)), find_target()
+    return build_module(program, target.generate(program), target, threads)
 
 
 def build_module(
-    program: Program, artifact: Artifact, target: Target, cpu: Cpu, threads: int | None, precision: str | None = None
+    program: Program, artifact: Artifact, target: Target, threads: int | None = None, precision: str | None = None
 ) -> Module:
-    library = target.build(artifact, cpu)
+    library = target.build(artifact, cached)
     code = library.read_bytes()
-    manifest = {
-        "target": target.name,
-        "cpu": {"name": cpu.name, "features": sorted(cpu.features), "flags": list(cpu.flags)},
-        "arch": target.arch,
-        "precision": precision,
-        "library": library_name(code),
-        "source": target.source_name,
-        **describe(program, artifact),
-    }
+    manifest = {"library": library_name(code), "precision": precision, **describe(program, artifact, target)}
     files = {
         library_name(code): code,
         target.source_name: artifact.source.encode(),
-        IR: format_graph(program.graph).encode(),
+        IR: format_program(program).encode(),
         **target.runtime_files(),
     }
-    return open_module(
-        Bundle(manifest, files, pack_weights(artifact.weights, artifact.weights_bytes)), library, threads
-    )
+    weights = pack_weights(artifact.storage.weights.items(), artifact.storage.weights_bytes)
+    return open_module(Bundle(manifest, files, weights), library, threads)
 
 
-def runnable_targets() -> list[str]:
-    """The targets whose modules can be called on this machine."""
-    return [name for name, target in TARGETS.items() if target.can_run()]
-
-
-def targets_to_verify(targets: str | Sequence[str] | None) -> Sequence[str]:
-    chosen = runnable_targets() if targets is None else [targets] if isinstance(targets, str) else targets
-    if not chosen:
-        raise TccError("targets is empty, so nothing would be verified.\nName a target, or leave targets out.")
-    if targets is None and "cuda-sim" in chosen:
-        logging.getLogger("tcc").warning("tcc: there is no GPU with nvcc here, so CUDA is verified on the simulator.")
-    return chosen
-
-
-def choose_target(
-    target: str | None, cpu: str | None = None, arch: str | None = None, winograd: bool = True
-) -> tuple[Target, Cpu]:
-    """From the options of `compile`. Raises if a tool is missing."""
-    chosen = find_target(target or ("cuda" if arch else "c"), arch)
-    chosen.check_tools()
-    machine = replace(find_cpu(cpu), winograd=winograd)
-    # Where kernels run on a GPU, the host's code needs no particular CPU.
-    return chosen, replace(machine, features=frozenset(), flags=()) if chosen.name == "cuda" else machine
-
-
-def capture_model(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[Program, str]:
-    """The program, and the type of device that its inputs are on."""
+def capture_model(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[Entry, str]:
+    """The entry, and the type of device that its inputs are on."""
     return (_capture_onnx if is_onnx(model) else _capture_pytorch)(model, example_inputs, dynamic_shapes)
 
 
-def _capture_onnx(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[Program, str]:
+def _capture_onnx(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[Entry, str]:
     from tcc.onnx_models import capture_onnx
 
     return capture_onnx(model, example_inputs, dynamic_shapes)
 
 
-def _capture_pytorch(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[Program, str]:
+def _capture_pytorch(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[Entry, str]:
     from torch.utils._pytree import tree_leaves
 
     from tcc.frontend.pytorch import training

@@ -1,6 +1,5 @@
 """A compiled model: it is called as the model was, and can be saved, loaded and pickled. This needs only numpy."""
 
-import struct
 import tempfile
 import zlib
 from collections.abc import Sequence
@@ -18,7 +17,7 @@ from tcc.calls.trees import Arguments, builder
 from tcc.codegen.artifact import Kernel
 from tcc.codegen.c.machine import missing_features
 from tcc.relay_ir.errors import TccError
-from tcc.store import IR, Bundle, StrPath, damaged_pickle, malformed, read_bundle, write_bundle
+from tcc.store import IR, Bundle, StrPath, damaged_pickle, read_bundle, reading_manifest, write_bundle
 
 _MOST_THREADS = 1024
 
@@ -42,8 +41,8 @@ class Module:
         """`library` is None for a module that was built for another machine."""
         self.bundle, self._manifest, self._library, self._threads = bundle, bundle.manifest, library, threads
         self._arguments, self._arrange = Arguments(bundle.manifest), builder(bundle.manifest["returns"])
-        runner = GpuRunner if self.target == "cuda" else TidyingRunner if needs_tidy_bools(bundle.manifest) else Runner
-        self._runner = runner(bundle.manifest, Context(library, bundle.weights, threads)) if library else None
+        self._runners = _runners(bundle.manifest, Context(library, bundle.weights, threads)) if library else {}
+        self._runner = self._runners.get(bundle.manifest["name"])
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         runner = self._runner or self._runnable()
@@ -56,6 +55,13 @@ class Module:
     def run(self, *tensors: Any, out: Sequence[Any] | None = None) -> list[Any]:
         """Call with one tensor for each of `inputs`, and get one for each of `outputs`, written into `out` if given."""
         return self._runnable().run(tensors, out)
+
+    def run_entry(self, name: str, *tensors: Any) -> list[Any]:
+        """Like `run`, for any entry of the program. All share this module's weights and state."""
+        self._runnable()
+        if name not in self._runners:
+            raise TccError(f"this module has no entry {name!r}.\nChoose one of: {', '.join(self._runners)}.")
+        return self._runners[name].run(tensors)
 
     def accepts(self, *tensors: Any) -> bool:
         """Whether `run` would take these tensors: their dtypes, their sizes and the conditions on them."""
@@ -127,18 +133,23 @@ class Module:
         return self._manifest["target"]
 
     @property
+    def device_type(self) -> str:
+        """That of the tensors which it uses in place: "cpu" or "cuda"."""
+        return self._manifest["device_type"]
+
+    @property
     def cpu(self) -> str:
         return self._manifest["cpu"]["name"]
 
     @property
     def arch(self) -> str | None:
         """The GPUs that a CUDA module was built for."""
-        return self._manifest.get("arch")
+        return self._manifest["arch"]
 
     @property
     def precision(self) -> str | None:
         """The one that the model was lowered to, if any."""
-        return self._manifest.get("precision")
+        return self._manifest["precision"]
 
     @property
     def source(self) -> str:
@@ -165,6 +176,13 @@ class Module:
         return self._runner
 
 
+def _runners(manifest: dict[str, Any], context: Context) -> dict[str, Runner]:
+    """One for each entry, by name."""
+    kind = GpuRunner if manifest["device_type"] == "cuda" else TidyingRunner if needs_tidy_bools(manifest) else Runner
+    entries = [manifest, *manifest["other_entries"]]
+    return {entry["name"]: kind(entry, context, number) for number, entry in enumerate(entries)}
+
+
 def load(path: StrPath, *, threads: int | None = None) -> Module:
     """Open a folder that `Module.save` or `tcc convert` wrote. It holds machine code, so it must be trusted."""
     module = open_saved(path, check_threads(threads))
@@ -175,11 +193,9 @@ def load(path: StrPath, *, threads: int | None = None) -> Module:
 def open_saved(path: StrPath, threads: int | None) -> Module:
     """Unlike `load`, this also opens a module that can only be looked at here."""
     bundle = read_bundle(path, threads)
-    try:
+    with reading_manifest(path):
         module = open_module(bundle, Path(path, bundle.manifest["library"]), threads)
         _ = module.inputs, module.outputs, module.kernels, module.example_shapes, module.arena_bytes, module.cpu
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, struct.error) as error:
-        raise malformed(path) from error
     return module
 
 

@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 from onnx.backend import base
 
 from tcc.calls.tensors import common_kind, numpy_dtype
-from tcc.compiler import compile_program, runnable_targets
+from tcc.compiler import compile_program
 from tcc.frontend.onnx.elements import as_stored, numpy_type, storage
 from tcc.frontend.onnx.folding import UnknownValueError
 from tcc.frontend.onnx.importer import import_onnx, model_inputs
@@ -22,16 +22,17 @@ from tcc.frontend.onnx.loading import Source, read_model
 from tcc.frontend.onnx.operators import check_operators
 from tcc.onnx_models import name_inputs, shape_of
 from tcc.relay_ir.errors import TccError
-from tcc.relay_ir.program import Program
+from tcc.relay_ir.program import Entry
+from tcc.targets import FOR_DEVICE
 
-_TARGETS = {"CPU": "c", "CUDA": "cuda"}
+_TARGETS = {"CPU": FOR_DEVICE["cpu"], "CUDA": FOR_DEVICE["cuda"]}
 _MODULES_KEPT = 32
 
 
 class PreparedModel(base.BackendRep):
     """`build` turns a program into a module."""
 
-    def __init__(self, model: Source, build: Callable[[Program], Callable[..., Any]]) -> None:
+    def __init__(self, model: Source, build: Callable[[Entry], Callable[..., Any]]) -> None:
         self._model, self._build = read_model(model), build
         check_operators(self._model)
         self._types = {x.name: _element_type(x.type) for x in model_inputs(self._model)}
@@ -111,8 +112,8 @@ class Backend(base.Backend):
         """Of the options, `threads` and `target` mean what they do in `tcc.compile`."""
         if not cls.supports_device(device):
             raise TccError(f"tcc cannot run on the device '{device}' here.\nUse 'CPU'.")
-        target, threads = options.get("target", _TARGETS[device.partition(":")[0]]), options.get("threads")
-        return PreparedModel(model, lambda program: compile_program(program, target=target, threads=threads))
+        target, threads = options.get("target", _TARGETS[device.partition(":")[0]].name), options.get("threads")
+        return PreparedModel(model, lambda entry: compile_program(entry, target=target, threads=threads))
 
     @classmethod
     def run_model(cls, model: Source, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:
@@ -141,7 +142,7 @@ class Backend(base.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
         target = _TARGETS.get(device.removesuffix(":0"))
-        return target == "c" or (target is not None and target in runnable_targets())
+        return target is not None and target.runs_here()
 
 
 prepare, run_model, run_node = Backend.prepare, Backend.run_model, Backend.run_node

@@ -8,10 +8,10 @@ import numpy as np
 from tcc.frontend.onnx.importer import import_onnx, model_inputs
 from tcc.frontend.onnx.loading import Source, read_model
 from tcc.relay_ir.errors import TccError
-from tcc.relay_ir.program import Program
+from tcc.relay_ir.program import Entry
 
 
-def capture_onnx(source: Source, example_inputs: Any, dynamic_shapes: Any) -> tuple[Program, str]:
+def capture_onnx(source: Source, example_inputs: Any, dynamic_shapes: Any) -> tuple[Entry, str]:
     """The program, and the type of device that its inputs are on."""
     model = read_model(source)
     names = [x.name for x in model_inputs(model)]

@@ -6,21 +6,21 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tcc.codegen.c.machine import Cpu
+from tcc.codegen.target import Target
 from tcc.module import Module
-from tcc.relay_ir.dtypes import BFLOAT16, FLOAT32, INT8
+from tcc.relay_ir.dtypes import FLOAT32
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.graph import Graph, Node, Value
-from tcc.relay_ir.ops.linear import Attention, Conv, Matmul
+from tcc.relay_ir.ops.linear import Conv, Matmul
 from tcc.relay_ir.ops.movement import concat
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.views import full, reshape
 from tcc.relay_ir.passes.precision import PRECISIONS, Precision, expose_weights, is_named, lower_precision, weights_of
 from tcc.relay_ir.passes.precision_int8 import Quantizer, Range
-from tcc.relay_ir.program import Program, Result, Slot
+from tcc.relay_ir.program import Entry, Result, Role, Slot, State, Update
 
-Build = Callable[[Program], Module]
-"""Makes a module that runs on this CPU from an optimised program."""
+Build = Callable[[Entry], Module]
+"""Makes a module that runs on this CPU from an optimised entry."""
 
 _NAMES_SHOWN = 5
 
@@ -40,23 +40,18 @@ class Lowering:
     calibration: Iterable[Any] | SampleReader | None
     keep: tuple[str, ...]
 
-    def apply(self, program: Program, target: str, cpu: Cpu, build: Build) -> Program:
-        program = replace(program, graph=expose_weights(program.graph))
-        precision = self.precision(program, target, cpu)
-        return replace(program, graph=lower_precision(program.graph, precision, self.ranges(program, precision, build)))
+    def apply(self, entry: Entry, target: Target, build: Build) -> Entry:
+        entry = replace(entry, graph=expose_weights(entry.graph))
+        precision = self.precision(entry, target)
+        return replace(entry, graph=lower_precision(entry.graph, precision, self.ranges(entry, precision, build)))
 
-    def precision(self, program: Program, target: str, cpu: Cpu) -> Precision:
-        dtype = PRECISIONS[self.name]
+    def precision(self, entry: Entry, target: Target) -> Precision:
         for pattern in self.keep:
-            _check_pattern(pattern, program.graph)
-        if dtype is INT8:
-            return Precision(dtype, self.keep, small_pairs=target == "c" and cpu.sums_byte_pairs)
-        if target != "c":
-            return Precision(dtype, self.keep, (Matmul, Conv, Attention))
-        return Precision(dtype, self.keep, (Matmul, Conv) if dtype is BFLOAT16 and "avx512bf16" in cpu.features else ())
+            _check_pattern(pattern, entry.graph)
+        return target.precision(PRECISIONS[self.name], self.keep)
 
-    def ranges(self, program: Program, precision: Precision, build: Build) -> dict[Node, Range]:
-        return {} if self.calibration is None else _calibrate(program, precision, self.calibration, build)
+    def ranges(self, entry: Entry, precision: Precision, build: Build) -> dict[Node, Range]:
+        return {} if self.calibration is None else _calibrate(entry, precision, self.calibration, build)
 
 
 def check_lowering(precision: Any = None, calibration: Any = None, keep_float32: Any = None) -> Lowering | None:
@@ -99,12 +94,12 @@ def _all_nodes(graph: Graph) -> list[Node]:
 
 
 def _calibrate(
-    program: Program, precision: Precision, samples: Iterable[Any] | SampleReader, build: Build
+    entry: Entry, precision: Precision, samples: Iterable[Any] | SampleReader, build: Build
 ) -> dict[Node, Range]:
     """The least and the greatest number that each layer reads, over all the samples."""
-    layers = [node for node in precision.layers(program.graph) if isinstance(node.op, Matmul | Conv)]
+    layers = [node for node in precision.layers(entry.graph) if isinstance(node.op, Matmul | Conv)]
     inputs = list(map(Quantizer().input_of, layers))
-    probe = build(_probe(program, inputs))
+    probe = build(_probe(entry, inputs))
     ranges, count = [Range(0, 0)] * len(layers), 0
     call: Callable[..., Any] = probe
     if isinstance(samples, SampleReader):
@@ -125,16 +120,16 @@ def _calibrate(
     return dict(zip(layers, ranges, strict=True))
 
 
-def _probe(program: Program, values: Sequence[Value]) -> Program:
-    """The program with one result, the values' extremes. It keeps its state, but leaves the caller's tensors alone."""
-    graph = program.graph
+def _probe(entry: Entry, values: Sequence[Value]) -> Entry:
+    """The entry with one result, the values' extremes. It keeps its state, but leaves the caller's tensors alone."""
     ends = [reshape(fold(end, x, range(x.rank)), (1,)) for x in values for end in ("min", "max")]
     result = concat(ends, 0) if ends else full((1,), 0, FLOAT32)
-    updated = zip(program.updates, graph.outputs[len(graph.outputs) - len(program.updates) :], strict=True)
-    state = {number: value for number, value in updated if number >= len(graph.inputs) - len(program.state)}
+    updates = {role: y for role, y in entry.outputs if isinstance(role, Update)}
+    state = {role: y for role, y in updates.items() if isinstance(entry.input_roles[role.input], State)}
     results = (Result("extremes", result.dtype, result.shape, (1,), 0, 0),)
-    signature = replace(program.signature, results=results, returns=Slot(0))
-    return replace(program, graph=graph.with_outputs([result, *state.values()]), signature=signature, updates=(*state,))
+    signature = replace(entry.signature, results=results, returns=Slot(0))
+    graph = entry.graph.with_outputs([result, *state.values()])
+    return replace(entry, graph=graph, signature=signature, output_roles=(Role.BUFFER, *state))
 
 
 def _run(probe: Callable[..., Any], sample: Any, number: int) -> list[float]:

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import stat
+import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -48,12 +49,25 @@ def _realign(
     bundle = Bundle(manifest, files, pack_weights([(0, weights)], weights.size))
     if checksum not in (None, bundle.checksum()):
         raise damaged_pickle()
-    return _upgraded(bundle)
+    return bundle if checksum else replace(bundle, manifest=from_version_1(manifest))
 
 
-def _upgraded(bundle: Bundle) -> Bundle:
-    """A module of version 1 writes to no container, and demands nothing of its arguments but their types."""
-    return replace(bundle, manifest={"writes": [], "demands": [], "compacted": []} | bundle.manifest)
+def from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
+    """A module's manifest with all that version 2 added, so that no other code need know of the difference.
+
+    It has one entry, writes to no container, and demands nothing of its arguments but their types. The parts of its
+    state were not recorded. Its library and weights stay as they are.
+    """
+    added: dict[str, Any] = {"name": "forward", "other_entries": [], "state": None, "arch": None, "precision": None}
+    added |= {"writes": [], "demands": [], "compacted": [], "gives_arrays": False, "any_byte_is_true": False}
+    return {
+        **added,
+        **manifest,
+        "device_type": "cuda" if manifest["target"] == "cuda" else "cpu",
+        "inputs": [each | {"role": "argument"} for each in manifest["inputs"]],
+        "buffers": [each | {"role": "buffer"} for each in manifest["buffers"]],
+        "kernels": [each | {"configuration": ""} for each in manifest["kernels"]],
+    }
 
 
 def damaged_pickle() -> TccError:
@@ -161,9 +175,11 @@ def read_bundle(path: StrPath, threads: int | None = None) -> Bundle:
                     _check_checksum(path, name, files[name], entry)
     if manifest["version"] == 1:
         _check_checksum(path, WEIGHTS, weights, manifest["files"][WEIGHTS])
-    elif piece_checksums(weights, threads) != manifest["files"][WEIGHTS].get("crc32"):
+        with reading_manifest(path):
+            return Bundle(from_version_1(manifest["module"]), files, weights)
+    if piece_checksums(weights, threads) != manifest["files"][WEIGHTS].get("crc32"):
         raise _damaged(path, f"{WEIGHTS} does not match its checksum")
-    return _upgraded(Bundle(manifest["module"], files, weights))
+    return Bundle(manifest["module"], files, weights)
 
 
 def check_checksums(path: StrPath) -> None:
@@ -220,7 +236,7 @@ def _read_manifest(path: StrPath, folder: _Folder) -> dict[str, Any]:
         if manifest.pop("sha256", None) != _own_checksum(manifest):
             raise _damaged(path, f"{MANIFEST} has been changed")
         if version not in range(1, VERSION + 1) or not _lists_its_files(manifest):
-            raise malformed(path)
+            raise _malformed(path)
     except (ValueError, RecursionError) as error:
         raise _damaged(path, f"{MANIFEST} is not valid JSON") from error
     return manifest
@@ -239,7 +255,16 @@ def _lists_its_files(manifest: dict[str, Any]) -> bool:
         return False
 
 
-def malformed(path: StrPath) -> TccError:
+@contextlib.contextmanager
+def reading_manifest(path: StrPath) -> Iterator[None]:
+    """Around code that would trip over a manifest that matches its checksum but describes no module."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, struct.error) as error:
+        raise _malformed(path) from error
+
+
+def _malformed(path: StrPath) -> TccError:
     return _damaged(path, f"{MANIFEST} does not describe a module")
 
 

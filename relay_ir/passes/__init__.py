@@ -11,7 +11,7 @@ from tcc.relay_ir.passes.fold_scales import fold_scales
 from tcc.relay_ir.passes.recognize import recognize
 from tcc.relay_ir.passes.recover_integers import recover_integers
 from tcc.relay_ir.passes.simplify import simplify
-from tcc.relay_ir.program import Program
+from tcc.relay_ir.program import Entry
 
 Pass = Callable[[Graph], Graph]
 
@@ -28,8 +28,8 @@ PASSES: list[Pass] = [
 ]
 
 
-def optimize(program: Program, passes: Iterable[Pass] = PASSES) -> Program:
-    graph = program.graph
+def optimize(entry: Entry, passes: Iterable[Pass] = PASSES) -> Entry:
+    graph = entry.graph
     for run in passes:
         graph = run(graph)
-    return replace(program, graph=graph)
+    return replace(entry, graph=graph)

@@ -8,13 +8,13 @@ from dataclasses import replace
 from tcc.relay_ir.graph import Graph, Node, Value
 from tcc.relay_ir.ops.measures import Measure, Measured, defined_in, measured, needed_measures
 from tcc.relay_ir.passes.rewrite import rewrite
-from tcc.relay_ir.program import Condition, Program
+from tcc.relay_ir.program import Condition, Entry
 from tcc.relay_ir.terms import Term, nonnegative
 
 
-def demand_conditions(program: Program) -> Program:
+def demand_conditions(entry: Entry) -> Entry:
     """A front end's last step. It also gives the graph the measures that its nodes need."""
-    graph, signature = program.graph, program.signature
+    graph, signature = entry.graph, entry.signature
     graph = replace(graph, measures=needed_measures([*graph.outputs, *graph.measures, *graph.checks]))
     defined = set(defined_in(graph))
     demands: dict[Measured, list[Term]] = defaultdict(list)
@@ -32,7 +32,7 @@ def demand_conditions(program: Program) -> Program:
 
     conditions = tuple(condition for condition in signature.conditions if not measured(condition.dim))
     return replace(
-        program, graph=attach(graph) if demands else graph, signature=replace(signature, conditions=conditions)
+        entry, graph=attach(graph) if demands else graph, signature=replace(signature, conditions=conditions)
     )
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tcc.compiler import runnable_targets
+from tcc.targets import runnable_targets
 
 
 @pytest.fixture(params=[name for name in runnable_targets() if name != "cuda"])

@@ -25,7 +25,7 @@ class Everything(nn.Module):
 
 def test_branches_loops_state_and_sizes_build_with_nvcc():
     try:
-        find_target("cuda").check_tools()
+        find_target("cuda")
     except tcc.TccError as error:
         pytest.skip(str(error))
     module = tcc.compile(Everything(), torch.randn(5, 4), target="cuda", dynamic_shapes=[{0: Dim("rows")}])

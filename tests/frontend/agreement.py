@@ -14,7 +14,7 @@ from tcc.frontend.pytorch.sizes.conditions import holds
 from tcc.frontend.pytorch.sources import open_source
 from tcc.frontend.pytorch.tensors import to_array
 from tcc.relay_ir.interpreter import interpret
-from tcc.relay_ir.program import Record, Slot
+from tcc.relay_ir.program import Record, Slot, Update
 from tcc.relay_ir.symbolic import free, stride_of, substitute
 from tcc.relay_ir.verifier import verify
 
@@ -37,8 +37,10 @@ class Interpreted:
         graph = program.graph.with_outputs([*measures, *program.graph.outputs])
         outputs = interpret(graph, [*map(to_array, inputs), *self.state], sizes)
         sizes |= {measure.op.symbol: int(outputs.pop(0)) for measure in measures}
-        for number, new in zip(program.updates[::-1], outputs[::-1], strict=False):
-            if number < len(inputs):
+        for role, new in zip(program.output_roles, outputs, strict=True):
+            if not isinstance(role, Update):
+                continue
+            if (number := role.input) < len(inputs):
                 inputs[number].copy_(_tensor(new))
             else:
                 self.state[number - len(inputs)] = new

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-import tcc.compiler
+import tcc
 from tcc.frontend.pytorch.capture import capture
 from tcc.frontend.pytorch.sources import open_source
 from tcc.relay_ir.interpreter import interpret
 from tcc.relay_ir.ops.linear import Attention
 from tcc.relay_ir.passes import optimize
 from tcc.relay_ir.verifier import verify
+from tcc.targets import runnable_targets
 
 LOWEST = torch.finfo(torch.float32).min
 LATER = torch.ones(5, 5, dtype=torch.bool).triu(1)
@@ -75,7 +76,7 @@ def test_spelled_out_attention(name):
     np.testing.assert_allclose(actual.reshape(expected.shape), expected, 1e-4, 1e-5)
 
 
-@pytest.mark.parametrize("target", tcc.compiler.runnable_targets())
+@pytest.mark.parametrize("target", runnable_targets())
 def test_a_score_that_is_nan_goes_as_far_as_in_eager(target):
     def every_case(*inputs):
         return [function(*(x + n for x in inputs[:3]), inputs[3]) for n, (function, _) in enumerate(CASES.values())]

@@ -23,11 +23,13 @@ from torch.nn import functional as F
 
 import tcc
 from tcc.codegen.c.machine import CPUS
+from tcc.codegen.c.target import CpuTarget
+from tcc.codegen.options import Options
 from tcc.compiler import build_module
 from tcc.frontend.pytorch.capture import capture
 from tcc.frontend.pytorch.sources import open_source
 from tcc.relay_ir.passes import optimize
-from tcc.targets import find_target
+from tcc.relay_ir.program import Program
 from tests.frontend.agreement import sharing
 
 Compile = Callable[[Callable[..., Any], tuple[torch.Tensor, ...]], Callable[..., Any]]
@@ -294,8 +296,8 @@ def draw_graphs(count: int, seed: int) -> list[Graph]:
 
 def compiler(cpu: str | None = None, target: str = "c") -> Compile:
     def for_wide(function: Callable[..., Any], inputs: tuple[torch.Tensor, ...]) -> Callable[..., Any]:
-        program, chosen = optimize(capture(open_source(function, inputs, None))), find_target("c")
-        return build_module(program, chosen.generate(program, WIDE), chosen, WIDE, None)
+        program, wide = Program((optimize(capture(open_source(function, inputs, None))),)), CpuTarget(WIDE, Options())
+        return build_module(program, wide.generate(program), wide)
 
     return for_wide if cpu == WIDE.name else lambda f, inputs: tcc.compile(f, inputs, cpu=cpu, target=target)
 

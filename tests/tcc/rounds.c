@@ -36,4 +36,5 @@ static void run(tcc_call *call) {
 static int64_t arena_bytes(const int64_t *sizes) { return sizes[0] * 8; }
 static int64_t scratch_bytes(const int64_t *sizes) { return (void)sizes, 8; }
 
-const tcc_model tcc_the_model = {run, arena_bytes, scratch_bytes, 8, 1, 1, 0};
+static const tcc_entry_point entry = {"forward", run, arena_bytes, scratch_bytes};
+const tcc_model tcc_the_model = {&entry, 1, 8, 8, 1, 1, 0};

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import tcc
 from tcc.calls.old_bools import _tidy
 from tcc.module import Module
+from tcc.store import from_version_1
 
 CODES = np.random.default_rng(0).choice(np.array([0, 0, 1, 2, 128, 255], np.uint8), (2, 9, 64))
 
@@ -57,7 +58,7 @@ def test_any_byte_but_zero_is_true_in_a_weight():
 def test_code_from_version_1_is_given_only_zeros_and_ones():
     module = tcc.compile(lambda a: a, torch.ones(9, 64, dtype=torch.bool))
     manifest = {key: value for key, value in module.bundle.manifest.items() if key != "any_byte_is_true"}
-    old = Module(replace(module.bundle, manifest=manifest), module._library, 1)
+    old = Module(replace(module.bundle, manifest=from_version_1(manifest)), module._library, 1)
     for given in (CODES[0].view(bool), torch.from_numpy(CODES[0].view(bool))):
         assert np.array_equal(np.asarray(old(given)).view(np.uint8), CODES[0] != 0)
     assert _tidy(np.broadcast_to(CODES[0, 0].view(bool), (9, 64)), manifest["inputs"][0]).strides == (0, 1)

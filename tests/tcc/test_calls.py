@@ -16,7 +16,7 @@ import tcc
 from tcc.compiler import compile_program
 from tcc.relay_ir.dtypes import INT64
 from tcc.relay_ir.graph import Graph, placeholder
-from tcc.relay_ir.program import Program, Result, Signature, Slot
+from tcc.relay_ir.program import Entry, Result, Role, Signature, Slot
 from tcc.verify.pytorch.reference import assert_agrees
 
 Pair = collections.namedtuple("Pair", "low high")
@@ -229,7 +229,7 @@ def test_training_mode_warns_and_keeps_its_state_in_the_module():
 def test_a_seed_is_drawn_from_torchs_generator_for_each_call():
     seed = placeholder("seed", INT64, [1])
     signature = Signature({}, (), {}, (Result("seed", INT64, (1,), (1,), 0, 0),), Slot(0))
-    module = compile_program(Program(Graph((seed,), (seed + 1,)), signature, seeded=True))
+    module = compile_program(Entry(Graph((seed,), (seed + 1,)), signature, (Role.SEED,), (Role.BUFFER,)))
     torch.manual_seed(1)
     first, second = module(), module()
     torch.manual_seed(1)

@@ -14,16 +14,17 @@ import pytest
 import torch
 
 import tcc
-from tcc.codegen.artifact import Artifact, Kernel
-from tcc.codegen.c.machine import find_cpu
+from tcc.codegen.artifact import Artifact, Kernel, Memory
 from tcc.codegen.c.toolchain import RUNTIME, find_compiler
+from tcc.codegen.memory.storage import Storage
+from tcc.codegen.tools import INTERFACE
 from tcc.compiler import build_module
 from tcc.relay_ir.dtypes import INT64
 from tcc.relay_ir.graph import Graph, Op, TensorType, placeholder
 from tcc.relay_ir.ops.measures import measure
-from tcc.relay_ir.program import Program, Result, Signature, Slot
+from tcc.relay_ir.program import Entry, Program, Result, Role, Signature, Slot, State, Update
 from tcc.relay_ir.symbolic import Symbol
-from tcc.targets import TARGETS
+from tcc.targets import find_target
 
 HERE = Path(__file__).parent
 
@@ -43,10 +44,11 @@ def build(threads):
     results = tuple(Result(f"output{i}", INT64, y.shape, (1,) * y.rank, 0, i) for i, y in enumerate(outputs))
     arguments = {"x": Slot(0), "rounds": Slot(1, is_number=True)}
     signature = Signature(arguments, ("x", "rounds"), {}, results, (Slot(0), Slot(1), Slot(2, is_number=True)))
-    state = np.array(100)
-    program = Program(Graph(inputs, (*outputs, inputs[2])), signature, (n,), state=(state,), updates=(2,))
-    artifact = Artifact((HERE / "rounds.c").read_text(), 1, ((0, state),), 8, (Kernel("turn", ()),), n * 8, 8)
-    return build_module(program, artifact, TARGETS["c"], find_cpu(), threads)
+    roles = (Role.ARGUMENT, Role.ARGUMENT, State(np.array(100))), (*[Role.BUFFER] * 3, Update(2))
+    program = Program((Entry(Graph(inputs, (*outputs, inputs[2])), signature, *roles, (n,)),))
+    source, kernels = (HERE / "rounds.c").read_text(), (Kernel("turn", ()),)
+    artifact = Artifact(source, 1, Storage(program.state), kernels, (Memory(n * 8, 8),))
+    return build_module(program, artifact, find_target("c"), threads)
 
 
 def check(module, n, rounds):
@@ -154,8 +156,10 @@ def test_two_models_in_one_program_are_clean_under_sanitizers(sanitizer, tmp_pat
     for prefix in ("first", "second"):
         for source in (HERE / "rounds.c", RUNTIME / "tcc_runtime.c"):
             objects.append(tmp_path / f"{prefix}_{source.stem}.o")
-            compiler.run(*flags, f"-DTCC_PREFIX={prefix}", "-I", RUNTIME, "-c", source, "-o", objects[-1])
-    compiler.run(*flags, "-I", RUNTIME, HERE / "rounds_main.c", *objects, "-o", tmp_path / "main")
+            compiler.run(
+                *flags, f"-DTCC_PREFIX={prefix}", "-I", RUNTIME, "-I", INTERFACE, "-c", source, "-o", objects[-1]
+            )
+    compiler.run(*flags, "-I", RUNTIME, "-I", INTERFACE, HERE / "rounds_main.c", *objects, "-o", tmp_path / "main")
     result = subprocess.run([tmp_path / "main"], capture_output=True, text=True)
     if "unexpected memory mapping" in result.stderr:
         pytest.skip("this compiler's ThreadSanitizer does not know this kernel's address space")

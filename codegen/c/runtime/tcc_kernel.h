@@ -40,12 +40,18 @@ void tcc_reserve_scratch(tcc_call *call, int64_t bytes);
 
 static inline void tcc_fail(tcc_call *call, int fault) { __atomic_store_n(&call->fault, fault, __ATOMIC_RELAXED); }
 
-/* The generated source defines this one object. */
-typedef struct tcc_model {
+typedef struct tcc_entry_point {
+    const char *name;
     void (*run)(tcc_call *call);
     int64_t (*arena_bytes)(const int64_t *sizes);
     int64_t (*scratch_bytes)(const int64_t *sizes);
-    int64_t state_bytes; /* the state's first value is at the start of the weights */
+} tcc_entry_point;
+
+/* The generated source defines this one object. */
+typedef struct tcc_model {
+    const tcc_entry_point *entries;
+    int entry_count;
+    int64_t state_bytes, stored_state_bytes; /* the state starts as that much of the weights, and then zeros */
     int launches, slots;
     const char *const *failures; /* the text for each negative status, from -1 on, and then NULL */
 } tcc_model;

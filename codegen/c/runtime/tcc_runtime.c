@@ -118,19 +118,35 @@ void TCC_NAME(destroy)(tcc_context *context) {
     free(context);
 }
 
-int TCC_NAME(run)(tcc_context *context, int64_t *sizes, void *const *inputs, void **outputs) {
+int TCC_NAME(find_entry)(const char *name) {
+    for (int number = 0; name && number < tcc_the_model.entry_count; number++)
+        if (!strcmp(name, tcc_the_model.entries[number].name)) return number;
+    return -1;
+}
+
+static int run_entry(tcc_context *context, const tcc_entry_point *entry, int64_t *sizes, void *const *inputs,
+                     void **outputs) {
     pthread_mutex_lock(&context->lock);
     tcc_call *call = &context->call;
     call->sizes = sizes;
     call->inputs = inputs;
     call->outputs = outputs;
-    call->arena = fit(&context->arena, tcc_the_model.arena_bytes(sizes));
-    context->scratch_stride = (tcc_the_model.scratch_bytes(sizes) + APART - 1) / APART * APART;
+    call->arena = fit(&context->arena, entry->arena_bytes(sizes));
+    context->scratch_stride = (entry->scratch_bytes(sizes) + APART - 1) / APART * APART;
     call->fault = call->arena && fit(&context->scratch, context->scratch_stride * call->threads) ? 0 : TCC_FAULT_MEMORY;
-    if (!call->fault) tcc_the_model.run(call);
+    if (!call->fault) entry->run(call);
     int error = call->fault;
     pthread_mutex_unlock(&context->lock);
     return error;
+}
+
+int TCC_NAME(run)(tcc_context *context, int64_t *sizes, void *const *inputs, void **outputs) {
+    return run_entry(context, tcc_the_model.entries, sizes, inputs, outputs);
+}
+
+int TCC_NAME(run_entry)(tcc_context *context, int entry, int64_t *sizes, void *const *inputs, void **outputs) {
+    if (entry < 0 || entry >= tcc_the_model.entry_count) return TCC_ERROR_ENTRY;
+    return run_entry(context, tcc_the_model.entries + entry, sizes, inputs, outputs);
 }
 
 void tcc_launch(tcc_call *call, int launch, tcc_kernel *kernel, void *const *buffers, int64_t tasks) {
@@ -160,20 +176,26 @@ void tcc_reserve_scratch(tcc_call *call, int64_t bytes) {
     if (!fit(&context->scratch, context->scratch_stride * call->threads)) tcc_fail(call, TCC_FAULT_MEMORY);
 }
 
-static int copy_state(tcc_context *context, void *to, const void *from) {
+/* What lies beyond `bytes` becomes zeros. */
+static int copy_state(tcc_context *context, void *to, const void *from, int64_t bytes) {
     pthread_mutex_lock(&context->lock);
-    memcpy(to, from, (size_t)tcc_the_model.state_bytes);
+    memcpy(to, from, (size_t)bytes);
+    memset((char *)to + bytes, 0, (size_t)(tcc_the_model.state_bytes - bytes));
     pthread_mutex_unlock(&context->lock);
     return TCC_OK;
 }
 
-int TCC_NAME(get_state)(tcc_context *context, void *state) { return copy_state(context, state, context->call.state); }
-
-int TCC_NAME(set_state)(tcc_context *context, const void *state) {
-    return copy_state(context, context->call.state, state);
+int TCC_NAME(get_state)(tcc_context *context, void *state) {
+    return copy_state(context, state, context->call.state, tcc_the_model.state_bytes);
 }
 
-int TCC_NAME(reset)(tcc_context *context) { return copy_state(context, context->call.state, context->call.weights); }
+int TCC_NAME(set_state)(tcc_context *context, const void *state) {
+    return copy_state(context, context->call.state, state, tcc_the_model.state_bytes);
+}
+
+int TCC_NAME(reset)(tcc_context *context) {
+    return copy_state(context, context->call.state, context->call.weights, tcc_the_model.stored_state_bytes);
+}
 
 int64_t TCC_NAME(state_bytes)(void) { return tcc_the_model.state_bytes; }
 

@@ -17,6 +17,8 @@ extern "C" {
    An index that turns out to be out of range is the status of `synchronize`, or of a later call. */
 TCC_EXPORT int TCC_NAME(run_on_device)(tcc_context *context, int64_t *sizes, void *const *inputs, void **outputs,
                                        int device, void *stream);
+TCC_EXPORT int TCC_NAME(run_entry_on_device)(tcc_context *context, int entry, int64_t *sizes, void *const *inputs,
+                                             void **outputs, int device, void *stream);
 
 /* Waits for all the work on the context's device. */
 TCC_EXPORT int TCC_NAME(synchronize)(tcc_context *context);

@@ -48,13 +48,21 @@ struct tcc_tensor {
     bool is_written;
 };
 
-/* The generated source defines this one object. */
-struct tcc_model {
+struct tcc_entry_point {
+    const char *name;
     void (*run)(tcc_call *call);
     int64_t (*arena_bytes)(const int64_t *sizes);
     void (*measure)(const int64_t *sizes, tcc_tensor *tensors); /* the inputs, then the outputs */
-    int64_t weights_bytes, state_bytes;                         /* the state's first value starts the weights */
-    int inputs, outputs, slots;
+    int inputs, outputs;
+};
+
+/* The generated source defines this one object. */
+struct tcc_model {
+    const tcc_entry_point *entries;
+    int entry_count;
+    int64_t state_bytes, stored_state_bytes; /* the state starts as that much of the weights, and then zeros */
+    int64_t weights_bytes;
+    int slots;
     const char *const *failures; /* the text for each negative status, from -1 on, and then null */
 };
 

@@ -32,7 +32,7 @@ static std::shared_ptr<Memory> upload(const void *weights, int device) {
 struct Workspace {
     Memory arena;
     std::vector<Memory> slots = std::vector<Memory>(model.slots);
-    Replay replay;
+    std::map<const tcc_entry_point *, Replay> replays;
 };
 
 /* All that a context holds on its device. */
@@ -44,7 +44,7 @@ struct Residence {
     Flag flag;
     int *const device_flag = flag.on_device();
     std::map<cudaStream_t, Workspace> workspaces;
-    std::vector<Memory> staged = std::vector<Memory>(model.inputs + model.outputs); /* for calls on host memory */
+    std::map<size_t, Memory> staged; /* for calls on host memory */
 
     Residence(const void *weights, int device) : device(device), weights(upload(weights, device)) {}
 };
@@ -67,9 +67,9 @@ using namespace tcc;
 struct tcc_context : tcc_call {
     std::mutex lock;
     const void *host_weights = nullptr;
-    std::vector<char> host_state;
+    std::vector<char> host_state = std::vector<char>(model.state_bytes);
     bool state_is_on_host = true, uses_graphs = true;
-    std::vector<std::vector<char>> host_outputs{(size_t)model.outputs}; /* those whose size depends on data */
+    std::map<int, std::vector<char>> host_outputs; /* those whose size depends on data */
     double *seconds = nullptr;
     std::unique_ptr<Residence> residence;
 
@@ -78,6 +78,12 @@ struct tcc_context : tcc_call {
     Workspace *workspace = nullptr;
     Launches queue;
     bool has_waited = false;
+
+    /* What lies beyond `bytes` becomes zeros. */
+    void set_state(const void *from, int64_t bytes) {
+        std::fill(std::copy_n((const char *)from, bytes, host_state.begin()), host_state.end(), 0);
+        state_is_on_host = true;
+    }
 
     void fetch_state() {
         if (state_is_on_host || !model.state_bytes) return;
@@ -134,13 +140,14 @@ struct tcc_context : tcc_call {
         seconds[queue.number(n)] += milliseconds * 1e-3;
     }
 
-    void run(int64_t *call_sizes, void *const *call_inputs, void **call_outputs, cudaStream_t call_stream) {
+    void run(const tcc_entry_point &entry, int64_t *call_sizes, void *const *call_inputs, void **call_outputs,
+             cudaStream_t call_stream) {
         report_fault();
         sizes = call_sizes, inputs = call_inputs, outputs = call_outputs, stream = call_stream;
         workspace = &residence->workspaces[stream];
         weights = residence->weights->fit(0);
         state = residence->state.fit(model.state_bytes);
-        arena = workspace->arena.fit(model.arena_bytes(sizes));
+        arena = workspace->arena.fit(entry.arena_bytes(sizes));
         flag = residence->device_flag, fault = 0, has_waited = false;
         cudaStreamCaptureStatus capture;
         check(cudaStreamIsCapturing(stream, &capture));
@@ -152,9 +159,9 @@ struct tcc_context : tcc_call {
         state_is_on_host = false;
 
         queue.clear();
-        model.run(this);
+        entry.run(this);
         if (uses_graphs && queue.size() > 1 && !has_waited && !is_captured && !seconds)
-            workspace->replay.launch(queue, stream);
+            workspace->replays[&entry].launch(queue, stream);
         else
             launch_one_by_one();
         if (orders_state) check(cudaEventRecord(residence->state_written.handle, stream));
@@ -165,28 +172,28 @@ struct tcc_context : tcc_call {
         if (fault) throw Failure{fault};
     }
 
-    void run_from_host(int64_t *call_sizes, void *const *from, void **to) {
-        std::vector<tcc_tensor> tensors(model.inputs + model.outputs);
-        model.measure(call_sizes, tensors.data());
+    void run_from_host(const tcc_entry_point &entry, int64_t *call_sizes, void *const *from, void **to) {
+        std::vector<tcc_tensor> tensors(entry.inputs + entry.outputs);
+        entry.measure(call_sizes, tensors.data());
         std::vector<void *> staged;
         for (size_t n = 0; n < tensors.size(); n++) staged.push_back(residence->staged[n].fit(tensors[n].bytes));
-        for (int n = 0; n < model.inputs; n++)
+        for (int n = 0; n < entry.inputs; n++)
             if (tensors[n].bytes > 0)
                 check(cudaMemcpyAsync(staged[n], from[n], tensors[n].bytes, cudaMemcpyHostToDevice, nullptr));
-        std::vector<void *> results(staged.begin() + model.inputs, staged.end());
+        std::vector<void *> results(staged.begin() + entry.inputs, staged.end());
         const int status = attempt([&] {
-            run(call_sizes, staged.data(), results.data(), nullptr);
+            run(entry, call_sizes, staged.data(), results.data(), nullptr);
             check(cudaStreamSynchronize(nullptr));
             report_fault();
         });
         /* What was written before a fault stays written. */
-        for (int n = 0; n < model.inputs && status < TCC_ERROR_CUDA; n++)
+        for (int n = 0; n < entry.inputs && status < TCC_ERROR_CUDA; n++)
             if (tensors[n].is_written) copy(from[n], staged[n], tensors[n].bytes, cudaMemcpyDeviceToHost, nullptr);
         if (status) throw Failure{status};
-        model.measure(call_sizes, tensors.data());
-        for (int n = 0; n < model.outputs; n++) {
-            const int64_t bytes = std::max<int64_t>(tensors[model.inputs + n].bytes, 0);
-            if (results[n] != staged[model.inputs + n]) {
+        entry.measure(call_sizes, tensors.data());
+        for (int n = 0; n < entry.outputs; n++) {
+            const int64_t bytes = std::max<int64_t>(tensors[entry.inputs + n].bytes, 0);
+            if (results[n] != staged[entry.inputs + n]) {
                 host_outputs[n].resize(bytes + 1);
                 to[n] = host_outputs[n].data();
             }
@@ -229,7 +236,7 @@ int TCC_NAME(create)(tcc_context **created, const void *weights, int) {
         const char *setting = getenv("TCC_CUDA_GRAPHS");
         context->uses_graphs = !setting || strcmp(setting, "0") != 0;
         context->host_weights = weights;
-        context->host_state.assign((const char *)weights, (const char *)weights + model.state_bytes);
+        context->set_state(weights, model.stored_state_bytes);
         *created = context.release();
     });
 }
@@ -239,25 +246,43 @@ void TCC_NAME(destroy)(tcc_context *context) {
     delete context;
 }
 
-int TCC_NAME(run)(tcc_context *context, int64_t *sizes, void *const *inputs, void **outputs) {
+int TCC_NAME(find_entry)(const char *name) {
+    for (int number = 0; name && number < model.entry_count; number++)
+        if (!strcmp(name, model.entries[number].name)) return number;
+    return -1;
+}
+
+int TCC_NAME(run_entry)(tcc_context *context, int number, int64_t *sizes, void *const *inputs, void **outputs) {
+    if (number < 0 || number >= model.entry_count) return TCC_ERROR_ENTRY;
     return in_turn(context, [&] {
         int device = context->residence ? context->residence->device : 0;
         if (!context->residence) check(cudaGetDevice(&device));
         OnDevice on(device);
         context->move_to(device);
-        context->run_from_host(sizes, inputs, outputs);
+        context->run_from_host(model.entries[number], sizes, inputs, outputs);
     });
+}
+
+int TCC_NAME(run_entry_on_device)(tcc_context *context, int number, int64_t *sizes, void *const *inputs,
+                                  void **outputs, int device, void *stream) {
+    if (number < 0 || number >= model.entry_count) return TCC_ERROR_ENTRY;
+    const tcc_entry_point &entry = model.entries[number];
+    for (int n = 0; n < entry.inputs + entry.outputs; n++)
+        if ((uintptr_t)(n < entry.inputs ? inputs[n] : outputs[n - entry.inputs]) % 16) return TCC_ERROR_ALIGNMENT;
+    return in_turn(context, [&] {
+        OnDevice on(device);
+        context->move_to(device);
+        context->run(entry, sizes, inputs, outputs, (cudaStream_t)stream);
+    });
+}
+
+int TCC_NAME(run)(tcc_context *context, int64_t *sizes, void *const *inputs, void **outputs) {
+    return TCC_NAME(run_entry)(context, 0, sizes, inputs, outputs);
 }
 
 int TCC_NAME(run_on_device)(tcc_context *context, int64_t *sizes, void *const *inputs, void **outputs, int device,
                             void *stream) {
-    for (int n = 0; n < model.inputs + model.outputs; n++)
-        if ((uintptr_t)(n < model.inputs ? inputs[n] : outputs[n - model.inputs]) % 16) return TCC_ERROR_ALIGNMENT;
-    return in_turn(context, [&] {
-        OnDevice on(device);
-        context->move_to(device);
-        context->run(sizes, inputs, outputs, (cudaStream_t)stream);
-    });
+    return TCC_NAME(run_entry_on_device)(context, 0, sizes, inputs, outputs, device, stream);
 }
 
 int TCC_NAME(synchronize)(tcc_context *context) {
@@ -274,13 +299,12 @@ int TCC_NAME(get_state)(tcc_context *context, void *state) {
 }
 
 int TCC_NAME(set_state)(tcc_context *context, const void *state) {
-    return in_turn(context, [&] {
-        std::copy_n((const char *)state, model.state_bytes, context->host_state.begin());
-        context->state_is_on_host = true;
-    });
+    return in_turn(context, [&] { context->set_state(state, model.state_bytes); });
 }
 
-int TCC_NAME(reset)(tcc_context *context) { return TCC_NAME(set_state)(context, context->host_weights); }
+int TCC_NAME(reset)(tcc_context *context) {
+    return in_turn(context, [&] { context->set_state(context->host_weights, model.stored_state_bytes); });
+}
 
 int64_t TCC_NAME(state_bytes)(void) { return model.state_bytes; }
 

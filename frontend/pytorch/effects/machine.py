@@ -24,14 +24,14 @@ from tcc.relay_ir.graph import Graph, Value, as_value, placeholder
 from tcc.relay_ir.indexing import dense_strides
 from tcc.relay_ir.ops.measures import needed_measures
 from tcc.relay_ir.ops.views import reshape
-from tcc.relay_ir.program import Program
+from tcc.relay_ir.program import Entry
 from tcc.relay_ir.symbolic import typical
 
 # What these give is not seen to be drawn or read, so a model that names one is traced twice.
 _UNREPEATABLE = frozenset(("RandomState", "Random", "SystemRandom", "secrets", "uuid4", "seed"))
 
 
-def traced_program(trace: Trace) -> tuple[Program, Footprint] | None:
+def traced_program(trace: Trace) -> tuple[Entry, Footprint] | None:
     """None if the trace found tensors of the model's own that it writes to, and so has to begin again."""
     source = trace.source
     if source.variables is not None and source.module is not None:
@@ -54,7 +54,7 @@ class _Machine:
         self.first, self.after = next(iter(routes)), {id(each): phases.widening.phase(each.state) for each in self.all}
         self.live: list[Slot] = []
 
-    def program(self) -> Program:
+    def program(self) -> Entry:
         self._check_sized_caches()
         self._find_live(with_questions=False)
         program = self._program_of(self.all[0])
@@ -75,7 +75,7 @@ class _Machine:
             self.phases.widening.varied |= sized
             raise Relearnt
 
-    def _check_repeatable(self, program: Program) -> None:
+    def _check_repeatable(self, program: Entry) -> None:
         self.trace.begin()
         outcome, route = self.phases.call(self.first, ())
         route.recording, self.after[id(route)] = self.trace.end(outcome), self.phases.widening.phase(route.state)
@@ -109,7 +109,7 @@ class _Machine:
     def _carried(self, slot: Slot, new: Value) -> Carried:
         return Carried(self.phases.inputs[slot], _first_value(slot, self.first.slots.get(slot)), new)
 
-    def _program_of(self, route: Route, *more: Carried) -> Program:
+    def _program_of(self, route: Route, *more: Carried) -> Entry:
         carried = [self._carried(slot, self._new_value(slot, self.after[id(route)])) for slot in self.live]
         return self.trace.program(route.recording, [*carried, *more], self._unused)
 
@@ -125,13 +125,13 @@ class _Machine:
                     self.phases.need(origins)
 
     def _are_alike(self, a: Route, b: Route) -> bool:
-        def asked(route: Route) -> Program:
+        def asked(route: Route) -> Entry:
             values = [question.value for question in route.run.questions if question.value]
             return self._program_of(route, *(Carried(placeholder("asked", *x.type), np.zeros(()), x) for x in values))
 
         return self.after[id(a)] == self.after[id(b)] and same_function(asked(a), asked(b))
 
-    def _switched(self) -> Program:
+    def _switched(self) -> Entry:
         """Traces each route again, inside the branches that choose it."""
         trace, order = self.trace, list(self.routes)
         counter = placeholder("phase", INT64, (1,))

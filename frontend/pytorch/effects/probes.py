@@ -20,7 +20,7 @@ from tcc.frontend.pytorch.sources import Source
 from tcc.frontend.pytorch.tracing.control import ACTIVE
 from tcc.frontend.pytorch.tracing.run import named_arguments
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
-from tcc.relay_ir.program import Program, Strictness
+from tcc.relay_ir.program import Entry, Strictness
 
 Arguments = dict[str, Any]
 Change = Callable[[Arguments], Arguments]
@@ -131,13 +131,13 @@ class _Probe:
                     continue  # PyTorch fails on such tensors too
         return False
 
-    def _outcome(self, change: Change) -> Program | None:
+    def _outcome(self, change: Change) -> Entry | None:
         try:
             return self._program(change, True)
         except TccError:
             return None
 
-    def _program(self, change: Change, by_value: bool) -> Program:
+    def _program(self, change: Change, by_value: bool) -> Entry:
         """With `by_value`, its results are copies of the model's results and of its arguments after the call."""
         source, count = self.source, len(self.source.args)
 

@@ -14,7 +14,7 @@ from tcc.relay_ir.graph import Constant, Graph, Input, Node, Value, constant
 from tcc.relay_ir.interpreter import interpret
 from tcc.relay_ir.ops.measures import symbols_of
 from tcc.relay_ir.passes.rewrite import rewrite
-from tcc.relay_ir.program import Program
+from tcc.relay_ir.program import Entry
 from tcc.relay_ir.symbolic import Symbol
 
 
@@ -30,7 +30,7 @@ def is_cache_at_any_size(trace: Trace) -> bool:
     return first is not None and bool(later) and all(_is_closed(x.graph) and same_function(first, x) for x in later)
 
 
-def _after(trace: Trace, calls: Sequence[Mapping[Symbol, int]]) -> Program | None:
+def _after(trace: Trace, calls: Sequence[Mapping[Symbol, int]]) -> Entry | None:
     """The program of the last of some calls. None if one of them fails, as it would in PyTorch."""
     trace.watcher.heap.reset()
     try:

@@ -23,7 +23,7 @@ from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.indexing import dense_strides, order_of
 from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.passes.demand import demand_conditions
-from tcc.relay_ir.program import Condition, Program
+from tcc.relay_ir.program import Condition, Entry
 from tcc.relay_ir.symbolic import Dim, Symbol, at_most, free, maximum, minimum, substitute
 
 _MOST_RETRACES = 15
@@ -35,7 +35,7 @@ class Settled:
     """A finished trace. Its program has all of its conditions, of which the graph itself has `needed` some."""
 
     trace: Trace
-    program: Program
+    program: Entry
     needed: tuple[Condition, ...]
     footprint: Footprint
 
@@ -75,7 +75,7 @@ class _Case:
         return Condition(slack, ">=", " or ".join([condition.text, *escapes]))
 
 
-def widened(general: Settled, settle: Callable[[Source], Settled]) -> Program:
+def widened(general: Settled, settle: Callable[[Source], Settled]) -> Entry:
     program, conditions = general.program, general.program.signature.conditions
     fixed = [each for each in conditions if each in general.needed or measured(each.dim)]
     search = _Search(general, fixed, settle)

@@ -32,7 +32,7 @@ from tcc.relay_ir.indexing import dense_strides, order_of
 from tcc.relay_ir.ops.checks import Written
 from tcc.relay_ir.ops.measures import measured, needed_measures
 from tcc.relay_ir.ops.views import reshape
-from tcc.relay_ir.program import Program, Result, Signature, Slot, Tree, Write
+from tcc.relay_ir.program import Entry, Result, Role, Signature, Slot, State, Tree, Update, Write
 from tcc.relay_ir.symbolic import Dim, Symbol, free, substitute, terms
 
 _CONSTANTS = (type(None), bool, int, float, str)
@@ -203,7 +203,7 @@ class Trace:
             list(self.tracer.checks.listed),
         )
 
-    def program(self, recording: Recording, carried: Sequence[Carried] = (), unused: Collection[Value] = ()) -> Program:
+    def program(self, recording: Recording, carried: Sequence[Carried] = (), unused: Collection[Value] = ()) -> Entry:
         """`unused` are the inputs for Python state that nothing reads."""
         inputs = [*(value for value, _ in self._storages), *(each.input for each in carried)]
         new = recording.updates | {each.input: each.new for each in carried}
@@ -216,8 +216,10 @@ class Trace:
                 "the model writes in place to a result of a branch or a loop, or to a tensor that may be that result, "
                 "and then uses the other.\nMake one of the two a clone()."
             )
-        if seeded := self.tracer.seed in graph.users:
-            given = len(self.inputs)
+        given, firsts = len(self.inputs), [to_array(lifted.real) for lifted in self.outside.state]
+        roles: list[Role | State] = [*[Role.ARGUMENT] * given, *map(State, [*firsts, *(x.first for x in carried)])]
+        if self.tracer.seed in graph.users:
+            roles.insert(given, Role.SEED)
             graph = replace(graph, inputs=(*graph.inputs[:given], self.tracer.seed, *graph.inputs[given:]))
             updates = [number + (number >= given) for number in updates]
         names = list(self._arguments)[: len(self.source.args)]
@@ -230,8 +232,8 @@ class Trace:
             recording.returns,
             writes=recording.writes,
         )
-        first_values = (*(to_array(lifted.real) for lifted in self.outside.state), *(each.first for each in carried))
-        return Program(graph, signature, tuple(self.declaration.examples), seeded, first_values, tuple(updates))
+        output_roles: tuple[Role | Update, ...] = (*[Role.BUFFER] * len(recording.outputs), *map(Update, updates))
+        return Entry(graph, signature, tuple(roles), output_roles, tuple(self.declaration.examples))
 
     def run_model(self) -> tuple[Any, Containers]:
         given: dict[str, torch.Tensor] = {}

@@ -19,16 +19,15 @@ _ALIGNMENT = 16
 class GpuRunner(Runner):
     """The library itself copies what is in the host's memory, so only tensors on a device take another way."""
 
-    def __init__(self, manifest: dict[str, Any], context: Context) -> None:
-        super().__init__(manifest, context)
+    def __init__(self, manifest: dict[str, Any], context: Context, entry: int = 0) -> None:
+        super().__init__(manifest, context, entry)
         self._on_device: dict[Any, DeviceRunner] = {}
 
     def run(self, tensors: Sequence[Any], out: Sequence[Any] | None = None) -> list[Any]:
         for tensor in tensors or out or ():
             if getattr(tensor, "is_cuda", False):
                 if (runner := self._on_device.get(device := tensor.device)) is None:
-                    runner = self._on_device[device] = DeviceRunner(self._manifest, self.context, device)
-                    runner._reserved_memory = self._reserved_memory
+                    runner = self._on_device[device] = DeviceRunner(self._manifest, self.context, device, self._entry)
                 return runner.run(tensors, out)
         return super().run(tensors, out)
 
@@ -37,13 +36,10 @@ class GpuRunner(Runner):
 
 
 class DeviceRunner(Runner):
-    def __init__(self, manifest: dict[str, Any], context: Context, device: Any) -> None:
-        on_device, index = context.library.functions.tcc_run_on_device, device.index
-
-        def run(handle: c_void_p, sizes: Any, inputs: Any, outputs: Any) -> int:
-            return on_device(handle, sizes, inputs, outputs, index, c_void_p(current_stream(index)))
-
-        super().__init__(manifest, SimpleNamespace(run=run, handle=context.handle, library=context.library))  # type: ignore[arg-type]
+    def __init__(self, manifest: dict[str, Any], context: Context, device: Any, entry: int = 0) -> None:
+        super().__init__(manifest, context, entry)
+        on_device, index = context.function(entry, "_on_device"), device.index
+        self._run = lambda *arguments: on_device(*arguments, index, c_void_p(current_stream(index)))
         self._kind, self._device = DeviceTensors(device), device
 
     def run(self, tensors: Sequence[Any], out: Sequence[Any] | None = None) -> list[Any]:

@@ -3,7 +3,9 @@
 import _ctypes
 import ctypes
 import tempfile
+import threading
 import weakref
+from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -63,8 +65,16 @@ class Context:
         self.library, self._functions, self.handle = library, library.functions, c_void_p()
         library.check(self._functions.tcc_create(self.handle, array_address(weights), threads or 0))
         _when_dropped(self, _destroy, library, self.handle, weights)
-        self.run = self._functions.tcc_run
+        self.reserved_memory = threading.Lock()
+        """Held until the results whose sizes depend on data have been copied out."""
         self.threads: int = self._functions.tcc_threads(self.handle)
+
+    def function(self, entry: int, suffix: str = "") -> Callable[..., int]:
+        """`run` or its like, for an entry. Libraries of version 1 have only the first."""
+        if not entry:
+            return getattr(self._functions, f"tcc_run{suffix}")
+        run = getattr(self._functions, f"tcc_run_entry{suffix}")
+        return lambda handle, *rest: run(handle, entry, *rest)
 
     def reset(self) -> None:
         self.library.check(self._functions.tcc_reset(self.handle))

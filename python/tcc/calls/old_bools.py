@@ -10,7 +10,7 @@ from tcc.calls.tensors import NUMPY, common_kind
 
 
 def needs_tidy_bools(manifest: dict[str, Any]) -> bool:
-    return not manifest.get("any_byte_is_true") and any(spec["dtype"] == "bool" for spec in manifest["inputs"])
+    return not manifest["any_byte_is_true"] and any(spec["dtype"] == "bool" for spec in manifest["inputs"])
 
 
 class TidyingRunner(Runner):

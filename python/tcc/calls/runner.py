@@ -2,7 +2,6 @@
 
 import ctypes
 import struct
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,18 +17,16 @@ _MOST_PLANS = 512
 
 
 class Runner:
-    def __init__(self, manifest: dict[str, Any], context: Context) -> None:
-        self.context, self._manifest = context, manifest
+    def __init__(self, manifest: dict[str, Any], context: Context, entry: int = 0) -> None:
+        """`manifest` has the keys of the entry of that number."""
+        self.context, self._manifest, self._entry, self._run = context, manifest, entry, context.function(entry)
         self._names = [spec["name"] for spec in manifest["inputs"]]
         self._updated = [index for index, spec in enumerate(manifest["inputs"]) if spec["is_updated"]]
         self._is_simple = not (self._updated or manifest["seeded"] or manifest["data_sizes"])
         self._pack_inputs = struct.Struct(f"{len(self._names) + manifest['seeded']}P").pack
         self._pack_outputs = struct.Struct(f"{len(manifest['buffers'])}P").pack
-        self._kinds: dict[tuple[type, ...], Kind] = (
-            {(): NUMPY} if manifest.get("gives_arrays") and not self._names else {}
-        )
+        self._kinds: dict[tuple[type, ...], Kind] = {(): NUMPY} if manifest["gives_arrays"] and not self._names else {}
         self._plans: dict[object, Plan] = {}
-        self._reserved_memory = threading.Lock()
 
     def run(self, tensors: Sequence[Any], out: Sequence[Any] | None = None) -> list[Any]:
         kind = self._kinds.get(tuple(map(type, tensors)))
@@ -45,7 +42,7 @@ class Runner:
         if self._is_simple:
             context = self.context
             sources, destinations = self._pack_inputs(*map(address, inputs)), self._pack_outputs(*map(address, buffers))
-            if status := context.run(context.handle, plan.packed_sizes, sources, destinations):
+            if status := self._run(context.handle, plan.packed_sizes, sources, destinations):
                 context.library.check(status)
         else:
             plan = self._run_with_effects(kind, plan, tensors, inputs, buffers)
@@ -116,7 +113,7 @@ class Runner:
             if self._manifest["data_sizes"]:
                 return self._run_finding_sizes(kind, plan, tensors, sources, buffers)
             destinations = self._pack_outputs(*map(kind.address, buffers))
-            context.library.check(context.run(context.handle, plan.packed_sizes, sources, destinations))
+            context.library.check(self._run(context.handle, plan.packed_sizes, sources, destinations))
             return plan
         finally:  # what was written before a failure stays written
             for index in self._updated:
@@ -129,8 +126,8 @@ class Runner:
     ) -> Plan:
         sizes = (ctypes.c_int64 * len(plan.sizes))(*plan.sizes.values())
         outputs = (ctypes.c_size_t * len(buffers))(*map(kind.address, buffers))
-        with self._reserved_memory:
-            self.context.library.check(self.context.run(self.context.handle, sizes, sources, outputs))
+        with self.context.reserved_memory:
+            self.context.library.check(self._run(self.context.handle, sizes, sources, outputs))
             found = make_plan(self._manifest, kind, tensors, sizes[len(self._manifest["sizes"]) :])
             for index, buffer in enumerate(found.buffers):
                 if buffer != plan.buffers[index] or outputs[index] != kind.address(buffers[index]):

@@ -5,10 +5,13 @@ from collections.abc import Callable
 from importlib import metadata
 
 import tcc
-from tcc import cache, cuda_targets
+from tcc import cache
 from tcc.cli.terminal import say
 from tcc.codegen.c.machine import CPUS, find_cpu, missing_features
 from tcc.codegen.c.toolchain import find_compiler
+from tcc.codegen.cuda.machine import devices
+from tcc.codegen.cuda.target import CudaTarget, SimulatedTarget
+from tcc.codegen.tools import Tool
 from tcc.inspection.peaks import measure_limits
 from tcc.relay_ir.errors import TccError
 
@@ -38,9 +41,17 @@ def _packages() -> str:
     return ", ".join(f"{name} {found.version}" if found else f"no {name}" for name, found in versions.items())
 
 
-def _compiler() -> str:
-    compiler = find_compiler()
-    return f"{' '.join(compiler.command)}: {compiler.version}"
+def _tool(tool: Tool) -> str:
+    return f"{' '.join(tool.command)}: {tool.version}"
+
+
+def _optional_compiler(kind: type[CudaTarget]) -> str:
+    return _tool(kind.find_compiler()) if kind.has_compiler() else f'not found, so there is no target "{kind.name}"'
+
+
+def _gpus() -> str:
+    found = ", ".join(f"{device.name} (--arch sm_{device.capability})" for device in devices())
+    return found or "none, or no driver: CUDA can be built and simulated, but not run"
 
 
 def _cpu() -> str:
@@ -62,11 +73,11 @@ def _trial() -> str:
 _PARTS: dict[str, Callable[[], str]] = {
     "tcc": lambda: f"{tcc.__version__} on Python {platform.python_version()}, {platform.system()} {platform.machine()}",
     "packages": _packages,
-    "C compiler": _compiler,
+    "C compiler": lambda: _tool(find_compiler()),
     "CPU": _cpu,
-    "nvcc": cuda_targets.describe_nvcc,
-    "simulator": cuda_targets.describe_cxx,
-    "GPU": cuda_targets.describe_gpus,
+    "nvcc": lambda: _optional_compiler(CudaTarget),
+    "simulator": lambda: _optional_compiler(SimulatedTarget),
+    "GPU": _gpus,
     "cache": describe_cache,
     "trial": _trial,
 }

@@ -8,21 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from tcc.cli.terminal import say
-from tcc.compiler import build_here, choose_target
+from tcc.compiler import build_here
 from tcc.inspection import kernels
 from tcc.inspection.stages import stages
 from tcc.precision import check_lowering
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.graph import Graph
-from tcc.relay_ir.program import Program
+from tcc.relay_ir.program import Entry
 from tcc.relay_ir.text import format_graph
 from tcc.saved.folders import replacing
+from tcc.targets import find_target
 
 
 class Insides:
     def __init__(
         self,
-        program: Program,
+        entry: Entry,
         target: str | None = None,
         cpu: str | None = None,
         arch: str | None = None,
@@ -30,14 +31,14 @@ class Insides:
         **precision: Any,
     ) -> None:
         """The options are those of `tcc.compile`."""
-        (chosen, machine), lowering = choose_target(target, cpu, arch, winograd), check_lowering(**precision)
+        chosen, lowering = find_target(target, cpu, arch, winograd), check_lowering(**precision)
 
         def lower_precision(graph: Graph) -> Graph:
             assert lowering
-            return lowering.apply(replace(program, graph=graph), chosen.name, machine, build_here).graph
+            return lowering.apply(replace(entry, graph=graph), chosen, build_here).graph
 
-        self._program = program
-        self._graphs = dict(stages(program.graph, chosen, machine, [lower_precision] if lowering else []))
+        self._entry = entry
+        self._graphs = dict(stages(entry.graph, chosen, [lower_precision] if lowering else []))
 
     def show(
         self, passes: bool, after: str | None, reasons: bool, why: tuple[str, str] | None, picture: Path | None
@@ -71,4 +72,4 @@ class Insides:
     @cached_property
     def _kernels(self) -> list[kernels.Fused]:
         *_, last = self._graphs.values()
-        return kernels.find_kernels(replace(self._program, graph=last))
+        return kernels.find_kernels(replace(self._entry, graph=last))

@@ -17,7 +17,7 @@ from tcc.frontend.onnx.loading import read_model
 from tcc.input_shapes import InputShape, example_shapes, match_names
 from tcc.module import Module
 from tcc.relay_ir.errors import TccError
-from tcc.relay_ir.program import Program
+from tcc.relay_ir.program import Entry
 from tcc.verify.onnx.engines import engine_for
 from tcc.verify.onnx.reference import OnnxReference
 from tcc.verify.trial import Trial
@@ -32,7 +32,7 @@ class OnnxFile:
         model, examples, dynamic_shapes = self._open()
         return compiler.compile(model, examples, dynamic_shapes=dynamic_shapes, **options)
 
-    def capture(self) -> Program:
+    def capture(self) -> Entry:
         return compiler.capture_model(*self._open())[0]
 
     def like(self, saved: Module, shapes: list[InputShape] | None) -> "OnnxFile":

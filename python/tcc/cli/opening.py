@@ -14,7 +14,7 @@ from tcc.module import Module, open_saved
 from tcc.relay_ir.errors import TccError
 
 if TYPE_CHECKING:
-    from tcc.relay_ir.program import Program
+    from tcc.relay_ir.program import Entry
 
 Step = Callable[[str], None]
 
@@ -30,7 +30,7 @@ class ModelFile(Protocol):
 
     def compile(self, **options: Any) -> Module: ...
 
-    def capture(self) -> "Program": ...
+    def capture(self) -> "Entry": ...
 
     def like(self, saved: Module, shapes: list[InputShape] | None) -> "ModelFile":
         """The same model, with example inputs that a module saved from it takes."""

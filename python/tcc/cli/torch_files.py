@@ -18,7 +18,7 @@ from tcc.frontend.pytorch.sources import Inputs, Source, inspect_model, open_sou
 from tcc.input_shapes import InputShape, example_shapes, make_arrays, match_names
 from tcc.module import Module
 from tcc.relay_ir.errors import TccError
-from tcc.relay_ir.program import Program
+from tcc.relay_ir.program import Entry
 from tcc.verify.pytorch.copies import copy_inputs, copy_model
 from tcc.verify.pytorch.examples import tensors_of
 from tcc.verify.pytorch.reference import Eager, as_example_inputs
@@ -41,7 +41,7 @@ class TorchFile:
     def compile(self, **options: Any) -> Module:
         return compiler.compile(self.archive, self.examples, dynamic_shapes=self.dynamic_shapes, **options)
 
-    def capture(self) -> Program:
+    def capture(self) -> Entry:
         return compiler.capture_model(self.archive, self.examples, self.dynamic_shapes)[0]
 
     def like(self, saved: Module, shapes: list[InputShape] | None) -> "TorchFile":

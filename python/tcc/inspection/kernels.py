@@ -6,10 +6,11 @@ from itertools import pairwise
 
 from tcc.codegen.memory.access import Access
 from tcc.codegen.memory.plan import Branch, Launch, Repeat, Step, make_plan
+from tcc.codegen.memory.storage import Storage
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.graph import Input, Node, Value
 from tcc.relay_ir.passes.fuse import Group, is_free
-from tcc.relay_ir.program import Program
+from tcc.relay_ir.program import Entry, Program
 
 _LONGEST_LABEL = 70
 
@@ -33,11 +34,11 @@ class Fused:
         return self.group.reason
 
 
-def find_kernels(program: Program) -> list[Fused]:
+def find_kernels(entry: Entry) -> list[Fused]:
     """In the order of `Module.kernels`, for a graph that has been through all of its target's passes."""
     kernels: list[Fused] = []
     writers: dict[Value, Fused] = {}
-    for number, launch in enumerate(_launches(make_plan(program).steps)):
+    for number, launch in enumerate(_launches(make_plan(entry, Storage(Program((entry,)).state)).steps)):
         access = Access(launch)
         kernel = Fused(f"#{number} {access.title()}", launch.group, access.describe("").layers)
         kernel.sources = [(source, x) for x in launch.reads for source in _origins(x, writers)]

@@ -51,4 +51,5 @@ static void run(tcc_call *call) {
 static int64_t arena_bytes(const int64_t *sizes) { return sizes[1] * sizes[3]; }
 static int64_t scratch_bytes(const int64_t *sizes) { return CHAINS * VECTOR_BYTES; }
 
-const tcc_model tcc_the_model = {run, arena_bytes, scratch_bytes, 0, 3, 0, 0};
+static const tcc_entry_point entry = {"peaks", run, arena_bytes, scratch_bytes};
+const tcc_model tcc_the_model = {&entry, 1, 0, 0, 3, 0, 0};

@@ -41,7 +41,7 @@ def measure_limits(threads: int | None, working_set: int) -> Limits:
     seconds = np.zeros((_ROUNDS, 3))
     for row in seconds:
         context.profile_into(row)
-        context.library.check(context.run(context.handle, sizes, None, None))
+        context.library.check(context.function(0)(context.handle, sizes, None, None))
     computing, reading, _ = seconds.min(axis=0).tolist()
     flops = 2 * _STEPS * chains * (cpu.vector_bytes // 4)
     return Limits(threads, flops * threads / computing, share * passes * threads / reading)

@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tcc.codegen.c.machine import Cpu
+from tcc.codegen.target import Target
 from tcc.relay_ir.graph import Graph
 from tcc.relay_ir.passes import PASSES, Pass
-from tcc.targets import Target
 
 IMPORT = "import"
 
@@ -18,11 +17,11 @@ class Stage(NamedTuple):
     graph: Graph
 
 
-def stages(graph: Graph, target: Target, cpu: Cpu, lowering: Sequence[Pass] = ()) -> Iterator[Stage]:
+def stages(graph: Graph, target: Target, lowering: Sequence[Pass] = ()) -> Iterator[Stage]:
     """From the graph as it was imported to the one that is divided into kernels. Each is made when it is asked for."""
     yield Stage(IMPORT, graph)
     runs = Counter[str]()
-    for run in (*PASSES, *lowering, *target.passes(cpu)):
+    for run in (*PASSES, *lowering, *target.passes()):
         name = getattr(run, "func", run).__name__
         runs[name] += 1
         graph = run(graph)

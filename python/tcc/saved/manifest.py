@@ -5,44 +5,65 @@ import math
 from typing import Any
 
 from tcc.calls import dims
-from tcc.codegen.artifact import Artifact
+from tcc.codegen.artifact import Artifact, Memory
+from tcc.codegen.memory.storage import Storage
+from tcc.codegen.target import Target
 from tcc.relay_ir.errors import InvalidGraphError, TccError
 from tcc.relay_ir.graph import Input, Value
-from tcc.relay_ir.program import Program, Record, Result, Slot, Tree, Write
+from tcc.relay_ir.program import Entry, Program, Record, Result, Role, Slot, State, Tree, Write
 from tcc.relay_ir.symbolic import Binary, Dim, Symbol, stride_of, terms
 
 
-def describe(program: Program, artifact: Artifact) -> dict[str, Any]:
-    graph, signature = program.graph, program.signature
-    inputs = graph.inputs[: len(graph.inputs) - program.seeded - len(program.state)]
-    buffers = graph.outputs[: len(graph.outputs) - len(program.updates)]
+def describe(program: Program, artifact: Artifact, target: Target) -> dict[str, Any]:
+    """The first entry's keys lie beside those of the whole, where a caller who knows of no other looks for them."""
+    cpu, storage = target.cpu, artifact.storage
+    first, *others = (_entry(*each, storage) for each in zip(program.entries, artifact.memory, strict=True))
     return {
-        "sizes": [_size(symbol, inputs) for symbol in program.sizes],
-        "data_sizes": [symbol.name for symbol in program.reported_sizes],
+        "target": target.name,
+        "device_type": target.device_type,
+        "cpu": {"name": cpu.name, "features": sorted(cpu.features), "flags": list(cpu.flags)},
+        "arch": target.arch,
+        "source": target.source_name,
+        "any_byte_is_true": True,
+        "weights_bytes": storage.weights_bytes,
+        "kernels": [dataclasses.asdict(kernel) | {"layers": list(kernel.layers)} for kernel in artifact.kernels],
+        **first,
+        "other_entries": others,
+    }
+
+
+def _entry(entry: Entry, memory: Memory, storage: Storage) -> dict[str, Any]:
+    signature, arguments, updates = entry.signature, entry.arguments, entry.updates
+    state = [(storage.state[role], x) for role, x in entry.inputs if isinstance(role, State)]
+    return {
+        "name": entry.name,
+        "sizes": [_size(symbol, arguments) for symbol in entry.sizes],
+        "data_sizes": [symbol.name for symbol in entry.reported_sizes],
         "conditions": [
             {"dim": _dim(each.dim), "relation": each.relation, "text": each.text} for each in signature.conditions
         ],
-        "inputs": [_input(value, index in program.updates) for index, value in enumerate(inputs)],
-        "seeded": program.seeded,
-        "buffers": [_type(value) for value in buffers],
+        "inputs": [_input(x, Role.ARGUMENT.value, x in updates) for x in arguments],
+        "seeded": entry.seeded,
+        "state": [
+            _input(x, "state", x in updates) | {"offset": offset, "is_stored": offset < storage.stored_state_bytes}
+            for offset, x in state
+        ],
+        "buffers": [{"role": Role.BUFFER.value, **_type(y)} for y in entry.buffers],
         "results": [_result(result) for result in signature.results],
         "arguments": {name: _tree(tree) for name, tree in signature.arguments.items()},
         "positional": list(signature.positional),
         "defaults": {name: _tree(tree) for name, tree in signature.defaults.items()},
         "returns": _tree(signature.returns),
         "gives_arrays": signature.gives_arrays,
-        "any_byte_is_true": True,
         "writes": list(map(_write, signature.writes)),
         "demands": sorted(map(str, signature.demands)),
         "compacted": sorted(signature.compacted),
-        "weights_bytes": artifact.weights_bytes,
-        "arena_bytes": _dim(artifact.arena_bytes),
-        "scratch_bytes": _dim(artifact.scratch_bytes),
-        "kernels": [dataclasses.asdict(kernel) | {"layers": list(kernel.layers)} for kernel in artifact.kernels],
+        "arena_bytes": _dim(memory.arena_bytes),
+        "scratch_bytes": _dim(memory.scratch_bytes),
     }
 
 
-def _size(symbol: Symbol, inputs: tuple[Value, ...]) -> dict[str, Any]:
+def _size(symbol: Symbol, inputs: list[Value]) -> dict[str, Any]:
     """A dynamic size, and the dimension of an input that tells its value."""
     places = [
         {"input": index, "axis": axis, "scale": scale, "offset": offset}
@@ -62,10 +83,10 @@ def _type(value: Value | Result) -> dict[str, Any]:
     return {"dtype": str(value.dtype), "shape": list(map(_dim, value.shape))}
 
 
-def _input(value: Value, is_updated: bool) -> dict[str, Any]:
+def _input(value: Value, role: str, is_updated: bool) -> dict[str, Any]:
     assert isinstance(value.op, Input)
     strides = list(map(_dim, value.op.strides))
-    return {"name": value.op.label, **_type(value), "strides": strides, "is_updated": is_updated}
+    return {"name": value.op.label, "role": role, **_type(value), "strides": strides, "is_updated": is_updated}
 
 
 def _result(result: Result) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tcc.codegen.c.machine import find_cpu
 from tcc.compiler import build_here
 from tcc.module import Module
 from tcc.precision import Lowering
@@ -14,7 +13,8 @@ from tcc.relay_ir.dtypes import BOOL
 from tcc.relay_ir.graph import placeholder
 from tcc.relay_ir.passes import optimize
 from tcc.relay_ir.passes.precision import lower_precision
-from tcc.relay_ir.program import Program
+from tcc.relay_ir.program import Entry, Role
+from tcc.targets import find_target
 
 Inputs = Sequence[np.ndarray]
 
@@ -54,32 +54,25 @@ def compare_outputs(lowered: Module, plain: Module, samples: Sequence[Inputs]) -
     }
 
 
-def blame_layers(program: Program, lowering: Lowering, target: str, sample: Inputs) -> list[tuple[str, float]]:
+def blame_layers(entry: Entry, lowering: Lowering, target: str, sample: Inputs) -> list[tuple[str, float]]:
     """Each layer's name, and the worst relative error among the outputs when it alone is lowered. The worst is first.
 
     One module for this CPU holds both forms of every layer, and an extra input picks between them.
     """
-    program = optimize(program)
-    precision = lowering.precision(program, target, find_cpu())
-    layers = precision.layers(program.graph)
+    entry = optimize(entry)
+    precision = lowering.precision(entry, find_target(target))
+    layers = precision.layers(entry.graph)
     if not layers:
         return []
     switches = placeholder("switches", BOOL, (len(layers),))
-    graph = lower_precision(program.graph, precision, lowering.ranges(program, precision, build_here), switches)
-    results = tuple(replace(each, source=each.source + each.of_input) for each in program.signature.results)
-    module = build_here(
-        replace(
-            program,
-            graph=replace(graph, inputs=(switches, *graph.inputs)),
-            signature=replace(program.signature, results=results),
-            updates=tuple(number + 1 for number in program.updates),
-        )
-    )
+    graph = lower_precision(entry.graph, precision, lowering.ranges(entry, precision, build_here), switches)
+    graph, roles = replace(graph, inputs=(*graph.inputs, switches)), (*entry.input_roles, Role.ARGUMENT)
+    module = build_here(replace(entry, graph=graph, input_roles=roles))
     names = np.array([node.location or node.op.name for node in layers])
-    plain = _run(module, [np.zeros(len(layers), bool), *sample])
+    plain = _run(module, [*sample, np.zeros(len(layers), bool)])
 
     def error(name: str) -> float:
-        pairs = zip(_run(module, [names == name, *sample]), plain, strict=True)
+        pairs = zip(_run(module, [*sample, names == name]), plain, strict=True)
         return max((measure([got], [wanted]).relative_error for got, wanted in pairs), default=0)
 
     return sorted(((name, error(name)) for name in dict.fromkeys(names.tolist())), key=lambda entry: -entry[1])

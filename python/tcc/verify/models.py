@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tcc import compiler
 from tcc.frontend.onnx import is_onnx
+from tcc.targets import targets_to_verify
 from tcc.verify.reference import Reference
 from tcc.verify.trial import Trial
 
@@ -27,7 +27,7 @@ def verify_model(
     Several calls in a row are compared, on other values too, and at other sizes of the axes that are dynamic.
     """
     references: Sequence[Reference]
-    chosen = compiler.targets_to_verify(targets)
+    chosen = targets_to_verify(targets)
     if is_onnx(model):
         from tcc.verify.onnx.reference import open_onnx
 
@@ -67,7 +67,7 @@ def verify_script_model(
 
 
 def _verify(references: Sequence[Reference], targets: Targets, rtol: float | None, atol: float | None) -> None:
-    chosen = compiler.targets_to_verify(targets)
+    chosen = targets_to_verify(targets)
     for reference in references:
         trial = Trial(reference, rtol, atol)
         trial.check_repeats()

@@ -10,12 +10,12 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tcc
-from tcc.codegen.c.machine import find_cpu
 from tcc.codegen.cuda.toolchain import find_nvcc
 from tcc.compiler import build_module
 from tcc.frontend.pytorch.capture import capture
 from tcc.frontend.pytorch.sources import open_source
 from tcc.relay_ir.passes import optimize
+from tcc.relay_ir.program import Program
 from tcc.targets import find_target
 from tests.frontend.agreement import assert_agrees
 
@@ -74,8 +74,8 @@ def check(*cases, tolerance=1e-4, **options):
 
 def edited(function, inputs, edit):
     """A module built from the generated source after an edit."""
-    program, target, cpu = optimize(capture(open_source(function, inputs, None))), find_target(TARGET), find_cpu()
-    artifact = target.generate(program, cpu)
+    program, target = Program((optimize(capture(open_source(function, inputs, None))),)), find_target(TARGET)
+    artifact = target.generate(program)
     source = edit(artifact.source)
     assert source != artifact.source
-    return build_module(program, replace(artifact, source=source), target, cpu, None)
+    return build_module(program, replace(artifact, source=source), target)

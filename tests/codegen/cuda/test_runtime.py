@@ -4,7 +4,6 @@ import pickle
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -124,7 +123,7 @@ def test_the_way_of_device_tensors_with_the_cpu_standing_in(monkeypatch):
 
     def on_device(handle, sizes, inputs, outputs, device, stream):
         assert not (np.frombuffer(inputs, np.uintp) % 16).any()
-        return context.run(handle, sizes, inputs, outputs)
+        return context.function(0)(handle, sizes, inputs, outputs)
 
     def bytes_at(address, count, device):
         return torch.from_numpy(
@@ -133,9 +132,8 @@ def test_the_way_of_device_tensors_with_the_cpu_standing_in(monkeypatch):
 
     monkeypatch.setattr(cuda, "current_stream", lambda device: 0)
     monkeypatch.setattr(cuda, "bytes_at", bytes_at)
-    library = SimpleNamespace(functions=SimpleNamespace(tcc_run_on_device=on_device), check=context.library.check)
-    stand_in = SimpleNamespace(handle=context.handle, library=library)
-    runner = cuda.DeviceRunner(module.bundle.manifest, stand_in, torch.device("cpu"))
+    monkeypatch.setattr(context.library.functions, "tcc_run_on_device", on_device)
+    runner = cuda.DeviceRunner(module.bundle.manifest, context, torch.device("cpu"))
     check_calls_on("cpu", lambda *tensors: runner.run(tensors))
 
 

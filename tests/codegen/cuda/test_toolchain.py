@@ -9,7 +9,6 @@ from typer.testing import CliRunner
 
 import tcc
 from benchmarks import gpu_build, gpu_race
-from tcc import cuda_targets
 from tcc.cli.commands import app
 from tcc.codegen.cuda import machine
 from tests.codegen.cuda.harness import TARGET, integers, needs_nvcc, randn, together
@@ -92,7 +91,7 @@ def test_a_missing_tool_or_a_wrong_option_is_explained(options, setting, message
 
 
 def test_verify_model_says_when_it_simulates(monkeypatch, caplog):
-    monkeypatch.setattr(cuda_targets, "devices", lambda: ())
+    monkeypatch.setattr("tcc.codegen.cuda.target.devices", lambda: ())
     tcc.verify_model(torch.relu, randn(32))
     assert "on the simulator" in caplog.text
 

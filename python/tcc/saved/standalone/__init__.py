@@ -12,10 +12,10 @@ from tcc.calls.plans import make_plan
 from tcc.calls.tensors import NUMPY, common_kind, numpy_dtype
 from tcc.calls.trees import Arguments
 from tcc.codegen.artifact import ALIGNMENT
-from tcc.codegen.c.toolchain import FLAGS
 from tcc.module import Module
 from tcc.relay_ir.errors import TccError
 from tcc.store import Bundle, StrPath, write_bundle
+from tcc.targets import TARGETS
 
 # The error allowed, as a share of a result's largest magnitude.
 _TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-4, "float64": 1e-7}
@@ -57,7 +57,7 @@ def save_standalone(
 ) -> None:
     """`expected` is what the original model returns for these arguments, which go into the folder."""
     manifest = module.bundle.manifest
-    if module.target != "c":
+    if (flags := TARGETS[module.target].standalone_flags) is None:
         raise TccError(
             f"a standalone sample is for the target 'c', not '{module.target}'.\n"
             "Convert the model without --standalone: that folder also holds all the CUDA source."
@@ -75,7 +75,7 @@ def save_standalone(
     header, sample = _sample(module.bundle, _arrays(Arguments(manifest).tensors(args, kwargs)), _arrays(results))
     cpu_flags = " ".join(flag for flag in manifest["cpu"]["flags"] if not flag.endswith("=native"))
     extras = {
-        "Makefile": _MAKEFILE.format(cpu_flags=cpu_flags, flags=" ".join(FLAGS), products=" ".join(_PRODUCTS)).encode(),
+        "Makefile": _MAKEFILE.format(cpu_flags=cpu_flags, flags=" ".join(flags), products=" ".join(_PRODUCTS)).encode(),
         "example.c": Path(__file__).with_name("example.c").read_bytes(),
         "sample.h": header.encode(),
         "sample.bin": sample,

@@ -16,7 +16,6 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from tcc import compiler
-from tcc.codegen.c.machine import find_cpu
 from tcc.frontend.pytorch import trees
 from tcc.frontend.pytorch.layers import END, Point, captured_points, eager_points
 from tcc.frontend.pytorch.sources import Inputs
@@ -26,7 +25,7 @@ from tcc.relay_ir.graph import Input, Value
 from tcc.relay_ir.indexing import dense_strides
 from tcc.relay_ir.interpreter import interpret
 from tcc.relay_ir.ops.measures import needed_measures
-from tcc.relay_ir.program import Program, Result, Signature, Slot
+from tcc.relay_ir.program import Entry, Result, Role, Signature, Slot
 from tcc.targets import find_target
 from tcc.verify.comparison import Comparator
 from tcc.verify.pytorch.copies import fresh_source, restoring
@@ -123,15 +122,15 @@ class _Search:
         cut = self.values[points[-1]].node.serial
         return [p for p in points if any(not x or x.serial > cut for x in self.whole.users[self.values[p]])]
 
-    def _cut(self, outputs: Sequence[Value]) -> Program:
+    def _cut(self, outputs: Sequence[Value]) -> Entry:
         """The part of the model that computes these values, with a flat signature and no effects."""
         graph = replace(self.program.graph, outputs=tuple(outputs), measures=needed_measures(outputs), checks=())
         results = tuple(Result(str(n), y.dtype, y.shape, dense_strides(y.shape), 0, n) for n, y in enumerate(outputs))
         signature = Signature({}, (), {}, results, list(map(Slot, range(len(results)))))
-        return Program(graph, signature, state=self.program.state)
+        return Entry(graph, signature, self.program.input_roles, (Role.BUFFER,) * len(outputs))
 
-    def _stages(self, program: Program) -> Iterator[Stage]:
-        return stages(program.graph, find_target(self.target), find_cpu())
+    def _stages(self, program: Entry) -> Iterator[Stage]:
+        return stages(program.graph, find_target(self.target))
 
-    def _run_compiled(self, program: Program) -> list[Any]:
+    def _run_compiled(self, program: Entry) -> list[Any]:
         return tree_leaves(compiler.compile_program(program, target=self.target).run(*self.arrays))

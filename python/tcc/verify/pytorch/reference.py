@@ -50,7 +50,7 @@ class Eager:
         self.drew_numbers = not seed.equal(torch.get_rng_state())
 
     def observe(self, module: Any, inputs: Inputs) -> Seen:
-        is_for_cpu = isinstance(module, Module) and module.target != "cuda"
+        is_for_cpu = isinstance(module, Module) and module.device_type == "cpu"
         return _observe(partial(_call_on_cpu, module) if is_for_cpu else module, inputs)
 
     def vary(self, inputs: Inputs, change: Change) -> Inputs:
@@ -75,7 +75,7 @@ class Eager:
             probe = compile_probe(source, module.target)
         if probe is None:
             return None
-        call = probe if probe.target == "cuda" else partial(_call_on_cpu, probe)
+        call = partial(_call_on_cpu, probe) if probe.device_type == "cpu" else probe
         given = (call(*args, **kwargs)[1] for args, kwargs in map(copy_inputs, calls))
         return Codes([list(map(to_array, each)) for each in given], Comparator(self.name))
 

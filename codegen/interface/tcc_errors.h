@@ -14,6 +14,8 @@ static const char *common_error_text(int error, const char *const *failures) {
         return "an index is out of range.\nCheck the values of the inputs that the model uses as indices.";
     case TCC_ERROR_DIVISION:
         return "an integer was divided by zero.\nCheck the values of the inputs that the model divides by.";
+    case TCC_ERROR_ENTRY:
+        return "the model has no such entry.\nUse one of the names in its manifest.";
     default:
         return "unknown error.";
     }

@@ -17,7 +17,8 @@ enum {
     TCC_ERROR_DIVISION = 2,
     TCC_ERROR_MEMORY = 3,
     TCC_ERROR_THREADS = 4,
-    TCC_ERROR_WEIGHTS = 5
+    TCC_ERROR_WEIGHTS = 5,
+    TCC_ERROR_ENTRY = 6
 };
 
 #define TCC_JOIN(prefix, name) prefix##_##name
@@ -45,6 +46,12 @@ TCC_EXPORT int TCC_NAME(create)(tcc_context **context, const void *weights, int 
    then an int64 seed if it is seeded, and `outputs` its buffers. The call appends any sizes that depend on data to
    `sizes`, and points the outputs that have such a size at memory that lasts until the context's next call. */
 TCC_EXPORT int TCC_NAME(run)(tcc_context *context, int64_t *sizes, void *const *inputs, void **outputs);
+
+/* A model may have several entries, which share its weights and the context's state. `run` runs entry 0.
+   `find_entry` gives the number of the one with that name, or else -1. */
+TCC_EXPORT int TCC_NAME(find_entry)(const char *name);
+TCC_EXPORT int TCC_NAME(run_entry)(tcc_context *context, int entry, int64_t *sizes, void *const *inputs,
+                                   void **outputs);
 
 /* The state is what a model remembers between calls. `reset` gives it its first value again. */
 TCC_EXPORT int TCC_NAME(reset)(tcc_context *context);

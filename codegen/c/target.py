@@ -1,0 +1,39 @@
+"""The target "c": C for one kind of CPU."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tcc.codegen.artifact import Artifact
+from tcc.codegen.c import generate, toolchain
+from tcc.codegen.c.machine import Cpu
+from tcc.codegen.target import Target
+from tcc.codegen.tools import Cached
+from tcc.relay_ir.dtypes import BFLOAT16, INT8, DType
+from tcc.relay_ir.ops.linear import Conv, Matmul
+from tcc.relay_ir.passes import Pass
+from tcc.relay_ir.passes.precision import Precision
+from tcc.relay_ir.program import Program
+
+
+@dataclass(frozen=True)
+class CpuTarget(Target):
+    cpu: Cpu
+
+    name, source_name, standalone_flags = "c", "model.c", toolchain.FLAGS
+    find_compiler = staticmethod(toolchain.find_compiler)
+    runtime_files = staticmethod(toolchain.runtime_files)
+
+    def precision(self, dtype: DType, keep: tuple[str, ...]) -> Precision:
+        if dtype is INT8:
+            return Precision(dtype, keep, small_pairs=self.cpu.sums_byte_pairs)
+        has_products = dtype is BFLOAT16 and "avx512bf16" in self.cpu.features
+        return Precision(dtype, keep, (Matmul, Conv) if has_products else ())
+
+    def passes(self) -> list[Pass]:
+        return generate.passes(self.cpu, self.options)
+
+    def generate(self, program: Program) -> Artifact:
+        return generate.generate(program, self.cpu, self.options)
+
+    def build(self, artifact: Artifact, cached: Cached) -> Path:
+        return toolchain.build_library(artifact.source, artifact.parts, self.cpu, cached)

@@ -1,0 +1,79 @@
+"""The targets "cuda" and "cuda-sim". They generate the same source, for a GPU or for a simulator of one."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from tcc.codegen.artifact import Artifact
+from tcc.codegen.cuda import generate, toolchain
+from tcc.codegen.cuda.machine import Gpu, devices, find_gpu
+from tcc.codegen.options import Options
+from tcc.codegen.target import Host, Target
+from tcc.codegen.tools import Cached
+from tcc.relay_ir.dtypes import INT8, DType
+from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.ops.linear import Attention, Conv, Matmul
+from tcc.relay_ir.passes import Pass
+from tcc.relay_ir.passes.precision import Precision
+from tcc.relay_ir.program import Program
+
+
+class _AnyHost(NamedTuple):
+    """Where kernels run on a GPU, the host's code needs no particular CPU."""
+
+    name: str
+    features: frozenset[str] = frozenset()
+    flags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class CudaTarget(Target):
+    gpu: Gpu
+
+    name, source_name, device_type = "cuda", "model.cu", "cuda"
+    find_compiler = staticmethod(toolchain.find_nvcc)
+    runtime_files = staticmethod(toolchain.runtime_files)
+
+    @classmethod
+    def create(cls, cpu: Host, arch: str | None, options: Options) -> Target:
+        return cls(cpu if cls.is_simulated else _AnyHost(cpu.name), options, find_gpu(arch))
+
+    @classmethod
+    def runs_here(cls) -> bool:
+        return bool(devices()) and cls.has_compiler()
+
+    @classmethod
+    def has_compiler(cls) -> bool:
+        try:
+            cls.find_compiler()
+        except TccError:
+            return False
+        return True
+
+    @property
+    def arch(self) -> str:
+        return self.gpu.name
+
+    def precision(self, dtype: DType, keep: tuple[str, ...]) -> Precision:
+        return Precision(dtype, keep) if dtype is INT8 else Precision(dtype, keep, (Matmul, Conv, Attention))
+
+    def passes(self) -> list[Pass]:
+        return generate.passes(self.gpu, self.options)
+
+    def generate(self, program: Program) -> Artifact:
+        return generate.generate(program, self.gpu, self.options)
+
+    def build(self, artifact: Artifact, cached: Cached) -> Path:
+        return toolchain.build_for_gpu(artifact.source, self.gpu, cached)
+
+
+class SimulatedTarget(CudaTarget):
+    name, device_type, is_simulated = "cuda-sim", "cpu", True
+    find_compiler = staticmethod(toolchain.find_cxx)
+
+    @classmethod
+    def runs_here(cls) -> bool:
+        return not CudaTarget.runs_here() and cls.has_compiler()
+
+    def build(self, artifact: Artifact, cached: Cached) -> Path:
+        return toolchain.build_for_simulator(artifact.source, self.cpu.flags, cached)

@@ -1,0 +1,56 @@
+"""Lays out what a program's entries share: the file of weights, and the state of a context."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from tcc.codegen.artifact import ALIGNMENT
+from tcc.relay_ir.program import State
+
+
+class Storage:
+    """The file starts with the state's first value, except for the parts that are zeros, which come last in a state."""
+
+    def __init__(self, state: Sequence[State]) -> None:
+        self.weights: dict[int, np.ndarray] = {}
+        """Each array by its aligned byte offset in the file, where it is written row-major."""
+        self.weights_bytes = 0
+        self._earlier: dict[bytes, int] = {}  # the offset of each content among earlier entries' weights
+        self._fresh: list[int] = []
+        self.state = {each: self._append(each.first) for each in state if _bytes(each.first).any()}
+        """The byte offset of each part."""
+        self.state_bytes = self.stored_state_bytes = self.weights_bytes
+        for each in state:
+            if each not in self.state:
+                self.state[each] = self.state_bytes
+                self.state_bytes += _room(each.first)
+
+    def start_entry(self) -> None:
+        """Passes make new arrays of an entry's weights, so only their bytes can tell which are those of another."""
+        self._earlier |= {_digest(self.weights[offset]): offset for offset in self._fresh}
+        self._fresh.clear()
+
+    def add_weights(self, array: np.ndarray) -> int:
+        if self._earlier and (offset := self._earlier.get(_digest(array))) is not None:
+            return offset
+        self._fresh += [self.weights_bytes] * (array.size > 0)
+        return self._append(array)
+
+    def _append(self, array: np.ndarray) -> int:
+        offset = self.weights_bytes
+        self.weights[offset] = array
+        self.weights_bytes += _room(array)
+        return offset
+
+
+def _room(array: np.ndarray) -> int:
+    return -(-array.nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def _bytes(array: np.ndarray) -> np.ndarray:
+    return array.ravel().view(np.uint8)
+
+
+def _digest(array: np.ndarray) -> bytes:
+    return hashlib.sha256(_bytes(array).data).digest()

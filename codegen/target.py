@@ -1,0 +1,89 @@
+"""What the rest of tcc may ask of a target: what it can do, and to turn a program into a library."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Protocol
+
+from tcc.codegen.artifact import Artifact
+from tcc.codegen.options import Options
+from tcc.codegen.tools import Cached, Tool
+from tcc.relay_ir.dtypes import DType
+from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.passes import Pass
+from tcc.relay_ir.passes.precision import Precision
+from tcc.relay_ir.program import Program
+
+
+class Host(Protocol):
+    """The CPU that loads the library: the features that it must have, and the compiler's flags that ask for them."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def features(self) -> frozenset[str]: ...
+    @property
+    def flags(self) -> tuple[str, ...]: ...
+
+
+@dataclass(frozen=True)
+class Target(ABC):
+    """A class is a kind of target. An instance is that kind for one machine, with one compilation's options."""
+
+    cpu: Host
+    options: Options
+
+    name: ClassVar[str]
+    source_name: ClassVar[str]
+    device_type: ClassVar[str] = "cpu"
+    """In torch's spelling, that of the tensors which its modules use in place. All can take those of the CPU."""
+    is_simulated: ClassVar[bool] = False
+    standalone_flags: ClassVar[tuple[str, ...] | None] = None
+    """Those with which a C compiler alone builds its source, if one can."""
+
+    @classmethod
+    def create(cls, cpu: Host, arch: str | None, options: Options) -> Target:
+        """From the options of `tcc.compile`. A target with accelerators finds those that `arch` names."""
+        if arch is not None:
+            raise TccError(
+                f"arch names GPUs, but the target is {cls.name!r}.\nChoose the target 'cuda', or leave arch out."
+            )
+        return cls(cpu, options)
+
+    @classmethod
+    def runs_here(cls) -> bool:
+        """Whether its modules can be called here. A simulator says so only where what it simulates cannot."""
+        return True
+
+    @property
+    def arch(self) -> str | None:
+        """The accelerators that it builds for."""
+        return None
+
+    @staticmethod
+    @abstractmethod
+    def find_compiler() -> Tool:
+        """Raises if there is none, so it is called before any time is spent on the model."""
+
+    @staticmethod
+    @abstractmethod
+    def runtime_files() -> dict[str, bytes]:
+        """All that generated source needs beside it in order to build."""
+
+    @abstractmethod
+    def precision(self, dtype: DType, keep: tuple[str, ...]) -> Precision:
+        """How layers are best lowered to that type here, apart from those to `keep`."""
+
+    @abstractmethod
+    def passes(self) -> list[Pass]:
+        """Its own, which prepare a graph for its schedules. `generate` runs them."""
+
+    @abstractmethod
+    def generate(self, program: Program) -> Artifact:
+        """For a program whose entries have been through the passes that suit every target."""
+
+    @abstractmethod
+    def build(self, artifact: Artifact, cached: Cached) -> Path:
+        """A shared library with the functions of interface/tcc.h."""

@@ -1,0 +1,97 @@
+"""A program's entries share one copy of their weights and one state."""
+
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.testing import assert_close
+
+import tcc
+from tcc.compiler import capture_model, compile_program
+from tcc.relay_ir.errors import InvalidGraphError
+from tcc.relay_ir.program import Program, State
+
+WIDTH = 64
+
+
+class Memo(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(WIDTH, WIDTH, bias=False).requires_grad_(False)
+        self.total, self.scale = nn.Buffer(torch.zeros(WIDTH)), nn.Buffer(torch.full((WIDTH,), 2.0))
+
+    def note(self, x):
+        self.total += self.layer(x).sum(0)
+        return self.scale.add_(1).sum()
+
+    def ask(self, flags, x):
+        y = self.layer(x) * self.scale.mul_(0.5) + self.total.neg_()
+        return y, flags.nonzero(), flags + 1
+
+
+def entries_of(model):
+    """The front end makes each entry's state afresh, so the parts that start alike are made one here."""
+    rows, x = {0: Dim("rows")}, torch.randn(8, WIDTH)
+    examples = {"note": ((x,), [rows]), "ask": ((torch.ones(5), x), [{0: Dim("count")}, rows])}
+    shared, entries = {}, []
+    for name, example in examples.items():
+        entry = capture_model(getattr(model, name), *example)[0]
+        roles = [shared.setdefault(x.first[0], x) if isinstance(x, State) else x for x in entry.input_roles]
+        entries.append(replace(entry, name=name, input_roles=tuple(roles)))
+    assert len(shared) == 2
+    return entries
+
+
+def check_rounds(module, model):
+    for rows in (8, 3):
+        x, flags = torch.randn(rows, WIDTH), torch.arange(rows + 4.0) % 3
+        assert_close(module(x), model.note(x))
+        assert_close(module.run_entry("ask", flags, x), list(model.ask(flags, x)))
+        assert_close(module.run_entry("note", x), [model.note(x)])
+
+
+@pytest.mark.parametrize("target", ["c", "cuda-sim"])
+def test_entries_share_weights_and_state(target, tmp_path):
+    model = Memo()
+    fresh = pickle.dumps(model)
+    module = compile_program(*entries_of(model), target=target)
+    assert module.weights_bytes == model.layer.weight.nbytes + model.scale.nbytes
+    check_rounds(module, model)
+    check_rounds(pickle.loads(pickle.dumps(module)), model)
+    module.save(tmp_path)
+    module.reset()
+    for each in (module, tcc.load(tmp_path)):
+        check_rounds(each, pickle.loads(fresh))
+
+    manifest, context = module.bundle.manifest, module._runner.context
+    for entry in (manifest, *manifest["other_entries"]):
+        state = sorted((each["offset"], each["role"], each["is_stored"]) for each in entry["state"])
+        assert state == [(0, "state", True), (model.scale.nbytes, "state", False)]
+    assert [context.library.functions.tcc_find_entry(name) for name in (b"note", b"ask", b"as", None)] == [0, 1, -1, -1]
+    for number in (-1, 2):
+        with pytest.raises(tcc.TccError, match="no such entry"):
+            context.library.check(context.function(number)(context.handle, None, None, None))
+    with pytest.raises(tcc.TccError, match="Choose one of: note, ask"):
+        module.run_entry("forward")
+
+
+def test_entries_must_have_their_own_names_and_agree_on_state():
+    note, ask = entries_of(Memo())
+    with pytest.raises(InvalidGraphError, match="distinct names"):
+        Program((note, replace(ask, name="note")))
+    with pytest.raises(InvalidGraphError, match="is read as"):
+        Program((replace(note, input_roles=(*note.input_roles[:-1], State(np.zeros(3)))),))
+
+
+@pytest.mark.parametrize(("first", "stored"), [(0.0, 0), (-0.0, 4096)])
+def test_state_that_starts_as_zeros_is_not_stored(first, stored):
+    state = torch.full((1024,), first)
+    module = tcc.compile(lambda x: 1 / state.mul_(x), x := torch.full((1024,), -2.0))
+    assert module.weights_bytes == stored
+    for _ in range(2):
+        assert_close(module(x), 1 / (torch.full((1024,), first) * x))
+        module.reset()
