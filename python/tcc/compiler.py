@@ -18,9 +18,9 @@ from tcc.relay_ir.passes import optimize
 from tcc.relay_ir.program import Entry, Program
 from tcc.relay_ir.text import format_program
 from tcc.saved.manifest import describe
-from tcc.saved.weights import pack_weights
 from tcc.store import IR, Bundle, library_name
 from tcc.targets import FOR_DEVICE, find_target
+from tcc.weights import pack_weights
 
 Progress = Callable[[str], None]
 

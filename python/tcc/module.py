@@ -17,7 +17,9 @@ from tcc.calls.trees import Arguments, builder
 from tcc.codegen.artifact import Kernel
 from tcc.codegen.c.machine import missing_features
 from tcc.relay_ir.errors import TccError
-from tcc.store import IR, Bundle, StrPath, damaged_pickle, read_bundle, reading_manifest, write_bundle
+from tcc.saved.reading import StrPath, read_bundle, reading_manifest
+from tcc.saved.writing import write_bundle
+from tcc.store import IR, Bundle, damaged_pickle
 
 _MOST_THREADS = 1024
 

@@ -19,7 +19,7 @@ import tcc
 from tcc.cli.arrays import made_up_inputs
 from tcc.frontend.pytorch.sources import open_source
 from tcc.input_shapes import parse_input_shapes
-from tcc.store import _own_checksum
+from tcc.store import json_checksum
 
 MORE_BYTES, SECONDS = 256 << 20, 5
 SHAPES = [b"x:[1,3,24,24] mask:[batch,length=12]:int64", b"(2, 3):half; 4x5", b"y=[]:bool 7,8"]
@@ -66,7 +66,7 @@ def with_a_wrong_value(text, dice):
         del holder[key]
     else:
         holder[key] = dice.choice(ODD_VALUES)
-    return json.dumps(manifest | {"sha256": _own_checksum(manifest)}).encode()
+    return json.dumps(manifest | {"sha256": json_checksum(manifest)}).encode()
 
 
 def parsers(folder):

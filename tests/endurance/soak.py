@@ -19,7 +19,7 @@ from torch import nn
 
 import tcc
 from tcc import cache
-from tcc.store import check_checksums
+from tcc.saved.reading import check_checksums
 
 X = torch.linspace(-3, 3, 64 * 32).reshape(64, 32)
 # The allocator keeps some of what is freed.

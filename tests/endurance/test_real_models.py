@@ -36,7 +36,7 @@ def test_resnet_checks_itself_after_a_move_with_no_python(cpu, prefix, emulator,
     monkeypatch.setenv("CC", f"{prefix}gcc")
     model, inputs = MODELS["resnet18"]()
     with torch.no_grad():
-        save_standalone(tcc.compile(model, inputs, cpu=cpu), tmp_path / "first", inputs, {}, model(*inputs))
+        save_standalone(tcc.compile(model, inputs, cpu=cpu).bundle, tmp_path / "first", inputs, {}, model(*inputs))
     folder = (tmp_path / "first").rename(tmp_path / "à côté")
     settings = {"PATH": str(path), "CC": os.environ["CC"], "RUN": emulator}
     subprocess.run(["make", "check", "libmodel.so"], cwd=folder, env=settings, check=True)

@@ -107,7 +107,7 @@ def test_other_compilers_and_an_emulated_cpu_are_exact_too(cpu, compiler, emulat
     monkeypatch.setenv("CC", compiler)
     functions, inputs = zip(*cases()[:5], strict=True)
     module = tcc.compile(together(functions), inputs, cpu=cpu)
-    save_standalone(module, tmp_path, inputs, {}, [y.int() for y in together(functions, torch.int64)(*inputs)])
+    save_standalone(module.bundle, tmp_path, inputs, {}, [y.int() for y in together(functions, torch.int64)(*inputs)])
     subprocess.run(["make", "-s", "check", f"CC={compiler}", f"RUN={emulator}"], cwd=tmp_path, check=True)
 
 
@@ -116,7 +116,7 @@ def test_arm_sums_bytes_exactly_with_sdot(tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "aarch64-linux-gnu-gcc")
     functions, inputs = zip(*cases(), strict=True)
     module = tcc.compile(together(functions), inputs, cpu="aarch64-dotprod")
-    save_standalone(module, tmp_path, inputs, {}, [y.int() for y in together(functions, torch.int64)(*inputs)])
+    save_standalone(module.bundle, tmp_path, inputs, {}, [y.int() for y in together(functions, torch.int64)(*inputs)])
     subprocess.run(["make", "-s", "check", "RUN=qemu-aarch64 -L /usr/aarch64-linux-gnu"], cwd=tmp_path, check=True)
     command = ["aarch64-linux-gnu-objdump", "-d", *tmp_path.glob("*.o")]
     assert re.search(r"\ssdot\s+v\d+\.4s", subprocess.check_output(command, text=True))

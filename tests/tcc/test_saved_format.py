@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import tcc
-from tcc.store import VERSION, check_checksums
+from tcc.saved.reading import VERSION, check_checksums
 
 SAVED = Path(__file__).with_name("saved")
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the libraries are for x86-64 with glibc 2.34")

@@ -34,7 +34,7 @@ def save(folder, error=0.0, **options):
     model, image = Net(), torch.randn(2, 3, 7, 7).contiguous(memory_format=torch.channels_last)
     expected = model(image)
     expected["half"] = expected["half"] + error
-    save_standalone(tcc.compile(model, image, **options), folder, [image], {}, expected)
+    save_standalone(tcc.compile(model, image, **options).bundle, folder, [image], {}, expected)
 
 
 def check(folder, **settings):

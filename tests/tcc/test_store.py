@@ -18,9 +18,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import tcc
+from tcc import weights
 from tcc.codegen.c import machine
-from tcc.saved import folders, weights
-from tcc.store import _own_checksum, check_checksums
+from tcc.saved import folders
+from tcc.saved.reading import check_checksums
+from tcc.store import json_checksum
 
 X = torch.randn(2, 5)
 
@@ -111,7 +113,7 @@ def test_a_manifest_that_describes_no_module_is_refused_despite_its_checksum(sav
     manifest = json.loads((saved / "manifest.json").read_text())
     del manifest["sha256"]
     manifest["module"] |= change
-    (saved / "manifest.json").write_text(json.dumps(manifest | {"sha256": _own_checksum(manifest)}))
+    (saved / "manifest.json").write_text(json.dumps(manifest | {"sha256": json_checksum(manifest)}))
     with pytest.raises(tcc.TccError, match="does not describe a module"):
         tcc.load(saved)
 

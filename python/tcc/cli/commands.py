@@ -33,7 +33,7 @@ from tcc.cli.reports import show_summary
 from tcc.cli.terminal import progress, report, say
 from tcc.cli.verify import verify
 from tcc.relay_ir.errors import TccError
-from tcc.store import write_bundle
+from tcc.saved.writing import write_bundle
 
 app = typer.Typer(
     add_completion=False,
@@ -98,7 +98,7 @@ def convert(
                 # A lowered module is not meant to match the model closely, so its copy in C is held to itself.
                 spare_args, spare_kwargs = copy.deepcopy((args, kwargs))
                 expected = module.context()(*spare_args, **spare_kwargs)
-            save_standalone(module, output, args, kwargs, expected, model)
+            save_standalone(module.bundle, output, args, kwargs, expected, model)
         else:
             write_bundle(module.bundle, output, origin=model)
     say(f"wrote {output} in {time.perf_counter() - start:.1f} s")

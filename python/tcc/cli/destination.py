@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from tcc.relay_ir.errors import TccError
-from tcc.store import MANIFEST, check_destination, recorded_origin
+from tcc.saved.reading import MANIFEST, recorded_origin
+from tcc.saved.writing import check_destination
 
 _MODEL_SUFFIXES = (".onnx", ".pt", ".pt2", ".pth", ".ts", ".torchscript", ".jit")
 

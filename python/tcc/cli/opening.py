@@ -1,48 +1,16 @@
 """Opens what a command's MODEL names: a saved module, or a model file of either kind."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any
 
 import typer
 
+from tcc.cli.model_files import ModelFile
 from tcc.cli.terminal import progress
 from tcc.frontend.onnx import is_onnx
 from tcc.input_shapes import InputShape
 from tcc.module import Module, open_saved
 from tcc.relay_ir.errors import TccError
-
-if TYPE_CHECKING:
-    from tcc.relay_ir.program import Entry
-
-Step = Callable[[str], None]
-
-
-class Race(NamedTuple):
-    ours: Callable[[], Any]
-    rival: str
-    theirs: Callable[[], Any]
-
-
-class ModelFile(Protocol):
-    """A model and its example inputs. Its reference is eager PyTorch, or for ONNX an engine that runs that."""
-
-    def compile(self, **options: Any) -> Module: ...
-
-    def capture(self) -> "Entry": ...
-
-    def like(self, saved: Module, shapes: list[InputShape] | None) -> "ModelFile":
-        """The same model, with example inputs that a module saved from it takes."""
-
-    def compare(self, module: Module, rtol: float | None, atol: float | None, step: Step) -> tuple[str, float]:
-        """The reference's name, and the largest difference from it. Raises AssertionError beyond the tolerance."""
-
-    def race(self, module: Module) -> AbstractContextManager[Race]:
-        """Calls of the module and of the reference, to be timed inside the block."""
-
-    def sample(self, module: Module, real: bool) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
-        """Made-up arguments, or if `real` any that the file holds, and what the reference returns for them."""
 
 
 def is_saved(path: Path) -> bool:
@@ -73,10 +41,10 @@ def open_or_compile(
 
 def open_file(path: Path, shapes: list[InputShape] | None) -> ModelFile:
     if is_onnx(path):
-        from tcc.cli.onnx_files import OnnxFile
+        from tcc.cli.model_files.onnx import OnnxFile
 
         return OnnxFile(path, shapes)
 
-    from tcc.cli.torch_files import TorchFile
+    from tcc.cli.model_files.pytorch import TorchFile
 
     return TorchFile.open(path, shapes)

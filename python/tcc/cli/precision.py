@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tcc.cli.arrays import made_up_inputs, read_inputs
-from tcc.cli.opening import ModelFile
+from tcc.cli.model_files import ModelFile
 from tcc.cli.terminal import progress, report, say
 from tcc.input_shapes import InputShape
 from tcc.module import Module

@@ -10,7 +10,7 @@ from tcc.cli.options import Calibration, Keep, ModelOrModule, Precision, Shapes,
 from tcc.cli.precision import lowering_options, show_accuracy
 from tcc.cli.terminal import progress, report, say
 from tcc.module import load
-from tcc.store import check_checksums
+from tcc.saved.reading import check_checksums
 
 
 def verify(

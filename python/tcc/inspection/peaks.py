@@ -10,7 +10,7 @@ from tcc.cache import cached
 from tcc.calls.library import Context, Library
 from tcc.codegen.c.machine import find_cpu
 from tcc.codegen.c.toolchain import build_library
-from tcc.saved.weights import pack_weights
+from tcc.weights import pack_weights
 
 _STEPS = 200_000
 _ROUNDS = 48  # enough to outlast a busy neighbour, or new threads that start on one core

@@ -1,1 +1,1 @@
-"""The saved form of a module: its folder, its manifest, its weights, and the standalone C project."""
+"""The saved form of a module: its folder, its manifest, and the standalone C project."""

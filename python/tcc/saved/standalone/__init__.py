@@ -12,9 +12,10 @@ from tcc.calls.plans import make_plan
 from tcc.calls.tensors import NUMPY, common_kind, numpy_dtype
 from tcc.calls.trees import Arguments
 from tcc.codegen.artifact import ALIGNMENT
-from tcc.module import Module
 from tcc.relay_ir.errors import TccError
-from tcc.store import Bundle, StrPath, write_bundle
+from tcc.saved.reading import StrPath
+from tcc.saved.writing import write_bundle
+from tcc.store import Bundle
 from tcc.targets import TARGETS
 
 # The error allowed, as a share of a result's largest magnitude.
@@ -48,7 +49,7 @@ clean:
 
 
 def save_standalone(
-    module: Module,
+    bundle: Bundle,
     path: StrPath,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
@@ -56,10 +57,10 @@ def save_standalone(
     origin: Path | None = None,
 ) -> None:
     """`expected` is what the original model returns for these arguments, which go into the folder."""
-    manifest = module.bundle.manifest
-    if (flags := TARGETS[module.target].standalone_flags) is None:
+    manifest = bundle.manifest
+    if (flags := TARGETS[target := manifest["target"]].standalone_flags) is None:
         raise TccError(
-            f"a standalone sample is for the target 'c', not '{module.target}'.\n"
+            f"a standalone sample is for the target 'c', not '{target}'.\n"
             "Convert the model without --standalone: that folder also holds all the CUDA source."
         )
     if manifest["seeded"] or manifest["data_sizes"] or manifest["writes"]:
@@ -72,7 +73,7 @@ def save_standalone(
     results = Arguments(as_argument | {"positional": ["result"], "defaults": {}, "writes": [], "demands": []}).tensors(
         [expected], {}
     )
-    header, sample = _sample(module.bundle, _arrays(Arguments(manifest).tensors(args, kwargs)), _arrays(results))
+    header, sample = _sample(bundle, _arrays(Arguments(manifest).tensors(args, kwargs)), _arrays(results))
     cpu_flags = " ".join(flag for flag in manifest["cpu"]["flags"] if not flag.endswith("=native"))
     extras = {
         "Makefile": _MAKEFILE.format(cpu_flags=cpu_flags, flags=" ".join(flags), products=" ".join(_PRODUCTS)).encode(),
@@ -80,7 +81,7 @@ def save_standalone(
         "sample.h": header.encode(),
         "sample.bin": sample,
     }
-    write_bundle(module.bundle, path, extras, _PRODUCTS, origin)
+    write_bundle(bundle, path, extras, _PRODUCTS, origin)
 
 
 def _arrays(tensors: Sequence[Any]) -> list[np.ndarray]:

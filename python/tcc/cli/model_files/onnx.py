@@ -10,7 +10,7 @@ import numpy as np
 
 from tcc import compiler
 from tcc.cli.arrays import made_up_inputs
-from tcc.cli.opening import Race, Step
+from tcc.cli.model_files import Race, Step
 from tcc.frontend.onnx.elements import numpy_type
 from tcc.frontend.onnx.importer import model_inputs
 from tcc.frontend.onnx.loading import read_model

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from tcc import compiler
 from tcc.cli.arrays import made_up_inputs
-from tcc.cli.opening import Race, Step
+from tcc.cli.model_files import Race, Step
 from tcc.frontend.pytorch.files.archives import Archive, read_archive
 from tcc.frontend.pytorch.files.examples import stand_ins
 from tcc.frontend.pytorch.sources import Inputs, Source, inspect_model, open_source, split_inputs

@@ -1,0 +1,39 @@
+"""What the commands ask of a model file, be it PyTorch's or ONNX's."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from tcc.input_shapes import InputShape
+from tcc.module import Module
+
+if TYPE_CHECKING:
+    from tcc.relay_ir.program import Entry
+
+Step = Callable[[str], None]
+
+
+class Race(NamedTuple):
+    ours: Callable[[], Any]
+    rival: str
+    theirs: Callable[[], Any]
+
+
+class ModelFile(Protocol):
+    """A model and its example inputs. Its reference is eager PyTorch, or for ONNX an engine that runs that."""
+
+    def compile(self, **options: Any) -> Module: ...
+
+    def capture(self) -> "Entry": ...
+
+    def like(self, saved: Module, shapes: list[InputShape] | None) -> "ModelFile":
+        """The same model, with example inputs that a module saved from it takes."""
+
+    def compare(self, module: Module, rtol: float | None, atol: float | None, step: Step) -> tuple[str, float]:
+        """The reference's name, and the largest difference from it. Raises AssertionError beyond the tolerance."""
+
+    def race(self, module: Module) -> AbstractContextManager[Race]:
+        """Calls of the module and of the reference, to be timed inside the block."""
+
+    def sample(self, module: Module, real: bool) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+        """Made-up arguments, or if `real` any that the file holds, and what the reference returns for them."""

@@ -1,0 +1,91 @@
+"""Writes a module as a folder, in the place of nothing but what tcc wrote."""
+
+import json
+import os
+import stat
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tcc
+from tcc.relay_ir.errors import TccError
+from tcc.saved.folders import write_folder
+from tcc.saved.reading import FORMAT, MANIFEST, VERSION, WEIGHTS, Folder, StrPath, open_folder, read_manifest
+from tcc.store import Bundle, checksum_of, json_checksum
+from tcc.weights import map_weights, piece_checksums
+
+_BUILT_START = b"\x7fELF"
+
+
+def write_bundle(
+    bundle: Bundle,
+    path: StrPath,
+    extras: Mapping[str, bytes] | None = None,
+    products: Sequence[str] = (),
+    origin: Path | None = None,
+) -> None:
+    """`extras` are files for the user, which loading ignores. `products` names the files that building there makes.
+
+    `origin` is the model file that the module was converted from.
+    """
+    check_destination(path)
+    contents: dict[str, Any] = {**bundle.files, WEIGHTS: bundle.weights}
+    listing = {name: {"bytes": len(content), "sha256": checksum_of(content)} for name, content in contents.items()}
+    listing[WEIGHTS]["crc32"] = piece_checksums(bundle.weights)
+    manifest: dict[str, Any] = {"format": FORMAT, "version": VERSION, "writer": f"tcc {tcc.__version__}"}
+    manifest |= {"module": bundle.manifest, "files": listing, "products": list(products)}
+    manifest["extras"] = {name: checksum_of(content) for name, content in (extras or {}).items()}
+    manifest["origin"] = origin and _origin_name(origin, Path(path))
+    contents |= extras or {}
+    contents[MANIFEST] = json.dumps(manifest | {"sha256": json_checksum(manifest)}, indent=1).encode()
+    try:
+        write_folder(Path(path).resolve(), contents, origin)
+    except OSError as error:
+        raise TccError(
+            f"cannot write '{path}': {error.strerror}.\nCheck its permissions and the free space."
+        ) from error
+
+
+def _origin_name(model: Path, folder: Path) -> str:
+    """It tells the files beside the folder from all others, and gives away no path."""
+    return model.name if model.parent.resolve() == folder.parent.resolve() else f".../{model.name}"
+
+
+def check_destination(path: StrPath) -> None:
+    """Raise unless saving there would replace nothing but files that are still as tcc wrote them."""
+    while Path(path).exists():
+        if not Path(path).is_dir():
+            raise TccError(f"'{path}' is a file, and a module is saved as a folder.\nChoose another name.")
+        with open_folder(path) as folder:
+            if (name := _users_file(path, folder)) is None:
+                return
+            # Otherwise another save has replaced the folder, and is emptying this one.
+            if os.path.samestat(os.fstat(folder.handle), Path(path).stat()):
+                raise TccError(
+                    f"'{path}' holds '{name}', which tcc did not write or which has changed, so it is left as it is.\n"
+                    "Choose another name, or move the folder away."
+                )
+
+
+def _users_file(path: StrPath, folder: Folder) -> str | None:
+    """The first entry that the user has added or changed."""
+    names = sorted(os.listdir(folder.handle))  # noqa: PTH208
+    try:
+        manifest = read_manifest(path, folder)
+        checksums = {name: entry["sha256"] for name, entry in manifest["files"].items()} | manifest["extras"]
+        products = set(manifest["products"])
+    except (TccError, LookupError, TypeError):
+        return MANIFEST if MANIFEST in names else next(iter(names), None)
+
+    def is_ours(name: str) -> bool:
+        try:
+            if not stat.S_ISREG((status := os.lstat(name, dir_fd=folder.handle)).st_mode):
+                return False
+            with folder.open(name) as file:
+                if name in checksums:
+                    return checksum_of(map_weights(file, status.st_size)) == checksums[name]
+                return name == MANIFEST or (name in products and file.read(len(_BUILT_START)) == _BUILT_START)
+        except (OSError, TccError):
+            return False
+
+    return next((name for name in names if not is_ours(name)), None)
