@@ -29,9 +29,9 @@ def model(tmp_path, monkeypatch):
     ("options", "shown", "hidden"),
     [
         ("--passes", "fold_constants.2", "graph("),
-        ("--after import", "sqrt(", "tile="),
+        ("--after import", "sqrt(", "packing="),
         ("--after fold_constants", "conv(", "sqrt("),
-        ("--after prepare", "tile=", "dilation=("),
+        ("--after prepare", "packing=", "dilation=("),
         ("--passes --precision bf16", "lower_precision", "graph("),
         ("--after lower_precision --precision int8 --keep-float32 a", "int8[4, 4, 1, 1]", "bfloat16"),
         ("--why a act", "are fused, in #", "stores"),

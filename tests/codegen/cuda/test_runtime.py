@@ -91,7 +91,7 @@ def test_exhausted_memory_is_an_error_and_the_module_goes_on():
 def test_replay_follows_pointers_sizes_streams_and_devices(tmp_path):
     source = counting("cuda-sim").source + Path(__file__).with_name("streams.cpp").read_text()
     exported = source.replace("int main()", 'extern "C" TCC_EXPORT int main()')
-    library = toolchain.build_for_simulator(exported, find_cpu(), cached)
+    library = toolchain.build_for_simulator(exported, find_cpu().flags, cached)
     toolchain.find_cxx().run(library, "-o", tmp_path / "streams")
     result = subprocess.run([tmp_path / "streams"], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "")
