@@ -22,6 +22,8 @@ ANSWERED = {
     "type": "return x * (type(x.max().item()) is float) + (type(x) is torch.Tensor) + isinstance(int, type)",
     "a class's name": "return x * len(type(x.max().item()).__name__)",
     "a NaN less itself": "v = (x / 0 * 0).sum().item()\nreturn x + (v - v), x * (v != v), x + 0 * v, x * (abs(v) >= 0)",
+    "a tensor's class": "return x * (x.__class__ is torch.Tensor)",
+    "text for a helper": "def check(ok, text):\n    assert ok, text\ncheck(True, f'bad {x}')\nreturn -x",
     "isscalar": "return x * np.isscalar(x.max().item())",
     "an error of the model's own": "try:\n    k = {}['k']\nexcept Exception:\n    k = 2\nreturn x * k",
     "an error that eager has too": "try:\n    y = x + torch.ones(2)\nexcept RuntimeError:\n    y = -x\nreturn y",
@@ -59,6 +61,12 @@ REFUSED = {
     "a test for NaN": ("v = x.sum().item()\nreturn -x if v != v else x", "depends on"),
     "a float's attribute": ("return x * hasattr(x.sum().item(), 'real')", "`real`"),
     "an address": ("return x * (x.data_ptr() == (x + 1).data_ptr())", "lies in memory"),
+    "text that a helper uses": ("def f(y, text):\n    y *= len(text)\nf(x, str(x))\nreturn x", "makes text"),
+    "text that is read back": (
+        "import io; f = io.StringIO()\nf.write(str(x))\nreturn x * len(f.getvalue())",
+        "makes text",
+    ),
+    "an item is True": ("return -x if (x.sum() > 0).item() is True else x", "`is`"),
     "is True": ("return -x if (x.sum().item() > 0) is True else x", "`is`"),
     "is True, by name": ("same = torch.equal(x, x)\nreturn -x if same is True else x", "`is`"),
     "is True, as an argument": ("return (lambda flag: -x if flag is True else x)(torch.equal(x, x))", "`is`"),
@@ -101,6 +109,23 @@ def test_the_order_of_keys_is_held_only_where_it_matters():
     assert torch.equal(by_keyword(a=A, b=B), torch.cat([A, B]))
     with pytest.raises(tcc.TccError, match="keyword arguments are in another order"):
         by_keyword(b=B, a=A)
+
+
+def test_the_first_key_is_noticed_among_many():
+    module = tcc.compile(lambda d: d["a"] + (next(iter(d)) == "c"), (dict.fromkeys("abcd", A + 1),))
+    with pytest.raises(tcc.TccError, match="another order"):
+        module(dict.fromkeys("cabd", A + 1))
+
+
+def test_one_container_twice_is_refused_where_the_model_writes():
+    module = tcc.compile(lambda a, b: (a.update(h=a["h"] + 1), b["h"] * 2)[1], ({"h": A}, {"h": B}))
+    with pytest.raises(tcc.TccError, match="same container"):
+        module(state := {"h": A}, state)
+
+
+def test_a_set_of_inputs_is_a_question_of_identity():
+    with pytest.raises(tcc.TccError, match="same tensor"):
+        tcc.compile(lambda q, k: q * len({q, k}), (A, B))(A, A)
 
 
 def test_a_list_passes_for_a_tuple_only_where_the_model_cannot_tell():

@@ -3,6 +3,7 @@
 import functools
 import pickle
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -68,6 +69,16 @@ STATE = {
     "a place in a table": (
         "self.n, self.t = 0, torch.arange(99.0)",
         "y = x + self.t[self.n : self.n + 3]\nself.n += 3\nreturn y",
+    ),
+    "a private global": ("globals()['__n'] = 0", "globals()['__n'] += 1\nreturn x * globals()['__n']"),
+    "an attribute whose name is computed": (
+        "self.s = types.SimpleNamespace(n0=[0])",
+        "getattr(self.s, f'n{x.dim() - 1}')[0] += 1\nreturn x * getattr(self.s, f'n{x.dim() - 1}')[0]",
+    ),
+    "an event": ("self.e = threading.Event()", "y = x * self.e.is_set()\nself.e.set()\nreturn y"),
+    "whether a weight is frozen": (
+        "self.w = nn.Parameter(torch.ones(3))",
+        "y = x * self.w.requires_grad\nself.w.requires_grad_(False)\nreturn y",
     ),
     "a closure": (
         "n = 0\ndef count():\n    nonlocal n\n    n += 1\n    return n\nself.count = count",
@@ -195,6 +206,22 @@ HARMLESS = {
         "self.took = 0",
         "start = time.perf_counter()\ny = -x\nself.took += time.perf_counter() - start\nreturn y",
     ),
+    "a timer that is logged": (
+        "self.times = []",
+        "start = time.time()\ny = -x\nself.times.append(took := time.time() - start)\nprint('%.3f' % took, int(took))\n"
+        "logging.getLogger('m').error('%.3f', took)\nself.average = np.mean(self.times)\nreturn y",
+    ),
+    "a date": ("self.notes = {}", "self.notes['last'] = datetime.datetime.now()\nreturn -x"),
+    "a dict by a step's name": ("self.n, self.h = 0, {}", "self.n += 1\nself.h[f'step{self.n}'] = x\nreturn -x"),
+    "counts in many layers": (
+        "self.counts = [0] * 9",
+        "for n in range(9):\n    self.counts[n] += 1\n    if self.counts[n] % 100 == 0:\n        print(n)\nreturn -x",
+    ),
+    "the last that a hook has kept": (
+        "self.inner, self.seen = nn.ReLU(), []\nself.inner.register_forward_hook(lambda m, i, o: self.seen.append(o))",
+        "self.inner(x)\nreturn self.seen[-1] * 2",
+    ),
+    "a queue that is filled": ("import queue; self.q = queue.Queue()", "self.q.put(x)\nreturn -x"),
     "a serial number": ("self.ids = itertools.count()", "self.id = next(self.ids)\nreturn -x"),
     "a draw for training": ("", "p = random.uniform(0, 1)\nreturn x if self.training and p < 0.5 else -x"),
     "a chance of zero": ("", "return x if np.random.rand() < 0 else -x"),
@@ -244,6 +271,23 @@ REFUSED = {
     ),
     "an array of objects": ("self.a = np.array([0], object)", "self.a[0] += 1\nreturn x * self.a[0]", "'a'"),
     "a file": ("import io; self.f = io.StringIO('123456789')", "return x * int(self.f.read(1))", "'f'"),
+    "an array that a tensor shows": (
+        "self.a = np.zeros(3, 'f'); self.t = torch.from_numpy(self.a)",
+        "self.a += 1\nreturn x + self.t",
+        "numpy array",
+    ),
+    "a tensor that an array shows": (
+        "self.t = torch.zeros(3); self.a = self.t.numpy()",
+        "self.t += x\nreturn torch.tensor(self.a)",
+        "numpy array",
+    ),
+    "a layer's setting": (
+        "self.n, self.act = 0, nn.LeakyReLU()",
+        "self.n += 1\nself.act.negative_slope = float(self.n)\nreturn self.act(x)",
+        "'n'",
+    ),
+    "a queue": ("import queue; self.q = queue.SimpleQueue()", "self.q.put(x)\nreturn self.q.get()", "reads a queue"),
+    "a loader": ("self.it = iter(torch.utils.data.DataLoader(range(9)))", "return x + next(self.it)", "iterator"),
     "an iterator": ("self.it = itertools.cycle([1, 2])", "return x * next(self.it)", r"iterator.* at model.py:\d+"),
     "a generator": ("self.it = (n for n in range(99))", "return x * next(self.it)", "iterator"),
     "an iterator made by the first call": (
@@ -257,7 +301,7 @@ REFUSED = {
     "a shuffle": ("", "order = [0, 1, 2]\nrandom.shuffle(order)\nreturn x[order]", "random"),
     "a generator of its own": ("self.rng = np.random.default_rng(0)", "return x * self.rng.random()", "random number"),
     "a generator with no seed": ("", "return x * np.random.default_rng().random()", "random number"),
-    "a Random with no seed": ("", "return x * random.Random().random()", "something new at each call"),
+    "a Random with no seed": ("", "return x * random.Random().random()", "random number"),
     "the clock": ("", "return x * (time.time() > 0)", "reads the clock"),
     "the date": ("", "return x * datetime.datetime.now().timestamp()", "reads the date"),
     "torch's seed": ("", "torch.manual_seed(0)\nreturn x + torch.randn(3)", r"seeds PyTorch's generator at model.py"),
@@ -384,3 +428,24 @@ def test_a_failed_call_leaves_what_eager_does(body):
         else:
             assert torch.equal(module(x), expected)
     assert failures == 1
+
+
+def test_what_another_thread_writes_meanwhile_is_kept():
+    class Service:
+        def __init__(self):
+            self.results, self.count, self.scale = [], 0, 2
+
+        def work(self):
+            self.results.append(1)
+            self.count += 1
+
+        def model(self, x):
+            asked.release()
+            done.acquire()
+            return x * self.scale
+
+    service, asked, done = Service(), threading.Lock(), threading.Lock()
+    asked.acquire(), done.acquire()
+    threading.Thread(target=lambda: (asked.acquire(), service.work(), done.release())).start()
+    Interpreted(service.model, torch.ones(3))
+    assert (service.results, service.count) == ([1], 1)

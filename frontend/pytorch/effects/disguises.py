@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from tcc.frontend.pytorch.effects import bytecode
 from tcc.frontend.pytorch.effects.ownership import asking_frame, is_model_frame
-from tcc.frontend.pytorch.effects.unknown import Unknown
+from tcc.frontend.pytorch.effects.unknown import TEXT, Unknown
 from tcc.frontend.pytorch.tracing import raises
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def disguised(watcher: Watcher) -> Iterator[None]:
     with ExitStack() as stack:
         for kind in (FakeTensor, *_NUMBERS):
             for name in ("__repr__", "__format__"):
-                stack.enter_context(patch.object(kind, name, _text(watcher, getattr(kind, name), kind.__repr__)))
+                stack.enter_context(patch.object(kind, name, _text(watcher, getattr(kind, name))))
         for kind in _NUMBERS:
             # `isinstance` and `match` ask for `__class__` when the type itself does not fit.
             stack.enter_context(patch.object(kind, "__getattribute__", _attribute))
@@ -38,10 +38,15 @@ def disguised(watcher: Watcher) -> Iterator[None]:
         yield
 
 
-def _attribute(number: Any, name: str) -> Any:
+def tensors_disguised() -> AbstractContextManager[Any]:
+    """This slows every use of a traced tensor, so it waits for code that asks for `__class__`."""
+    return patch.object(FakeTensor, "__getattribute__", _attribute)
+
+
+def _attribute(traced: Any, name: str) -> Any:
     if name == "__class__" and asking_frame(sys._getframe(1)):
-        return _NUMBERS[type(number)]
-    return object.__getattribute__(number, name)
+        return _NUMBERS.get(type(traced), torch.Tensor)
+    return object.__getattribute__(traced, name)
 
 
 def _missing(watcher: Watcher) -> Callable[[Any, str], Any]:
@@ -63,12 +68,12 @@ def _truth(watcher: Watcher, original: Callable[[Any], bool]) -> Callable[[Any],
     return truth
 
 
-def _text(watcher: Watcher, original: Callable[..., str], plain: Callable[..., str]) -> Callable[..., str]:
+def _text(watcher: Watcher, original: Callable[..., str]) -> Callable[..., str]:
     def text(self: Any, *args: Any, **kwargs: Any) -> str:
         if not (watcher.is_tracing and (frame := asking_frame(sys._getframe(1)))):
             return original(self, *args, **kwargs)
-        watcher.note_text(frame, frozenset())
-        return plain(self)
+        watcher.pretend(frame, frozenset(), is_text=True)
+        return TEXT
 
     return text
 

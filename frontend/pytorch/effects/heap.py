@@ -21,6 +21,7 @@ ABSENT = object()
 
 _ATOMS = frozenset((type(None), bool, int, float, str, bytes, torch.dtype))
 _CONTAINERS = frozenset((dict, OrderedDict, list, set))
+_OF_EVERY_LAYER = frozenset(vars(torch.nn.Module()))
 _TRANSPARENT = ("_modules", "_buffers", "_parameters")
 
 
@@ -32,6 +33,8 @@ class Holder:
     name: str
     before: Entries = field(default_factory=dict)
     glance: list[Any] | None = None
+    unnamed: set[Any] | None = None
+    """If it is entered by name, the keys that still wait for that."""
 
     def is_untouched(self) -> bool:
         """A quick test, which may miss that it is."""
@@ -70,16 +73,22 @@ class Namespace(Holder):
 
 
 class Heap:
-    """`stand_in` may give a substitute for a value whose effects could not be seen or undone."""
+    """`stand_in` may give a substitute for a value whose effects could not be seen or undone.
 
-    def __init__(self, stand_in: Callable[[Any], Any]) -> None:
+    With `by_name`, an attribute that only the model's own code could touch is left alone until such code names it.
+    It may be large, or another thread's, whose writes must not be undone.
+    """
+
+    def __init__(self, stand_in: Callable[[Any], Any], by_name: bool = False) -> None:
         self.holders: dict[int, Holder] = {}
         self.referrers: dict[int, set[Place | None]] = defaultdict(set)
         """Where each object is referred to, by its id. None is a reference that cannot be replaced."""
         self.storages: dict[int, set[int]] = defaultdict(set)
         """The ids of the tensors on each storage."""
         self.seen: dict[int, Any] = {}
-        self._stand_in = stand_in
+        self._stand_in, self._by_name = stand_in, by_name
+        self._postponed: dict[str, list[Holder]] = defaultdict(list)
+        self._opened: set[int] = set()
         self._replaced: list[tuple[Holder, Any, Any]] = []
         self._namespaces: list[tuple[dict[str, Any], bool]] = []
         self._names: set[str] = set()
@@ -97,11 +106,39 @@ class Heap:
         self._stored |= stored
         for each, is_own in list(self._namespaces):
             self._enter_module(each, is_own, new)
+        for name in sorted(new):
+            for holder in self._postponed.pop(name, ()):
+                self._catch_up(holder, [Attribute(name)])
         self._walk()
+
+    def open(self, values: Iterable[Any]) -> None:
+        """For code that may touch any attribute of these, or of what they hold."""
+        stack = list(values)
+        while stack:
+            if type(value := stack.pop()) in _ATOMS or id(value) in self._opened:
+                continue
+            if (holder := self.holders.get(id(value))) is None:
+                stack += [each for each in value if id(each) in self.seen] if type(value) in (tuple, list) else []
+            elif not isinstance(holder, Namespace):
+                self._opened.add(id(value))
+                self._catch_up(holder, list(holder.unnamed or ()))
+                holder.unnamed = None
+                self._walk()
+                stack += [*holder.before.values(), type(value)]
+
+    def _catch_up(self, holder: Holder, keys: list[Any]) -> None:
+        if holder.unnamed and (keys := [key for key in keys if key in holder.unnamed]):
+            holder.unnamed -= set(keys)
+            self._enter(holder, {key: holder.before[key] for key in keys if key in holder.before})
+            holder.glance = None
 
     def changes(self) -> Iterator[tuple[Holder, Entries]]:
         for holder in [each for each in self.holders.values() if not each.is_untouched()]:
-            if not holders.same_entries(now := holder.read(), holder.before) and not _is_copy(holder, now):
+            now = holder.read()
+            if holder.unnamed is not None and not is_a(holder.thing, torch.nn.Module):  # torch sets a layer's too
+                for key in [key for key in holder.before | now if key.name not in self._names]:
+                    holder.before.update({key: now[key]}) if key in now else holder.before.pop(key)
+            if not holders.same_entries(now, holder.before) and not _is_copy(holder, now):
                 yield holder, now
 
     def reset(self) -> None:
@@ -115,8 +152,10 @@ class Heap:
             holder.write(holder.read() | {key: original})
 
     @property
-    def arrays(self) -> list[np.ndarray]:
-        return [holder.thing for holder in self.holders.values() if is_a(holder.thing, np.ndarray)]
+    def arrays(self) -> list[tuple[np.ndarray, bool]]:
+        """Each with whether it has changed."""
+        found = [holder for holder in self.holders.values() if is_a(holder.thing, np.ndarray)]
+        return [(holder.thing, holder.read() != holder.before) for holder in found]
 
     def storage_of(self, tensor: torch.Tensor) -> int:
         is_plain = tensor.layout == torch.strided and not tensor.is_nested and not torch.nn.parameter.is_lazy(tensor)
@@ -150,7 +189,12 @@ class Heap:
             self.storages[self.storage_of(value)].add(id(value))
         if holders.is_holder(value):
             holder = self.holders[id(value)] = Holder(value, name)
-            self._enter(holder, holder.read())
+            holder.before = holder.read()
+            if self._by_name and holders.is_wholly_the_models(value):
+                holder.unnamed = {key for key, part in holder.before.items() if self._can_wait(key, part)}
+                for key in holder.unnamed:
+                    self._postponed[key.name].append(holder)
+            self._enter(holder, {key: x for key, x in holder.before.items() if key not in (holder.unnamed or ())})
             holder.glance = holders.glance(value)
         cells = value.__code__.co_freevars if is_a(value, FunctionType) else ()
         for number, part in enumerate(holders.hidden(value)):
@@ -158,6 +202,11 @@ class Heap:
                 cells[number] if is_a(part, CellType) else getattr(part, "__name__", "") if is_a(part, type) else name
             )
             self._waiting.append((part, label, None))
+
+    def _can_wait(self, key: Attribute, value: Any) -> bool:
+        """Functions, and the attributes of every layer, are reached with no mention in the model's code."""
+        is_implicit = key.name in _OF_EVERY_LAYER or is_a(value, (FunctionType, property, staticmethod, classmethod))
+        return not (is_implicit or key.name in self._names or type(value) in _ATOMS or key.name == "forward")
 
     def _enter_module(self, scope: dict[str, Any], is_own: bool, names: set[str]) -> None:
         present = sorted(names & scope.keys())
@@ -174,7 +223,7 @@ class Heap:
         holder = self.holders.get(id(scope))
         if not isinstance(holder, Namespace):
             holder = self.holders[id(scope)] = Namespace(scope, "")
-        new = dict.fromkeys(name for name in names if name not in holder.names and name[:2] != "__")
+        new = dict.fromkeys(name for name in names if name not in holder.names and name[:2] + name[-2:] != "____")
         holder.names |= new
         self._waiting.extend((scope[name], name, None) for name in new if is_a(scope.get(name), ModuleType))
         self._enter(holder, {name: x for name, x in holder.read().items() if name in new} if new else {})
@@ -189,6 +238,8 @@ class Heap:
                     self._replaced.append((holder, key, value))
                     holder.before[key] = substitute
                     holder.write(holder.read() | {key: substitute})
+                    if not callable(value):  # nothing reaches it but through the substitute
+                        continue
                 self._waiting.append((value, holder.name_of(key), (id(holder.thing), key)))
 
 

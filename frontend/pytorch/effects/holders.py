@@ -5,6 +5,7 @@ import io
 import pickle
 import random
 import threading
+from abc import ABC
 from collections import OrderedDict, deque
 from contextvars import ContextVar
 from functools import lru_cache, partial
@@ -17,8 +18,9 @@ from types import (
     MemberDescriptorType,
     MethodType,
     ModuleType,
+    SimpleNamespace,
 )
-from typing import Any, NamedTuple, cast
+from typing import Any, Generic, NamedTuple, cast
 from weakref import ReferenceType
 
 import numpy as np
@@ -32,7 +34,8 @@ SEALED = (np.ndarray, bytearray, array.array, io.IOBase, *GENERATORS)
 """These have one entry, which stands for all of their content."""
 
 _MOST_CLASSES = 4096
-_ENTERED_IN_TORCH = ("torch.nn", "torch.distributions", "torch.ao", "torch.optim")
+_BARE_CLASSES = (object, ABC, Generic, SimpleNamespace, torch.nn.Module)
+_ENTERED = ("torch.nn", "torch.distributions", "torch.ao", "torch.optim", "torch.utils.data", "torch.quasirandom")
 _MACHINERY = frozenset(
     (
         *("logging", "threading", "multiprocessing", "concurrent", "asyncio", "importlib", "_frozen_importlib"),
@@ -47,7 +50,7 @@ class Attribute(NamedTuple):
     name: str
 
 
-CONTENT, _GRADIENT = Attribute(""), Attribute("grad")
+CONTENT = Attribute("")
 
 
 class Content:
@@ -91,9 +94,15 @@ def _has_entries(kind: Any) -> bool:
         return True
     module = str(kind.__module__)
     is_machinery = (package(module) in _MACHINERY and is_library(module)) or is_reporting(module)
-    if is_machinery and not module.startswith(_ENTERED_IN_TORCH) and kind is not torch.Tensor:
+    if is_machinery and not module.startswith(_ENTERED) and kind not in (torch.Tensor, threading.Event):
         return False
     return _has_dict(kind) or bool(_slots(kind))
+
+
+def is_wholly_the_models(holder: Any) -> bool:
+    """Whether it has only attributes, and no library has methods that use them."""
+    kind: Any = holder if is_a(holder, type) else type(holder)
+    return all(is_model_class(base) or base in _BARE_CLASSES for base in kind.__mro__)
 
 
 def hidden(value: Any) -> list[Any]:
@@ -132,7 +141,7 @@ def glance(holder: Any) -> list[Any] | None:
     if not _is_plain(kind):
         return None
     attributes = _attributes(holder)
-    return [*attributes, *attributes.values(), _gradient(holder) if issubclass(kind, torch.Tensor) else None]
+    return [*attributes, *attributes.values(), *(_autograd(holder).values() if issubclass(kind, torch.Tensor) else ())]
 
 
 def read(holder: Any) -> Entries:
@@ -140,14 +149,18 @@ def read(holder: Any) -> Entries:
     if kind is dict or kind is OrderedDict:
         return dict(holder.items())
     if issubclass(kind, type):
-        return {Attribute(name): x for name, x in vars(holder).items() if name[:2] != "__" or name == "__call__"}
+        return {
+            Attribute(name): x
+            for name, x in vars(holder).items()
+            if name[:2] + name[-2:] != "____" or is_a(x, FunctionType)
+        }
     if issubclass(kind, SEALED):
         return {CONTENT: _content(holder)}
     entries = _items(holder)
     if _has_dict(kind):
         entries |= {Attribute(name): x for name, x in _attributes(holder).items()}
-    if issubclass(kind, torch.Tensor) and (gradient := _gradient(holder)) is not None:
-        entries[_GRADIENT] = gradient
+    if issubclass(kind, torch.Tensor):
+        entries |= {Attribute(name): x for name, x in _autograd(holder).items()}
     for name, slot in _slots(kind).items():
         try:
             entries[Attribute(name)] = slot.__get__(holder)
@@ -156,9 +169,9 @@ def read(holder: Any) -> Entries:
     return entries
 
 
-def _gradient(tensor: torch.Tensor) -> torch.Tensor | None:
+def _autograd(tensor: torch.Tensor) -> dict[str, Any]:
     with torch._C.DisableTorchFunction():
-        return tensor.grad if tensor.is_leaf else None
+        return {"requires_grad": tensor.requires_grad, "grad": tensor.grad} if tensor.is_leaf else {}
 
 
 def entries(value: Any) -> Entries:
@@ -218,9 +231,9 @@ def _set_attribute(holder: Any, key: Attribute, *value: Any) -> None:
     elif is_a(holder, ContextVar):
         for each in value:
             holder.set(each)
-    elif key == _GRADIENT and is_a(holder, torch.Tensor):
+    elif key.name in ("requires_grad", "grad") and is_a(holder, torch.Tensor):
         with torch._C.DisableTorchFunction():
-            holder.grad = value[0] if value else None
+            setattr(holder, key.name, *value)
     elif is_a(holder, type):
         (type.__setattr__ if value else type.__delattr__)(holder, key.name, *value)
     elif slot := _slots(cast(Any, type(holder))).get(key.name):

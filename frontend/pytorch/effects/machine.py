@@ -27,9 +27,6 @@ from tcc.relay_ir.ops.views import reshape
 from tcc.relay_ir.program import Entry
 from tcc.relay_ir.symbolic import typical
 
-# What these give is not seen to be drawn or read, so a model that names one is traced twice.
-_UNREPEATABLE = frozenset(("RandomState", "Random", "SystemRandom", "secrets", "uuid4", "seed"))
-
 
 def traced_program(trace: Trace) -> tuple[Entry, Footprint] | None:
     """None if the trace found tensors of the model's own that it writes to, and so has to begin again."""
@@ -56,12 +53,11 @@ class _Machine:
 
     def program(self) -> Entry:
         self._check_sized_caches()
+        self._check_own_examples()
         self._find_live(with_questions=False)
         program = self._program_of(self.all[0])
         is_uniform = all(same_function(program, self._program_of(route)) for route in self.all[1:])
         self.phases.check(self.routes, bool(self.live) or not is_uniform)
-        if not _UNREPEATABLE.isdisjoint(self.phases.watcher.names):
-            self._check_repeatable(program)
         if is_uniform:
             return program
         self._find_live(with_questions=True)
@@ -69,18 +65,20 @@ class _Machine:
             self._check_guesses(routes, 0)
         return self._switched()
 
+    def _check_own_examples(self) -> None:
+        watcher = self.phases.watcher
+        for label, example in self.trace.examples.items():
+            if (own := watcher.heap.holders.get(id(example))) and watcher.is_compared(own.name):
+                raise TccError(
+                    f"the example for '{label}' is the model's own '{own.name}', and the model asks with `is`.\n"
+                    "Pass that choice as a Python argument."
+                )
+
     def _check_sized_caches(self) -> None:
         sized = {spot for phase in self.routes for spot, leaf in phase.kept if leaf.is_sized}
         if sized and not is_cache_at_any_size(self.trace):
             self.phases.widening.varied |= sized
             raise Relearnt
-
-    def _check_repeatable(self, program: Entry) -> None:
-        self.trace.begin()
-        outcome, route = self.phases.call(self.first, ())
-        route.recording, self.after[id(route)] = self.trace.end(outcome), self.phases.widening.phase(route.state)
-        if not same_function(program, self._program_of(route)):
-            self.phases.need(["computes something new at each call in Python, such as a random number or the date"])
 
     def _find_live(self, with_questions: bool) -> None:
         """The slots that a result may depend on."""
@@ -119,7 +117,7 @@ class _Machine:
             yes, no = _split(routes, depth)
             self._check_guesses(yes, depth + 1)
             self._check_guesses(no, depth + 1)
-            if origins := routes[0].run.questions[depth].origins:
+            if yes and (origins := routes[0].run.questions[depth].origins):
                 a, b = (_decided(side) for side in (yes, no))
                 if len(a) != len(b) or not all(map(self._are_alike, a, b)):
                     self.phases.need(origins)

@@ -44,3 +44,12 @@ def asking_frame(frame: FrameType | None) -> FrameType | None:
             return None
         frame = frame.f_back
     return frame
+
+
+def is_reporting_frame(frame: FrameType | None) -> bool:
+    """Whether it runs inside a library for logs or progress that the model has called."""
+    while frame and not is_model_frame(frame):
+        if package(frame.f_globals.get("__name__")) in {"logging", *_REPORTING}:
+            return True
+        frame = frame.f_back
+    return False

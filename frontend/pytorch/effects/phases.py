@@ -22,6 +22,7 @@ from tcc.relay_ir.indexing import dense_strides
 from tcc.relay_ir.ops.views import reshape
 
 MOST_ROUTES = 32
+_MOST_COMBINED = 4
 _MOST_RUNS = 3 * MOST_ROUTES
 KEEP_IN_A_BUFFER = "Keep state in a buffer of fixed shape and dtype, or pass it in and return it."
 
@@ -68,7 +69,7 @@ class Phases:
         while waiting and not self.trace.unforeseen:
             if (phase := waiting.pop(0)) in found:
                 continue
-            if sum(map(len, found.values())) >= MOST_ROUTES or self._runs > _MOST_RUNS:
+            if sum(map(_count, found.values())) >= MOST_ROUTES or self._runs > _MOST_RUNS:
                 raise self.error(self.suspects(phase), "it takes too many values, and the results may depend on them")
             if phase not in self._routes:
                 self._routes[phase] = self._trace_routes(phase)
@@ -80,12 +81,14 @@ class Phases:
     def _trace_routes(self, phase: Phase) -> list[Route]:
         routes, waiting = list[Route](), [list[bool]()]
         while waiting:
-            if len(routes) == MOST_ROUTES:
+            if _count(routes) == MOST_ROUTES:
                 self._blame(phase, routes[-1].run, TccError("it makes too many choices on it"))
             answers = waiting.pop()
             routes.append(route := self._trace_route(phase, answers))
             given = [question.answer for question in route.run.questions]
-            waiting += [[*given[:n], True] for n in range(len(answers), len(given))]
+            worth = [n for n in range(len(answers), len(given)) if _is_worth_trying(route.run, n, routes[0].run)]
+            waiting += [[*given[:n], True] for n in worth]
+        self._runs += _count(routes)
         for route in routes:
             self.widening.observe(route.state)
         for number in {number for route in routes for number in route.state}:
@@ -95,12 +98,12 @@ class Phases:
         return routes
 
     def _trace_route(self, phase: Phase, answers: Sequence[bool]) -> Route:
-        self._runs += 1
         try:
             self.trace.begin()
             outcome, route = self.call(phase, answers)
             route.recording = self.trace.end(outcome)
         except TccError as error:
+            self._runs += 1
             self._blame(phase, self.watcher.run, error)
             raise
         return route
@@ -219,9 +222,11 @@ class Phases:
         heirs: dict[Spot, set[Spot]] = defaultdict(set)
         everything = [route for each in routes.values() for route in each]
         for route in everything:
-            read = [where for name, where in route.run.text_attributes.items() if name in self.watcher.loaded]
-            if route.run.appended_at is not None or read:
-                raise text_error(read[0] if read else route.run.appended_at or "")
+            read = [fiction for name, fiction in route.run.stored.items() if name in self.watcher.loaded]
+            for fiction in filter(None, [route.run.appended, *read]):
+                if not fiction.origins:
+                    raise text_error(fiction.where)
+                self.need(fiction.origins)
             after = self.widening.phase(route.state)
             for spot, leaf in (*after.kept, *((slot.spot, leaf) for slot, leaf in after.slots.items())):
                 lender = route.lenders.get(leaf.cell, spot) if leaf.cell else spot
@@ -248,6 +253,18 @@ class Phases:
         whole = {Spot((number,), object) for number, order, _ in phase.changes if self.widening.is_restless(number)}
         suspects = self.widening.fixed or self.widening.needed or whole or changed
         return set(suspects) or {Spot((number,), object) for number, _, _ in phase.changes}
+
+
+def _count(routes: Sequence[Route]) -> int:
+    """Those that differ from the first only in one guess are as many as the model's layers, and leave no code."""
+    return sum(sum(q.answer for q in route.run.questions if q.origins) != 1 for route in routes)
+
+
+def _is_worth_trying(run: Run, number: int, first: Run) -> bool:
+    """Many guesses, such as one in each layer on whether to log, are tried one at a time and not in combination."""
+    question, guesses = run.questions[number], [each for each in first.questions if each.origins]
+    is_combination = question.origins and any(each.origins and each.answer for each in run.questions)
+    return not is_combination or len(guesses) <= _MOST_COMBINED or all(question.line != x.line for x in guesses)
 
 
 def unknowable_error(deed: str) -> TccError:

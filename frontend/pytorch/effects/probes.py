@@ -25,7 +25,7 @@ from tcc.relay_ir.program import Entry, Strictness
 Arguments = dict[str, Any]
 Change = Callable[[Arguments], Arguments]
 
-_MOST_PAIRED = 4
+_MOST_PAIRED, _MOST_ROTATIONS = 4, 8
 _TELLS_SEQUENCES_APART = ("list", "tuple", "type", "__class__", "MutableSequence")
 
 
@@ -56,7 +56,9 @@ class _Probe:
     def notices_order(self) -> bool:
         loose = [name for name in self.source.kwargs if name not in self.source.parameters]
         longest = max([len(loose), *(len(each) for each in self.containers if isinstance(each, dict))])
-        orders = [lambda keys: keys[::-1], lambda keys: keys[1:] + keys[:1]][: max(longest - 1, 0)]
+        # Each pair of keys comes in both orders, and each key comes first and last.
+        orders = [partial(_rotated, n) for n in range(1, min(longest, _MOST_ROTATIONS))]
+        orders += [partial(_rotated, None)] * (longest > 2)
         return any(self._differs(partial(self._reordered, order)) for order in orders)
 
     def _reordered(self, order: Callable[[list[Any]], list[Any]], arguments: Arguments) -> Arguments:
@@ -150,6 +152,11 @@ class _Probe:
             return trees.rebuild((result, [x for _, x in named]), "", copied) if by_value else result
 
         return self.settle(replace(source, function=function)).program
+
+
+def _rotated(steps: int | None, keys: list[Any]) -> list[Any]:
+    """None reverses them."""
+    return keys[::-1] if steps is None else keys[steps:] + keys[:steps]
 
 
 def _containers(node: Any) -> Iterator[Any]:

@@ -17,10 +17,12 @@ from tcc.relay_ir.passes.rewrite import rewrite
 from tcc.relay_ir.program import Entry
 from tcc.relay_ir.symbolic import Symbol
 
+_LARGE = 2048  # a mask of this side is still quick to compute
+
 
 def is_cache_at_any_size(trace: Trace) -> bool:
     usual = {symbol: symbol.typical for symbol in trace.declaration.examples}
-    others = [usual | {s: size} for s in usual for size in (max(int(s.lo), 1), int(min(s.hi, 2 * s.typical)))]
+    others = [usual | {s: size} for s in usual for size in _other_sizes(s)]
     declared = trace.inputs
     try:
         first = _after(trace, [usual])
@@ -28,6 +30,12 @@ def is_cache_at_any_size(trace: Trace) -> bool:
     finally:
         trace.inputs = declared
     return first is not None and bool(later) and all(_is_closed(x.graph) and same_function(first, x) for x in later)
+
+
+def _other_sizes(symbol: Symbol) -> set[int]:
+    """A size that the model cannot take fails, so there are several large ones."""
+    sizes = (1, 2 * symbol.typical, min(8 * symbol.typical, _LARGE), _LARGE)
+    return {int(max(symbol.lo, min(symbol.hi, size))) for size in sizes}
 
 
 def _after(trace: Trace, calls: Sequence[Mapping[Symbol, int]]) -> Entry | None:

@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 import os
+import queue
 import random
 import sys
 import time
@@ -31,9 +32,8 @@ from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC
 if TYPE_CHECKING:
     from tcc.frontend.pytorch.effects.watcher import Watcher
 
-_CLOCKS = [
-    getattr(time, name + unit) for name in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")
-]
+_TIMERS = ("time", "perf_counter", "monotonic", "process_time", "thread_time", "clock_gettime")
+_CLOCKS = [getattr(time, name + unit) for name in _TIMERS for unit in ("", "_ns")]
 _DRAWS = "draws a random number in Python"
 _SOURCES = {id(clock): "reads the clock" for clock in _CLOCKS} | {id(os.urandom): _DRAWS}
 _SHARED_GENERATORS = (random.random.__self__, np.random.mtrand._rand)  # type: ignore[attr-defined]
@@ -56,6 +56,8 @@ def stand_in(watcher: Watcher, value: Any) -> Any:
         return _draw(watcher, value, owner) if any(owner is each for each in _SHARED_GENERATORS) else value
     if kind is _CACHE and not is_library(getattr(value, "__module__", None)):
         return _cached(watcher, value)
+    if is_a(value, (queue.Queue, queue.SimpleQueue)):
+        return _Queue(watcher, value)
     if kind is GeneratorType or (kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__")):
         return _Iterator(watcher, value)
     return value
@@ -111,6 +113,21 @@ def _cached(watcher: Watcher, function: Any) -> Any:
 def _is_traced(tree: Any) -> bool:
     leaves = [x for leaf in tree_leaves(tree) for x in (leaf if is_a(leaf, torch.Size) else [leaf])]
     return any(holders.is_a(leaf, (FakeTensor, Unknown, *SYMBOLIC)) for leaf in leaves)
+
+
+class _Queue:
+    """Another thread may be waiting on it, and must not be handed a traced tensor."""
+
+    def __init__(self, watcher: Watcher, original: Any) -> None:
+        self._watcher, self._original = watcher, original
+
+    def __getattr__(self, name: str) -> Any:
+        if not self._watcher.is_tracing:
+            return getattr(self._original, name)
+        if name.startswith("put"):
+            return lambda *args, **kwargs: None
+        unknown = self._watcher.unknown("reads a queue")
+        return unknown._read() if name.startswith("get") else unknown
 
 
 class _Iterator:

@@ -9,11 +9,11 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from types import CodeType, FrameType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch._subclasses import fake_tensor
@@ -22,24 +22,25 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, f
 from tcc.frontend.aten.table import Refusal
 from tcc.frontend.pytorch.effects import bytecode
 from tcc.frontend.pytorch.effects.bytecode import Fate
-from tcc.frontend.pytorch.effects.disguises import BUILTINS, disguised
+from tcc.frontend.pytorch.effects.disguises import BUILTINS, disguised, tensors_disguised
 from tcc.frontend.pytorch.effects.heap import Heap
 from tcc.frontend.pytorch.effects.holders import is_a
 from tcc.frontend.pytorch.effects.ownership import is_model_frame
 from tcc.frontend.pytorch.effects.stand_ins import stand_in
-from tcc.frontend.pytorch.effects.unknown import Origins, Unknown, origins_of
+from tcc.frontend.pytorch.effects.unknown import TEXT, Origins, Unknown, origins_of
 from tcc.frontend.pytorch.locations import model_line
 from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC, Sizes
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.graph import Value
 
 _ONE_AT_A_TIME = threading.RLock()  # tracing changes objects and classes that threads share
-_MOST_QUESTIONS = 16
+_MOST_QUESTIONS = 256
 _OF_TRACING = (
     *(TccError, Refusal, GuardOnDataDependentSymNode, fake_tensor.UnsupportedOperatorException),
     *(fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException),
 )
 _WORDS_OF_TRACING = re.compile(r"Sym(Int|Float|Bool)|Fake ?Tensor|symbolic|meta tensor|tensor subclass|'Unknown'", re.I)
+_HASH = torch.Tensor.__hash__.__code__
 _SEEDING = frozenset(("manual_seed", "_manual_seed_impl", "set_rng_state"))
 
 
@@ -52,6 +53,14 @@ class Question:
     """Of the unknown value, if it was one."""
     value: Value | None = None
     """Or else the condition, which generated code can compute from the state."""
+    line: str = ""
+
+
+class Fiction(NamedTuple):
+    """A made-up text or number that the model was given for a traced or unknown value. No result may depend on it."""
+
+    where: str
+    origins: Origins
 
 
 @dataclass
@@ -68,9 +77,12 @@ class Run:
     decided: dict[Any, bool] = field(default_factory=dict)
     seeded: set[int] = field(default_factory=set)
     seeds_torch_at: str | None = None
-    appended_at: str | None = None
-    """The line of a text made from a traced value, until it is seen to go into a record."""
-    text_attributes: dict[str, str] = field(default_factory=dict)
+    appended: Fiction | None = None
+    """One that is being appended, until its container is seen to be a record."""
+    stored: dict[str, Fiction] = field(default_factory=dict)
+    """By the name that would have to be read to get each back."""
+    passed: Fiction | None = None
+    """The last text that was given to a function."""
     failure: BaseException | None = None
     """The first error that is due to tracing, which the model may have caught."""
 
@@ -78,14 +90,14 @@ class Run:
         if (number := len(self.questions)) == _MOST_QUESTIONS:
             self.failure = self.failure or TccError("it makes too many choices on it")
             raise self.failure
-        self.questions.append(Question(number < len(self.answers) and self.answers[number], origins, value))
+        self.questions.append(Question(number < len(self.answers) and self.answers[number], origins, value, _where()))
         return self.questions[-1].answer
 
 
 class Watcher:
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes
-        self.heap, self.run = Heap(partial(stand_in, self)), Run()
+        self.heap, self.run = Heap(partial(stand_in, self), by_name=True), Run()
         self.names: set[str] = set()
         self.loaded: set[str] = set()
         self.compared: set[str] = set()
@@ -94,13 +106,13 @@ class Watcher:
         self._codes: set[tuple[CodeType, int]] = set()
         self._imported: set[str] = set()  # what the code's own import statements may name
         self._shadowed: list[tuple[dict[str, Any], str]] = []
-        self._imports, self._has_seeded = 0, False
+        self._imports, self._has_seeded, self._asks_class, self._later = 0, False, False, ExitStack()
         self._thread: int | None = None
 
     @contextmanager
     def watching(self, *roots: Any) -> Iterator[None]:
         """Afterwards all that the model reached is as it was."""
-        with _ONE_AT_A_TIME, disguised(self):
+        with _ONE_AT_A_TIME, disguised(self), self._later:
             generator = torch.get_rng_state()
             try:
                 for root in roots:
@@ -198,20 +210,25 @@ class Watcher:
     def is_compared(self, name: str) -> bool:
         return not self.compared.isdisjoint(name.split("."))
 
-    def note_text(self, frame: FrameType, origins: Origins) -> None:
+    def pretend(self, frame: FrameType, origins: Origins, is_text: bool) -> None:
+        """The frame is about to be given a made-up value. Raises unless it only reports or records that."""
         self.touch(origins)
-        for fate in bytecode.fate_of_text(frame):
-            if fate is Fate.USED:
-                self.run.needed |= origins
-                self.run.failure = self.run.failure or text_error(_where())
-                raise self.run.failure
-            if fate is Fate.APPENDED:
-                self.run.appended_at = _where()
-            elif isinstance(fate, str):
-                self.run.text_attributes[fate] = _where()
+        self._judge(bytecode.fate_of_value(frame), Fiction(_where(), origins), is_text)
 
-    def note_append(self) -> None:
-        self.run.appended_at = None
+    def _judge(self, fates: set[Fate | str], fiction: Fiction, is_text: bool) -> None:
+        # Only text can be recognised in the function that it is passed to.
+        if Fate.USED in fates or (Fate.PASSED in fates and not is_text):
+            self.run.needed |= fiction.origins
+            self.run.failure = self.run.failure or text_error(fiction.where)
+            raise self.run.failure
+        self.run.appended = fiction if Fate.APPENDED in fates else self.run.appended
+        self.run.passed = fiction if Fate.PASSED in fates else self.run.passed
+        self.run.stored |= {fate: fiction for fate in fates if isinstance(fate, str)}
+
+    def note_append(self) -> bool:
+        """Whether the item is known to be real."""
+        fiction, self.run.appended = self.run.appended, None
+        return fiction is None
 
     def _entered(self, frame: FrameType, event: str, argument: Any) -> Any:
         code = frame.f_code
@@ -220,17 +237,27 @@ class Watcher:
                 self._imports += 1
                 frame.f_trace_lines = False
                 return self._importing
+            if code.co_name == "forward":  # of one of torch's layers, which reads what the model may set
+                self.loaded.update(code.co_names)
+            if code is _HASH and frame.f_back and is_model_frame(frame.f_back):
+                self.compares_objects = True
             if code.co_name in _SEEDING and not self._imports:
                 self.run.seeds_torch_at, self._has_seeded = self.run.seeds_torch_at or _where(), True
             return None
         if self._imports:
             return None
+        facts = bytecode.facts(code)
         if (code, id(frame.f_globals)) not in self._codes:
             self._codes.add((code, id(frame.f_globals)))
-            self._meet(bytecode.facts(code), frame.f_globals)
-            if bytecode.uses_date(frame):
-                self.run.needed.add(f"reads the date in {code.co_name}")
-        frame.f_trace_lines = False
+            self._meet(facts, frame.f_globals)
+        if facts.is_reflective:
+            self.heap.open([*frame.f_locals.values(), *map(frame.f_globals.get, facts.globals)])
+        for name, value in frame.f_locals.items() if self.run.passed else ():
+            if self.run.passed and any(
+                type(x) is str and TEXT in x for x in (value if type(value) is tuple else [value])
+            ):
+                self._judge(bytecode.fate_of_variable(frame, name), self.run.passed, is_text=True)
+        frame.f_trace_lines = bool(facts.fresh)
         return self._inside
 
     def _meet(self, facts: bytecode.Facts, scope: dict[str, Any]) -> None:
@@ -238,6 +265,9 @@ class Watcher:
         self.loaded |= facts.loaded
         self.compared |= facts.compared
         self.compares_objects |= facts.compares_objects
+        if facts.asks_class and not self._asks_class:
+            self._asks_class = True
+            self._later.enter_context(tensors_disguised())
         for name in facts.globals & BUILTINS.keys() - scope.keys():
             scope[name] = BUILTINS[name]
             self._shadowed.append((scope, name))
@@ -260,6 +290,9 @@ class Watcher:
     def _inside(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "exception" and _is_due_to_tracing(argument[1]):
             self.run.failure = self.run.failure or argument[1]
+        elif event == "line" and (step := bytecode.facts(frame.f_code).fresh.get(frame.f_lineno)) is not None:
+            deed = f"reads the date, or draws a random number in Python{_where()}"
+            self._judge(bytecode.fate_of_step(frame, step), Fiction(_where(), frozenset([deed])), is_text=False)
         elif event == "return" and (names := bytecode.facts(frame.f_code).compared):
             for value in map(frame.f_locals.get, names):
                 if type(value) is Unknown:

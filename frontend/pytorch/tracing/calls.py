@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from tcc.frontend.aten.table import Refusal
 from tcc.frontend.pytorch import training
 from tcc.frontend.pytorch.decompositions import operators
+from tcc.frontend.pytorch.effects.bytecode import is_compared_by_identity
 from tcc.frontend.pytorch.effects.ownership import is_model_frame
 from tcc.frontend.pytorch.tracing.higher_order import HIGHER_ORDER, forget_callers
 from tcc.frontend.pytorch.tracing.layouts import Layouts
@@ -46,7 +47,8 @@ class PythonCalls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func in _ESCAPES:
             raise Escape(_ESCAPES[func])
-        if func in _ADDRESSES and isinstance(args[0], FakeTensor) and is_model_frame(sys._getframe(1)):
+        caller = sys._getframe(1)
+        if func in _ADDRESSES and isinstance(args[0], FakeTensor) and is_model_frame(caller):
             raise Escape("asks where a tensor lies in memory")
         if isinstance(func, torch._ops.HigherOrderOperator) and func.name() in HIGHER_ORDER:
             torch.compiler.disable(forget_callers)()
@@ -61,6 +63,8 @@ class PythonCalls(TorchFunctionMode):
             with self.layouts.copies.unasked(func):
                 result = self._call(func, args, kwargs)
             self.layouts.notice(func, args, kwargs or {}, result)
+            if type(result) is torch.SymBool and is_model_frame(caller) and is_compared_by_identity(caller):
+                raise Escape("applies `is` to a number that is not known until it runs")
             return result
         finally:
             sys.settrace(following)

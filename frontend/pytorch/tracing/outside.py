@@ -30,14 +30,17 @@ class Outside:
         self.literals: list[Lifted] = []
         """What `torch.tensor` and `torch.from_numpy` made, of which the second may be memory that outlives the call."""
 
-    def check_arrays(self, arrays: Sequence[np.ndarray]) -> None:
-        written = [each.real for each in self.literals if each.handle.cell.value != each.initial]
+    def check_arrays(self, arrays: Sequence[tuple[np.ndarray, bool]]) -> None:
+        """Refuses a write to memory that is both a tensor's and an array's. Each array says whether it has changed."""
+        written = [x.real for x in (*self.literals, *self.lifted.values()) if x.handle.cell.value != x.initial]
         self.literals.clear()
-        if any(overlaps_array(real, array) for real in written for array in arrays):
-            raise TccError(
-                "the model writes to a numpy array of its own through a tensor.\n"
-                "Keep that state in a tensor, or clone() what torch.from_numpy gives."
-            )
+        for array, has_changed in arrays:
+            suspects = [*written, *(each.real for each in self.lifted.values() if has_changed)]
+            if any(overlaps_array(real, array) for real in suspects):
+                raise TccError(
+                    "the model writes to memory that a tensor shares with a numpy array of its own.\n"
+                    "Keep that state in a tensor alone, or clone() what torch.from_numpy gives."
+                )
 
     def lift(self, real: torch.Tensor, stand_for: Callable[[torch.Tensor, Value], Handle]) -> Handle:
         _check_has_data(real)

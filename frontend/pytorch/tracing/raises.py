@@ -155,7 +155,7 @@ def _message(steps: Iterable[dis.Instruction], names: Any) -> str:
     for step in steps:
         if step.opname.startswith("FORMAT_") and not is_text:
             parts.append(UNKNOWN)
-        value = step.argval if step.opname == "LOAD_CONST" else None
+        value = step.argval if step.opname in ("LOAD_CONST", "RETURN_CONST") else None
         if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")):
             value = names.get(step.argval)
         if is_text := isinstance(value, str):

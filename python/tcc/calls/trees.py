@@ -58,6 +58,8 @@ class Arguments:
             if name not in given and self._defaults.get(name) != tree:
                 raise self._wrong_call(f"'{name}' is missing")
         tensors = [found[index] for index in range(len(self._inputs))]
+        if self._writes:
+            _check_apart(given, "", {})
         if self._demands:
             self._check_demands(list(kwargs), tensors)
         return tensors
@@ -136,6 +138,17 @@ def _fields(value: Any) -> Mapping[Any, Any]:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return value._asdict() if hasattr(value, "_asdict") else {}
+
+
+def _check_apart(node: Any, path: str, seen: dict[int, str]) -> None:
+    parts = dict(enumerate(node)) if isinstance(node, list | tuple) else _fields(node)
+    if parts and not isinstance(node, tuple) and seen.setdefault(id(node), path) != path:
+        raise TccError(
+            f"'{path}' is the same container as '{seen[id(node)]}', and the model writes to its containers.\n"
+            "Pass a copy of one of them."
+        )
+    for key, part in parts.items():
+        _check_apart(part, f"{path}.{key}".lstrip("."), seen)
 
 
 def _part(container: Any, key: Any) -> Any:
