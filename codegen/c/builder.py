@@ -32,6 +32,7 @@ class Habits(NamedTuple):
     """What is tuned alike for every kernel."""
 
     grain: int  # cycles of work that are worth a task of their own
+    fewest_tasks: int  # that are worth sharing among threads
     shortest_vector: int  # a loop with fewer steps is not worth lanes
     unrolled_reduction: int  # the longest that is spelled out
     running_totals: int  # that a loop of reductions keeps in all
@@ -39,6 +40,8 @@ class Habits(NamedTuple):
     costly_step: int  # the cost of a step of a search that is worth leaving early
     shortest_run: int  # of contiguous elements that the register tile reads in place
     stretch: int  # steps along its depth from one prefetch to the next
+    most_lines: int  # that it prefetches at once
+    tile_unroll: int  # steps along its depth in each turn of the loop
 
 
 class CpuBuilder(Builder):
@@ -55,7 +58,8 @@ class CpuBuilder(Builder):
         """Yields once, inside the loop over this thread's share of a space. `cycles` is the work at one point."""
         points, grain = product(extents), self.habits.grain
         together = max(1, int(grain // max(cycles, 1)))
-        if isinstance(points, int) and points < 3 * together and points * cycles < 3 * grain:
+        fewest = self.habits.fewest_tasks
+        if isinstance(points, int) and points < fewest * together and points * cycles < fewest * grain:
             together = max(points, 1)
         self.task_count = ceil_div(points, together)
         start, stop = (0, points) if self.task_count == 1 else (_FIRST * together, minimum(_LAST * together, points))
@@ -163,11 +167,8 @@ class CpuBuilder(Builder):
     ) -> list[Term]:
         extents = [loop.extent for loop in loops]
         points, shortest = product(extents), self.habits.shortest_vector
-        if (
-            isinstance(points, int)
-            and points <= self.habits.unrolled_reduction
-            and (lane or extents[-1] < 2 * shortest)
-        ):  # type: ignore[operator]
+        is_short = isinstance(points, int) and points <= self.habits.unrolled_reduction
+        if is_short and (lane or estimate(extents[-1]) < 2 * shortest):
             steps = [dict(zip(loops, at, strict=True)) for at in itertools.product(*map(range, extents))]  # type: ignore[arg-type]
             columns = zip(*(substitute_all(bodies, step) for step in steps), strict=True)  # type: ignore[arg-type]
             return [self.let(_fold(combine, column)) for combine, column in zip(combines, columns, strict=True)]

@@ -25,6 +25,7 @@ class Unrolling(NamedTuple):
     whole: int  # the longest loop that is unrolled whole
     part: int  # the steps at a time of a longer one
     lanes: int  # the most in a thread's vector
+    depth: int  # the words at a time along the depth of a product that has no tensor cores
 
 
 class Team(NamedTuple):

@@ -29,6 +29,7 @@ UNROLLING = Unrolling(
     whole=9,  # a 3×3 window
     part=4,  # enough loads in flight to hide their latency
     lanes=8,  # more would cost registers, and move only single bytes faster
+    depth=2,  # so that one word loads while another is multiplied
 )
 _PROCESSORS = 120  # roughly those of a data-centre GPU
 _THREADS = 128  # in a block: four warps, one for each scheduler of a processor

@@ -7,6 +7,7 @@ from tcc.codegen.c.builder import Habits
 
 HABITS = Habits(
     grain=8000,  # handing out a task costs a few hundred cycles
+    fewest_tasks=3,  # with fewer, waking a thread costs about what it saves
     shortest_vector=4,  # below it, masks and shuffles cost more than lanes save
     unrolled_reduction=9,  # a 3×3 window
     running_totals=4,  # an addition's latency in cycles
@@ -14,6 +15,8 @@ HABITS = Habits(
     costly_step=100,  # beside which testing every lane for an early exit is cheap
     shortest_run=8,  # below it, fetching a pointer for each run costs more than a copy
     stretch=16,  # a cache line of a row of float32s
+    most_lines=4,  # a longer burst would hold up the loads of the products
+    tile_unroll=2,  # halves the loop's own instructions, where more would only lengthen builds
 )
 CROWDING_PITCH = 1024  # rows that lie a multiple of this apart compete for a few sets: a quarter of one way of L1
 

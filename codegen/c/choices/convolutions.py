@@ -55,7 +55,8 @@ class Convolutions:
         is_magnified, best = node in self.magnified, self.best.get(node)
         is_padded, longest = any(map(any, op.padding)), None if by_dot else longest_sum(node, None, is_magnified)
         pads_first = preferring(typical(x.shape[1]) < _FEW_CHANNELS, (True, False)) if is_padded else [False]
-        direct = [*self._channelwise(op, x, w, by_dot), *(Unfolded(pads, longest) for pads in pads_first)]
+        direct: list[Channelwise | Unfolded] = [*self._channelwise(op, x, w, by_dot)]
+        direct += [Unfolded(pads, longest) for pads in pads_first]
         patches = [
             choice
             for size in sorted(self.sizes.get(node, ()), key=lambda size: size != best)

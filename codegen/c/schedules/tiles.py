@@ -32,7 +32,7 @@ from tcc.relay_ir.symbolic import (
 )
 from tcc.relay_ir.terms import Term, nonnegative, scalar
 
-_LINE = 64
+_LINE = 64  # bytes, of the cache
 
 
 @dataclass(frozen=True)
@@ -175,7 +175,7 @@ def multiply(
     steps, stretch = rows.depth // tile.group, b.habits.stretch
     lines = ceil_div(stretch * pace, _LINE)
     # Where the pace is slow, asking for each line just once leaves more of the load ports to the products.
-    is_slow = ahead and steps % stretch == 0 and isinstance(lines, int) and lines <= stretch // 4
+    is_slow = ahead and steps % stretch == 0 and isinstance(lines, int) and lines <= b.habits.most_lines
     stretch, lines = (stretch, typical(lines)) if is_slow else (1, int(ahead is not None))
     part = _part(rows.taps, steps, stretch, longest_sum) if longest_sum else ()
     for height in rows.heights:
@@ -237,10 +237,10 @@ def _define_tile(
             columns = b.pointer("words", words, Term("address", INT64, columns, 0))
         if lines:
             later = b.pointer("later", UINT8, Term("address", INT64, ahead, 0) + scalar(done * pace))
-        with b.loop(stop, "k", start, unroll=2 * (stretch == 1)) as turn:
+        with b.loop(stop, "k", start, unroll=b.habits.tile_unroll * (stretch == 1)) as turn:
             for line in range(lines):
                 b.call("tcc_prefetch", Address(later, turn * pace + line * _LINE))
-            with b.loop(stretch, "k", unroll=2) as within:
+            with b.loop(stretch, "k", unroll=b.habits.tile_unroll) as within:
                 k = turn * stretch + within
                 for row, row_sums in zip(rows, sums, strict=True):
                     for n, total in enumerate(row_sums):

@@ -97,7 +97,7 @@ class PlainProduct(Product):
 
     def add(self, left: Tile, right: Tile) -> None:
         b, width = self.b, WORD_BYTES // self.dtype.size
-        with b.loop(left.depth // width, "k", unroll=2) as k:
+        with b.loop(left.depth // width, "k", unroll=b.unrolling.depth) as k:
             x = self._fetch(left, self.own_rows, self.row, k * width, width)
             y = self._fetch(right, self.own_columns, self.column, k * width, width)
             with b.unrolled(width, "d") as d:
