@@ -90,7 +90,6 @@ def compile_drawn(request, monkeypatch):
     def build(*arguments, **options):
         draws = Draws(request.param)
         monkeypatch.setattr("tcc.targets.Options", partial(Options, pick=draws))
-        monkeypatch.setattr("tcc.cuda_targets.Options", partial(Options, pick=draws))
         module = tcc.compile(*arguments, **options)
         assert sum(rank > 0 for rank in draws.ranks) >= len(draws.ranks) // 4 > 0
         assert all(kernel.configuration for kernel in module.kernels)
