@@ -10,7 +10,7 @@ from typing import ClassVar, Protocol
 from tcc.codegen.artifact import Artifact
 from tcc.codegen.options import Options
 from tcc.codegen.tools import Cached, Tool
-from tcc.relay_ir.dtypes import DType
+from tcc.relay_ir.dtypes import Format
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.passes import Pass
 from tcc.relay_ir.passes.precision import Precision
@@ -73,8 +73,8 @@ class Target(ABC):
         """All that generated source needs beside it in order to build."""
 
     @abstractmethod
-    def precision(self, dtype: DType, keep: tuple[str, ...]) -> Precision:
-        """How layers are best lowered to that type here, apart from those to `keep`."""
+    def precision(self, stored: Format, keep: tuple[str, ...]) -> Precision:
+        """How layers are best lowered to that format here, apart from those to `keep`."""
 
     @abstractmethod
     def passes(self) -> list[Pass]:

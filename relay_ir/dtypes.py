@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -82,3 +83,23 @@ class DType(enum.Enum):
 BOOL, UINT8, UINT16, UINT32, UINT64 = DType.BOOL, DType.UINT8, DType.UINT16, DType.UINT32, DType.UINT64
 INT8, INT16, INT32, INT64 = DType.INT8, DType.INT16, DType.INT32, DType.INT64
 FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64
+
+
+class Format(NamedTuple):
+    """A way to store weights. The rows are in codegen/formats.py."""
+
+    name: str
+    dtype: DType
+    bits: int
+    unpack: Callable[[Any], Any]
+    """What is stored as float32, before any scale."""
+    pack: Callable[[Any], Any] = lambda x: x
+    """The reverse, for a format without scales, in which kernels may also leave their results."""
+    group: Literal["channel"] | None = None
+    """The weights that share a scale, if they have one: all those of an output channel or of a table's row."""
+    scale: DType = FLOAT32
+    """The type of those scales."""
+
+    @property
+    def largest_code(self) -> int:
+        return (1 << self.bits - 1) - 1

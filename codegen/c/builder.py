@@ -8,9 +8,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tcc.codegen.c import halves
 from tcc.codegen.c.machine import Cpu
 from tcc.codegen.c.printer import ELEMENTARY, FUNCTIONS
+from tcc.codegen.formats import FORMATS
 from tcc.codegen.loops.builder import Builder
 from tcc.codegen.loops.ir import VOLATILE, Address, Apply, Atom, Buffer, Function
 from tcc.codegen.memory.access import Write
@@ -26,6 +26,8 @@ THREADS = Symbol("call->threads", 1, None, 0)
 
 _FIRST, _LAST = Symbol("first", 0, None, 0), Symbol("last", 0, None, 0)
 _SCRATCH = Buffer("scratch", UINT8, True)
+GIVEN = (THREADS, _FIRST, _LAST, _SCRATCH)
+"""What every kernel has beside its buffers."""
 
 
 class Habits(NamedTuple):
@@ -101,7 +103,9 @@ class CpuBuilder(Builder):
         fits = lane is None or self.lanes[lane].width == self.width(FLOAT32)
         if {x.dtype, term.dtype} == {FLOAT16, FLOAT32} and fits and "f16c" in self.cpu.features:
             return Term("from_half" if x.dtype.is_half else "to_half", term.dtype, x)
-        return halves.widen(x).cast(term.dtype) if x.dtype.is_half else halves.narrow(x.cast(FLOAT32), term.dtype)
+        if x.dtype.is_half:
+            return FORMATS[x.dtype].unpack(x).cast(term.dtype)
+        return FORMATS[term.dtype].pack(x.cast(FLOAT32))
 
     def vectorises(self, term: Term) -> bool:
         from_libm = term.op in PRIMITIVES and PRIMITIVES[term.op].cost > PRIMITIVES["div"].cost

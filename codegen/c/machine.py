@@ -19,7 +19,7 @@ class Cpu:
     vector_bytes: int
     registers: int
     features: frozenset[str]
-    """What generated code needs of the machine, in the compiler's spelling: "avx2", "fma", "f16c", "avx512f"."""
+    """What generated code needs of the machine, as Linux lists it but for `_FROM_LINUX_SPELLING`: "avx2", "fma"."""
     flags: tuple[str, ...]
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10

@@ -8,7 +8,7 @@ from tcc.codegen.c import generate, toolchain
 from tcc.codegen.c.machine import Cpu
 from tcc.codegen.target import Target
 from tcc.codegen.tools import Cached
-from tcc.relay_ir.dtypes import BFLOAT16, INT8, DType
+from tcc.relay_ir.dtypes import Format
 from tcc.relay_ir.ops.linear import Conv, Matmul
 from tcc.relay_ir.passes import Pass
 from tcc.relay_ir.passes.precision import Precision
@@ -23,11 +23,11 @@ class CpuTarget(Target):
     find_compiler = staticmethod(toolchain.find_compiler)
     runtime_files = staticmethod(toolchain.runtime_files)
 
-    def precision(self, dtype: DType, keep: tuple[str, ...]) -> Precision:
-        if dtype is INT8:
-            return Precision(dtype, keep, small_pairs=self.cpu.sums_byte_pairs)
-        has_products = dtype is BFLOAT16 and "avx512bf16" in self.cpu.features
-        return Precision(dtype, keep, (Matmul, Conv) if has_products else ())
+    def precision(self, stored: Format, keep: tuple[str, ...]) -> Precision:
+        if stored.group:
+            return Precision(stored, keep, small_pairs=self.cpu.sums_byte_pairs)
+        has_products = any(dot.operands == (stored.dtype, stored.dtype) for dot in self.cpu.dots.values())
+        return Precision(stored, keep, (Matmul, Conv) if has_products else ())
 
     def passes(self) -> list[Pass]:
         return generate.passes(self.cpu, self.options)

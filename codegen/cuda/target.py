@@ -10,7 +10,7 @@ from tcc.codegen.cuda.machine import Gpu, devices, find_gpu
 from tcc.codegen.options import Options
 from tcc.codegen.target import Host, Target
 from tcc.codegen.tools import Cached
-from tcc.relay_ir.dtypes import INT8, DType
+from tcc.relay_ir.dtypes import Format
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.ops.linear import Attention, Conv, Matmul
 from tcc.relay_ir.passes import Pass
@@ -54,8 +54,8 @@ class CudaTarget(Target):
     def arch(self) -> str:
         return self.gpu.name
 
-    def precision(self, dtype: DType, keep: tuple[str, ...]) -> Precision:
-        return Precision(dtype, keep) if dtype is INT8 else Precision(dtype, keep, (Matmul, Conv, Attention))
+    def precision(self, stored: Format, keep: tuple[str, ...]) -> Precision:
+        return Precision(stored, keep, () if stored.group else (Matmul, Conv, Attention))
 
     def passes(self) -> list[Pass]:
         return generate.passes(self.gpu, self.options)

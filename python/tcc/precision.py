@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tcc.codegen.formats import PRECISIONS
 from tcc.codegen.target import Target
 from tcc.module import Module
 from tcc.relay_ir.dtypes import FLOAT32
@@ -15,8 +16,8 @@ from tcc.relay_ir.ops.linear import Conv, Matmul
 from tcc.relay_ir.ops.movement import concat
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.views import full, reshape
-from tcc.relay_ir.passes.precision import PRECISIONS, Precision, expose_weights, is_named, lower_precision, weights_of
-from tcc.relay_ir.passes.precision_int8 import Quantizer, Range
+from tcc.relay_ir.passes.precision import Precision, expose_weights, is_named, lower_precision, weights_of
+from tcc.relay_ir.passes.precision_int8 import Range
 from tcc.relay_ir.program import Entry, Result, Role, Slot, State, Update
 
 Build = Callable[[Entry], Module]
@@ -98,7 +99,7 @@ def _calibrate(
 ) -> dict[Node, Range]:
     """The least and the greatest number that each layer reads, over all the samples."""
     layers = [node for node in precision.layers(entry.graph) if isinstance(node.op, Matmul | Conv)]
-    inputs = list(map(Quantizer().input_of, layers))
+    inputs = list(map(precision.quantizer().input_of, layers))
     probe = build(_probe(entry, inputs))
     ranges, count = [Range(0, 0)] * len(layers), 0
     call: Callable[..., Any] = probe

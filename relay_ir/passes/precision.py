@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from tcc.relay_ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, DType
+from tcc.relay_ir.dtypes import FLOAT16, FLOAT32, DType, Format
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.graph import Constant, Elementwise, Graph, Node, Value, constant
 from tcc.relay_ir.ops.control import If, While
@@ -20,14 +20,12 @@ from tcc.relay_ir.passes.fold_constants import fold_constants
 from tcc.relay_ir.passes.precision_int8 import Quantizer, Range, suits_int8
 from tcc.relay_ir.passes.rewrite import rewrite
 
-PRECISIONS = {"bf16": BFLOAT16, "fp16": FLOAT16, "int8": INT8}
-
 _NARROWEST_TABLE = 32  # columns; a narrower one is a look-up of numbers rather than of embeddings
 
 
 @dataclass(frozen=True)
 class Precision:
-    dtype: DType
+    format: Format
     keep: tuple[str, ...] = ()
     """Names or glob patterns of the layers that stay as they are, with all that is inside them."""
     half_products: tuple[type, ...] = ()
@@ -43,8 +41,11 @@ class Precision:
         found = [node for node in graph.nodes if (weights := weights_of(node)) and self._narrows(node, weights)]
         return [node for node in found if not self.keeps(node)]
 
+    def quantizer(self) -> Quantizer:
+        return Quantizer(self.format, self.small_pairs)
+
     def _narrows(self, node: Node, weights: Value) -> bool:
-        return suits_int8(node) if self.dtype is INT8 else weights.dtype is FLOAT32
+        return suits_int8(node, self.format) if self.format.group else weights.dtype is FLOAT32
 
 
 def is_named(node: Node, pattern: str) -> bool:
@@ -95,20 +96,20 @@ def lower_precision(
 
     `switches` holds a bool for each of `precision.layers`, which picks its lowered form at run time.
     """
-    numbers = {node: number for number, node in enumerate(precision.layers(graph))}
-    ranges, quantizer, halved = ranges or {}, Quantizer(precision.small_pairs), functools.cache(_halved)
+    numbers, dtype = {node: number for number, node in enumerate(precision.layers(graph))}, precision.format.dtype
+    ranges, quantizer, halved = ranges or {}, precision.quantizer(), functools.cache(_halved)
     residuals = _residuals(graph, ranges) if switches is None else {}
 
     def lowered(old: Node, new: Node) -> Value:
         weights = weights_of(new)
         assert weights and isinstance(weights.op, Constant)
-        _check(weights.op.array, precision.dtype, old)
-        if precision.dtype is INT8:
+        _check(weights.op.array, dtype, old)
+        if precision.format.group:
             return quantizer.layer(new, ranges.get(old))
         if isinstance(new.op, Gather):
-            return new.op(halved(weights, precision.dtype), new.operands[1]).widened()
+            return new.op(halved(weights, dtype), new.operands[1]).widened()
         x = new.operands[0]
-        return new.op(x.cast(precision.dtype) if _rounds(new, precision) else x, halved(weights, precision.dtype))
+        return new.op(x.cast(dtype) if _rounds(new, precision) else x, halved(weights, dtype))
 
     def rule(old: Node, new: Node) -> Value | None:
         if old in numbers:
@@ -121,7 +122,7 @@ def lower_precision(
             pairs = zip(old.operands, new.operands, strict=True)
             return new.op(*(quantizer.round_trip(y, residuals[x]) if x in residuals else y for x, y in pairs))
         if switches is None and _rounds(new, precision) and not precision.keeps(old):
-            return new.op(*(x.cast(precision.dtype) for x in new.operands[:3]), *new.operands[3:])
+            return new.op(*(x.cast(dtype) for x in new.operands[:3]), *new.operands[3:])
         return None
 
     return rewrite(graph, rule, functools.partial(lower_precision, precision=precision))

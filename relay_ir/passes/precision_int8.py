@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tcc.relay_ir.dtypes import FLOAT32, INT32, UINT8
+from tcc.relay_ir.dtypes import FLOAT32, INT32, UINT8, Format
 from tcc.relay_ir.graph import Constant, Node, Value, as_value, constant
 from tcc.relay_ir.ops.linear import Conv, Matmul, is_channelwise
 from tcc.relay_ir.ops.movement import Gather
@@ -19,8 +19,6 @@ from tcc.relay_ir.ops.views import along
 from tcc.relay_ir.passes.precision_nan import Marks
 from tcc.relay_ir.symbolic import product, typical
 
-_LARGEST_WEIGHT = 127
-_DEEPEST = 2**31 // (255 * _LARGEST_WEIGHT)  # the most products whose sum cannot overflow
 _SMALLEST_SCALE = 2.0**-120  # for a channel of zeros; its reciprocal is finite
 _OFFSET_RATIO = 4
 _FEWEST_OUTPUTS = 64  # from which a mean over the outputs says something
@@ -38,21 +36,23 @@ class _Weights(NamedTuple):
     means: Value | None = None
 
 
-def suits_int8(node: Node) -> bool:
+def suits_int8(node: Node, stored: Format) -> bool:
     """A depthwise convolution has few weights and no depth, so it would lose accuracy and gain nothing."""
     if isinstance(node.op, Gather):
         return True
     shape = node.operands[1].shape
+    deepest = 2**31 // (UINT8.highest * stored.largest_code)  # the most products whose sum cannot overflow
     if isinstance(node.op, Conv):
-        return not is_channelwise(node) and typical(product(shape[1:])) <= _DEEPEST
-    return typical(shape[-2]) <= _DEEPEST
+        return not is_channelwise(node) and typical(product(shape[1:])) <= deepest
+    return typical(shape[-2]) <= deepest
 
 
 class Quantizer:
     """Layers that share weights or an input share their codes too."""
 
-    def __init__(self, small_pairs: bool = False) -> None:
-        self._weights = functools.cache(functools.partial(_quantize_weights, small_pairs=small_pairs))
+    def __init__(self, stored: Format, small_pairs: bool) -> None:
+        self._unpack = stored.unpack
+        self._weights = functools.cache(functools.partial(_quantize_weights, stored=stored, small_pairs=small_pairs))
         self._steps = functools.cache(_quantize_input)
         self._marks = Marks()
 
@@ -60,7 +60,7 @@ class Quantizer:
         op, weights = node.op, self._weights_of(node)
         if isinstance(op, Gather):
             table, indices = node.operands
-            return (op(weights.codes, indices).cast(FLOAT32) * op(weights.scales, indices)).cast(table.dtype)
+            return (self._unpack(op(weights.codes, indices)) * op(weights.scales, indices)).cast(table.dtype)
         assert isinstance(op, Matmul | Conv)
         x = node.operands[0]
         axes = (x.rank - 1,) if isinstance(op, Matmul) else tuple(range(1, x.rank))
@@ -87,13 +87,13 @@ class Quantizer:
         return self._weights(node.operands[0 if isinstance(node.op, Gather) else 1], node.op.name)
 
 
-def _quantize_weights(weights: Value, kind: str, small_pairs: bool) -> _Weights:
+def _quantize_weights(weights: Value, kind: str, stored: Format, small_pairs: bool) -> _Weights:
     """Language models add a nearly constant weight times a huge activation to every logit, which would use up the
     range of both. Such offsets are multiplied apart, in float32, and each input is scaled to what remains of them."""
     assert isinstance(weights.op, Constant)
     array = weights.op.array.astype(np.float32, copy=False)
     if kind != "matmul":
-        return _Weights(*_symmetric(array, tuple(range(1, array.ndim)), small_pairs and kind == "conv"))
+        return _Weights(*_symmetric(array, tuple(range(1, array.ndim)), stored, small_pairs and kind == "conv"))
     if array.ndim == 2 and array.shape[1] >= _FEWEST_OUTPUTS:
         with np.errstate(all="ignore"):
             means = array.mean(1, keepdims=True)
@@ -102,11 +102,13 @@ def _quantize_weights(weights: Value, kind: str, small_pairs: bool) -> _Weights:
         if (np.abs(means) > _OFFSET_RATIO * spreads).any() and np.isfinite(spreads).all() and spreads.any():
             spreads = np.maximum(spreads / spreads.max(), np.float32(2**-20))
             rest /= spreads
-            return _Weights(*_symmetric(rest, (0,), small_pairs), constant(spreads[:, 0]), constant(means[:, 0]))
-    return _Weights(*_symmetric(array, (array.ndim - 2,), small_pairs))
+            return _Weights(
+                *_symmetric(rest, (0,), stored, small_pairs), constant(spreads[:, 0]), constant(means[:, 0])
+            )
+    return _Weights(*_symmetric(array, (array.ndim - 2,), stored, small_pairs))
 
 
-def _symmetric(array: np.ndarray, axes: tuple[int, ...], small_pairs: bool) -> tuple[Value, Value]:
+def _symmetric(array: np.ndarray, axes: tuple[int, ...], stored: Format, small_pairs: bool) -> tuple[Value, Value]:
     """Codes, and a scale for each sum over `axes`. Rounding adds at most 1 to a pair along the first of those."""
 
     def magnitude(x: np.ndarray) -> np.ndarray:
@@ -118,9 +120,9 @@ def _symmetric(array: np.ndarray, axes: tuple[int, ...], small_pairs: bool) -> t
         with np.errstate(over="ignore"):
             pairs = magnitude(np.moveaxis(halves[:-1:2] + halves[1::2], 0, axes[0]))
         largest = np.maximum(largest, np.where(np.isfinite(pairs), pairs, 0))
-    scales = np.maximum(largest / _LARGEST_WEIGHT, np.float32(_SMALLEST_SCALE))
+    scales = np.maximum(largest / stored.largest_code, np.float32(_SMALLEST_SCALE)).astype(stored.scale.numpy)
     steps = array / scales
-    return constant(np.rint(steps, out=steps).astype(np.int8)), constant(scales)
+    return constant(np.rint(steps, out=steps).astype(stored.dtype.numpy)), constant(scales).widened()
 
 
 def _quantize_input(x: Value, bounds: Range | None, axes: tuple[int, ...]) -> tuple[Value, Value]:
