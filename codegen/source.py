@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
@@ -17,7 +16,7 @@ from tcc.codegen.options import Options
 from tcc.relay_ir.errors import INDEX_FAULT
 from tcc.relay_ir.passes import Pass, optimize
 from tcc.relay_ir.program import Entry, Program
-from tcc.relay_ir.symbolic import Dim
+from tcc.relay_ir.symbolic import Dim, subexpressions
 
 _LAYERS_SHOWN = 8
 
@@ -50,6 +49,7 @@ class Source(Generic[D]):
         self.program, self.options, self.storage = program, options, Storage(program.state)
         self.definitions: dict[Hashable, D] = {}
         self.kernels: list[Kernel] = []
+        self._dims: list[Dim] = []  # all that the function that is being written has computed
         self.host: list[str] = []
         self.rows: list[str] = []  # of the table of entries
         self.slots = 0
@@ -83,7 +83,7 @@ class Source(Generic[D]):
 
     def read(self, c_type: str, place: Place) -> str:
         """An expression that gives host code the value of a 0-d tensor."""
-        return f"((const {c_type} *)({self.memory(place.allocation)}))[{self.printer.dim(place.offset)}]"
+        return f"((const {c_type} *)({self.memory(place.allocation)}))[{self.dim(place.offset)}]"
 
     def key(self, access: Access) -> Hashable:
         return access.key()
@@ -92,15 +92,16 @@ class Source(Generic[D]):
 
     def run(self, steps: Sequence[Step]) -> list[str]:
         """The body of a function that takes these steps of the plan."""
+        self._dims.clear()
         plan, body, given = self.plan, list(self.steps(steps)), len(self.entry.sizes)
         if len(plan.sizes) == given:
-            return with_sizes(body, "call->sizes")
+            return [*self.declare_sizes(self._dims, "call->sizes"), *body]
         # The caller's array has room only for the sizes that it is told.
         first = ", ".join(f"told[{n}]" for n in range(given)) or "0"
         head = [f"    int64_t *told = call->sizes, sizes[{len(plan.sizes)}] = {{{first}}};", "    call->sizes = sizes;"]
-        head += [f"    int64_t size{n} = sizes[{n}];" for n in sizes_in(body)]
-        if any("reserved[" in line for line in body):
-            head.append(f"    char *reserved[{count_slots(plan.steps)}];")
+        head += [f"    int64_t size{n} = sizes[{n}];" for n in self.size_numbers(self._dims)]
+        if slots := count_slots(plan.steps):
+            head.append(f"    char *reserved[{slots}];")
         return [
             *head,
             *body,
@@ -118,17 +119,17 @@ class Source(Generic[D]):
                 yield from self.steps(step.otherwise, indent + "    ")
                 yield indent + "}"
             elif isinstance(step, Define):
-                name = self.printer.dim(step.symbol)
-                yield f"{indent}{name} = sizes[{name.removeprefix('size')}] = {self.read('int64_t', step.value)};"
+                name, (number,) = self.dim(step.symbol), self.size_numbers([step.symbol])
+                yield f"{indent}{name} = sizes[{number}] = {self.read('int64_t', step.value)};"
                 yield f"{indent}if (call->fault) return;"
             elif isinstance(step, Stop):
-                yield f"{indent}if (!({self.printer.dim(step.dim)} {step.relation} 0)) {{"
+                yield f"{indent}if (!({self.dim(step.dim)} {step.relation} 0)) {{"
                 yield from self.steps(step.first, indent + "    ")
                 yield f"{indent}    if (!call->fault) call->fault = {INDEX_FAULT};"
                 yield from (f"{indent}    return;", indent + "}")
             elif isinstance(step, Reserve):
                 # Where the size is negative, the branch that needs the memory is not taken, or it stops.
-                memory, size = self.memory(step.allocation), f"tcc_max({self.printer.dim(step.allocation.bytes)}, 0)"
+                memory, size = self.memory(step.allocation), f"tcc_max({self.dim(step.allocation.bytes)}, 0)"
                 yield f"{indent}if (!({memory} = (char *)tcc_reserve(call, {step.slot}, {size}))) return;"
             else:
                 yield f"{indent}while ({self.read('uint8_t', step.condition)} && !call->fault) {{"
@@ -136,13 +137,26 @@ class Source(Generic[D]):
                 yield indent + "}"
 
     def memory(self, allocation: Allocation) -> str:
-        position = self.printer.dim(allocation.position)
+        position = self.dim(allocation.position)
         if allocation.region in ("inputs", "outputs"):
             return f"call->{allocation.region}[{position}]"
         return f"reserved[{position}]" if allocation.region == "reserved" else f"call->{allocation.region} + {position}"
 
+    def dim(self, dim: Dim) -> str:
+        """An expression for a step of the plan."""
+        self._dims.append(dim)
+        return self.printer.dim(dim)
+
+    def size_numbers(self, dims: Iterable[Dim]) -> list[int]:
+        """Those of the dynamic sizes that some expressions use."""
+        used = {atom for dim in dims for atom in subexpressions(dim)}
+        return [number for number, size in enumerate(self.printer.sizes) if size in used]
+
+    def declare_sizes(self, dims: Iterable[Dim], array: str) -> list[str]:
+        return [f"    const int64_t size{n} = {array}[{n}];" for n in self.size_numbers(dims)]
+
     def size_function(self, name: str, size: Dim) -> list[str]:
-        body = with_sizes([f"    return {self.printer.dim(size)};"], "sizes")
+        body = [*self.declare_sizes([size], "sizes"), f"    return {self.printer.dim(size)};"]
         return ["", f"static int64_t {name}(const int64_t *sizes) {{", *body, "}"]
 
     def add_row(self, *fields: object) -> None:
@@ -166,12 +180,3 @@ class Source(Generic[D]):
         self.kernels.append(kernel := replace(access.describe(definition.name), configuration=definition.configuration))
         definition.layers |= dict.fromkeys(kernel.layers)
         return self.launch(len(self.kernels) - 1, definition, access)
-
-
-def sizes_in(lines: Sequence[str]) -> list[int]:
-    """The numbers of the dynamic sizes that some code uses."""
-    return sorted({int(number) for line in lines for number in re.findall(r"\bsize(\d+)", line)})
-
-
-def with_sizes(body: list[str], array: str) -> list[str]:
-    return [*(f"    const int64_t size{n} = {array}[{n}];" for n in sizes_in(body)), *body]

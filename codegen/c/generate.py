@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tcc.codegen.artifact import Artifact, Memory
-from tcc.codegen.c.builder import CpuBuilder
+from tcc.codegen.c.builder import GIVEN, CpuBuilder
 from tcc.codegen.c.choices import CROWDING_PITCH, HABITS, LINES_PER_PART, MOST_PARTS, STEPS_PER_FUNCTION
 from tcc.codegen.c.choices.convolutions import depthwise_choices
 from tcc.codegen.c.choices.lines import line_choices
@@ -33,9 +33,10 @@ from tcc.codegen.c.schedules.serial import (
 from tcc.codegen.c.schedules.transposing import Squares, schedule_squares
 from tcc.codegen.c.schedules.winograd.schedule import Winograd, schedule_winograd
 from tcc.codegen.loops.ir import Function
+from tcc.codegen.loops.verifier import verify
 from tcc.codegen.memory.access import Access
 from tcc.codegen.options import Config, Options
-from tcc.codegen.source import Definition, Source, with_sizes
+from tcc.codegen.source import Definition, Source
 from tcc.relay_ir.ops.linear import Attention
 from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.ops.movement import Scatter
@@ -86,10 +87,10 @@ class _Source(Source[_Definition]):
         self.helpers: dict[str, Function] = {}
 
     def launch(self, number: int, definition: _Definition, access: Access) -> str:
-        buffers, tasks = ", ".join(map(self.memory, access.arguments)), self.printer.dim(definition.tasks)
+        buffers, tasks = ", ".join(map(self.memory, access.arguments)), self.dim(definition.tasks)
         launch = f"tcc_launch(call, {number}, {definition.name}, (void *[]){{{buffers}}}, {tasks});"
         if measured(definition.scratch_bytes):
-            return f"tcc_reserve_scratch(call, {self.printer.dim(definition.scratch_bytes)}), {launch}"
+            return f"tcc_reserve_scratch(call, {self.dim(definition.scratch_bytes)}), {launch}"
         return launch
 
     def define(self, access: Access, name: str) -> _Definition:
@@ -102,7 +103,8 @@ class _Source(Source[_Definition]):
         else:
             schedule_nest(b, config)
         buffers = [f"    {self.printer.parameter(x)} = buffers[{n}];" for n, x in enumerate(access.buffers.values())]
-        body = with_sizes([*buffers, *self.printer.block(b.body)], "call->sizes")
+        uses = verify(Function(name, (*access.buffers.values(), *GIVEN), b.body), self.printer.sizes, self.helpers)
+        body = [*self.declare_sizes(uses.sizes, "call->sizes"), *buffers, *self.printer.block(b.body)]
         return _Definition(name, body, b.task_count, b.scratch_bytes, configuration=str(config))
 
     def add_entry(self, prefix: str, arena_bytes: Dim) -> Memory:
@@ -141,6 +143,7 @@ class _Source(Source[_Definition]):
     def text(self) -> tuple[str, int]:
         lines: list[str] = []
         for helper in self.helpers.values():
+            verify(helper, helpers=self.helpers)
             parameters = ", ".join(map(self.printer.parameter, helper.parameters))
             lines += ["", f"TCC_HELPER void {helper.name}({parameters}) {{", *self.printer.block(helper.body), "}"]
         lines += ["", *(f"TCC_KERNEL tcc_kernel {definition.name};" for definition in self.definitions.values())]

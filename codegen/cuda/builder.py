@@ -19,6 +19,8 @@ from tcc.relay_ir.symbolic import Dim, Expr, Symbol, ceil_div, counter, product,
 from tcc.relay_ir.terms import Term, nonnegative, scalar, walk
 
 _SHARED = Buffer("tcc_shared()", UINT8, True)
+GIVEN = (_SHARED, Symbol("block", 0, None, 0), Symbol("thread", 0, None, 0))
+"""What every kernel has beside its buffers."""
 
 
 class Unrolling(NamedTuple):

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tcc.codegen.artifact import Artifact, Memory
-from tcc.codegen.cuda.builder import CudaBuilder
+from tcc.codegen.cuda.builder import GIVEN, CudaBuilder
 from tcc.codegen.cuda.choices import UNROLLING, kernel_choices
 from tcc.codegen.cuda.machine import Gpu
 from tcc.codegen.cuda.prepare import prepare
@@ -24,10 +23,12 @@ from tcc.codegen.cuda.schedules.ordered import (
     schedule_sort,
 )
 from tcc.codegen.cuda.schedules.pointwise import Points, Teams, schedule_points, schedule_teams
+from tcc.codegen.loops.ir import Function
+from tcc.codegen.loops.verifier import verify
 from tcc.codegen.memory.access import Access
 from tcc.codegen.memory.plan import Allocation, Place
 from tcc.codegen.options import Options
-from tcc.codegen.source import Definition, Source, sizes_in, with_sizes
+from tcc.codegen.source import Definition, Source
 from tcc.relay_ir.graph import Input, Value
 from tcc.relay_ir.indexing import dense_strides, position
 from tcc.relay_ir.ops.movement import Scatter
@@ -37,7 +38,7 @@ from tcc.relay_ir.passes.fold_constants import fold_constants
 from tcc.relay_ir.passes.simplify import simplify
 from tcc.relay_ir.passes.split_reductions import split_reductions
 from tcc.relay_ir.program import Program
-from tcc.relay_ir.symbolic import Dim, minimum
+from tcc.relay_ir.symbolic import Dim, Symbol, minimum
 
 SCHEDULES: dict[type, Callable[[CudaBuilder, Access, Any, Any], None]] = {
     GpuMatmul: schedule_matmul,
@@ -61,7 +62,8 @@ def generate(program: Program, gpu: Gpu, options: Options) -> Artifact:
 @dataclass
 class _Definition(Definition):
     parameters: list[str]
-    extras: list[str]  # the arguments that follow the buffers
+    sizes: list[Symbol]  # the arguments that follow the buffers
+    takes_flag: bool
     blocks: Dim
     threads: int
     shared_bytes: int
@@ -95,26 +97,30 @@ class _Source(Source[_Definition]):
             schedule_teams(b, config)
         else:
             SCHEDULES[type(access.anchor.op)](b, access, access.anchor.op, config)
-        body = list(self.printer.block(b.body))
-        body[:0] = ["    if (tcc_has_failed(flag)) return;"] * self._heeds_faults(access)
-        words = set(re.findall(r"\w+", "\n".join(body)))
-        body[:0] = [f"    const int {each} = tcc_{each}();" for each in ("block", "thread") if each in words]
+        uses = verify(Function(name, (*access.buffers.values(), *GIVEN), b.body), self.printer.sizes)
+        body = [f"    const int {each} = tcc_{each}();" for each in ("block", "thread") if each in uses.names]
+        body += ["    if (tcc_has_failed(flag)) return;"] * self._heeds_faults(access)
+        body += self.printer.block(b.body)
         parameters = [
             f"{self.printer.pointer_type(buffer)}{'' if is_aliased else '__restrict__ '}{buffer.name}"
             for buffer, is_aliased in zip(access.buffers.values(), _aliased(access), strict=True)
         ]
-        extras = {f"int64_t size{n}": f"size{n}" for n in sizes_in(body)}
-        extras |= {"int *flag": "{call->flag, 0}"} if words & {"TCC_FAULT", "tcc_has_failed"} else {}
-        launch = [*extras.values()], b.blocks, b.threads, b.shared_bytes
-        return _Definition(name, body, [*parameters, *extras], *launch, configuration=str(config))
+        sizes = [size for size in self.printer.sizes if size in uses.sizes]
+        takes_flag = uses.may_fault or self._heeds_faults(access)
+        parameters += [*map(self.printer.parameter, sizes), *["int *flag"] * takes_flag]
+        launch = sizes, takes_flag, b.blocks, b.threads, b.shared_bytes
+        return _Definition(name, body, parameters, *launch, configuration=str(config))
 
     def launch(self, number: int, definition: _Definition, access: Access) -> str:
-        buffers = [f"{{{self.memory(x)}, {self.printer.dim(self._bytes(x))}}}" for x in access.arguments]
-        blocks, arguments = self.printer.dim(definition.blocks), ", ".join([*buffers, *definition.extras])
+        buffers = [f"{{{self.memory(x)}, {self.dim(self._bytes(x))}}}" for x in access.arguments]
+        arguments = ", ".join(
+            [*buffers, *map(self.dim, definition.sizes), *["{call->flag, 0}"] * definition.takes_flag]
+        )
+        blocks = self.dim(definition.blocks)
         return f"tcc_launch(call, {number}, {definition.name}_kernel, {blocks}, {{{arguments}}});"
 
     def read(self, c_type: str, place: Place) -> str:
-        return f"tcc_read<{c_type}>(call, {self.memory(place.allocation)}, {self.printer.dim(place.offset)})"
+        return f"tcc_read<{c_type}>(call, {self.memory(place.allocation)}, {self.dim(place.offset)})"
 
     def add_entry(self, prefix: str, arena_bytes: Dim) -> Memory:
         given, buffers, updates = self.entry.given, self.entry.buffers, self.entry.updates
@@ -123,7 +129,7 @@ class _Source(Source[_Definition]):
         self.host += ["", f"static void {prefix}run(tcc_call *call) {{", *self.run(self.plan.steps), "}"]
         self.host += self.size_function(f"{prefix}arena_bytes", arena_bytes)
         self.host += ["", f"static void {prefix}measure(const int64_t *sizes, tcc_tensor *tensors) {{"]
-        self.host += [*with_sizes(body, "sizes"), "}"]
+        self.host += [*self.declare_sizes((x for x, _ in tensors), "sizes"), *body, "}"]
         self.add_row(f"{prefix}run", f"{prefix}arena_bytes", f"{prefix}measure", len(given), len(buffers))
         return Memory(arena_bytes)
 

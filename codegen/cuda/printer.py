@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from tcc.codegen.instructions import MMAS
 from tcc.codegen.loops.ir import Address, Apply, Assign, Buffer, Call, Declare, For, Let, Register, Statement, Store
 from tcc.codegen.loops.printer import Printer
 from tcc.relay_ir.dtypes import BOOL, FLOAT32, INT64, UINT32, UINT64, DType
-from tcc.relay_ir.symbolic import Dim, Sum, Symbol, terms
+from tcc.relay_ir.symbolic import Dim, Monomial, Sum, Symbol, terms
 
 WORD_BYTES = 16
 """The widest access that a thread can make."""
@@ -38,12 +37,12 @@ class CudaPrinter(Printer):
     def counter_type(self, loop: For) -> str:
         return "int" if fits_32_bits(loop.start, loop.stop, loop.step) else "int64_t"
 
-    def dim(self, dim: Dim) -> str:
-        text = super().dim(dim)
-        if not isinstance(dim, Sum) or fits_32_bits(dim) or dim.free <= self.sizes.keys():
-            return text
-        # Each product is widened through its first factor. Dynamic sizes are wide already.
-        return re.sub(r"(^-?|[+-] )(?=[a-z])(?!size\d)", r"\1(int64_t)", text)
+    def factors(self, atoms: Monomial, whole: Sum) -> list[str]:
+        """In a sum that may overflow, each product is widened through its first factor. Sizes are wide already."""
+        texts = super().factors(atoms, whole)
+        if not atoms or atoms[0] in self.sizes or whole.free <= self.sizes.keys() or fits_32_bits(whole):
+            return texts
+        return [f"(int64_t){texts[0]}", *texts[1:]]
 
     def text(self, item: Any) -> str:
         if isinstance(item, Register) and item.lanes > 1:

@@ -25,7 +25,7 @@ from tcc.codegen.loops.ir import (
 )
 from tcc.relay_ir.dtypes import BOOL, FLOAT32, DType
 from tcc.relay_ir.errors import Failure
-from tcc.relay_ir.symbolic import Binary, Dim, Sum, Symbol, bounds, terms
+from tcc.relay_ir.symbolic import Binary, Dim, Monomial, Sum, Symbol, bounds, terms
 
 INFIX = {
     "add": "+",
@@ -205,10 +205,14 @@ class Printer:
             return f"tcc_{'' if plain else 'floor_'}{'div' if dim.op == '//' else 'mod'}({a}, {b})"
         assert isinstance(dim, Sum)
         parts = [
-            " * ".join([*map(self.dim, atoms), *[str(abs(factor))] * (abs(factor) != 1 or not atoms)])
+            " * ".join([*self.factors(atoms, dim), *[str(abs(factor))] * (abs(factor) != 1 or not atoms)])
             for atoms, factor in terms(dim)
         ]
         signed = "".join(
             f" {'-' if factor < 0 else '+'} {part}" for part, (_, factor) in zip(parts, terms(dim), strict=True)
         )
         return signed[3:] if signed[1] == "+" else f"-{signed[3:]}"
+
+    def factors(self, atoms: Monomial, whole: Sum) -> list[str]:
+        """Those of one product in a sum."""
+        return [self.dim(atom) for atom in atoms]
