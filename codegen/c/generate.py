@@ -35,6 +35,7 @@ from tcc.codegen.c.schedules.winograd.schedule import Winograd, schedule_winogra
 from tcc.codegen.loops.ir import Function
 from tcc.codegen.loops.verifier import verify
 from tcc.codegen.memory.access import Access
+from tcc.codegen.memory.storage import SharedLayouts
 from tcc.codegen.options import Config, Options
 from tcc.codegen.source import Definition, Source
 from tcc.relay_ir.ops.linear import Attention
@@ -63,12 +64,14 @@ SCHEDULES: dict[type, tuple[_Choices, Callable[[CpuBuilder, Access, Any, Any], N
 }
 
 
-def passes(cpu: Cpu, options: Options) -> list[Pass]:
-    return [functools.partial(prepare, cpu=cpu, options=options), simplify, fold_constants, split_reductions]
+def passes(cpu: Cpu, options: Options, shared: SharedLayouts | None = None) -> list[Pass]:
+    first = functools.partial(prepare, cpu=cpu, options=options, shared=shared)
+    return [first, simplify, fold_constants, split_reductions]
 
 
 def generate(program: Program, cpu: Cpu, options: Options) -> Artifact:
-    return _Source(program, cpu, options).generate(passes(cpu, options))
+    shared = SharedLayouts() if len(program.entries) > 1 else None
+    return _Source(program, cpu, options).generate(passes(cpu, options, shared))
 
 
 @dataclass

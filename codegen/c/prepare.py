@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Hashable
 from dataclasses import replace
 
 from tcc.codegen.c.choices.convolutions import Channelwise, Convolutions
@@ -10,10 +11,11 @@ from tcc.codegen.c.choices.products import depth_choices, packing_choices
 from tcc.codegen.c.dots import choose_dot, dot_product, store_shorts
 from tcc.codegen.c.machine import Cpu
 from tcc.codegen.c.schedules.depthwise import Depthwise, Skew
-from tcc.codegen.c.schedules.matmul import PackedMatmul, pack
+from tcc.codegen.c.schedules.matmul import PackedMatmul, Packing, pack
 from tcc.codegen.c.schedules.serial import Shuffle, Top
 from tcc.codegen.c.schedules.winograd.schedule import Patches, winograd_conv
 from tcc.codegen.instructions import Instruction
+from tcc.codegen.memory.storage import SharedLayouts
 from tcc.codegen.options import Options
 from tcc.codegen.products import lies_channels_last, unfold_conv, windows
 from tcc.relay_ir.graph import Graph, Node, Value
@@ -28,14 +30,15 @@ from tcc.relay_ir.passes.rewrite import rewrite
 from tcc.relay_ir.symbolic import ceil_div
 
 
-def prepare(graph: Graph, cpu: Cpu, options: Options) -> Graph:
-    graph = store_shorts(graph, cpu)
-    return rewrite(graph, _Preparer(graph, cpu, options).rule, functools.partial(prepare, cpu=cpu, options=options))
+def prepare(graph: Graph, cpu: Cpu, options: Options, shared: SharedLayouts | None = None) -> Graph:
+    graph, again = store_shorts(graph, cpu), functools.partial(prepare, cpu=cpu, options=options, shared=shared)
+    return rewrite(graph, _Preparer(graph, cpu, options, shared).rule, again)
 
 
 class _Preparer:
-    def __init__(self, graph: Graph, cpu: Cpu, options: Options) -> None:
+    def __init__(self, graph: Graph, cpu: Cpu, options: Options, shared: SharedLayouts | None) -> None:
         self.graph, self.cpu, self.pick = graph, cpu, options.pick
+        self.pick_for = functools.partial(shared.pick, options) if shared else lambda w, choices, _: self.pick(choices)
         self.layouts, self.convolutions = Layouts(graph), Convolutions(graph, cpu, options.winograd)
 
     def rule(self, old: Node, new: Node) -> Value | list[Value] | None:
@@ -55,8 +58,8 @@ class _Preparer:
     def product(self, node: Node, dot: Instruction | None, op: Matmul | Conv, x: Value, w: Value) -> Value:
         if isinstance(op, Matmul):
             return self.packed(x, w, dot) if dot else self.matmul(x, w)
-        method, relaid = self.pick(self.convolutions.choices(node, op, x, w, bool(dot))), Copy(channels_last(x.rank))
-        is_channels_last = lies_channels_last(self.layouts, node, x)
+        method = self.pick_for(w, self.convolutions.choices(node, op, x, w, bool(dot)), _filter_layout)
+        is_channels_last, relaid = lies_channels_last(self.layouts, node, x), Copy(channels_last(x.rank))
         if isinstance(method, Patches):
             return winograd_conv(op, method, x if is_channels_last else relaid(x), w)
         if isinstance(method, Channelwise):
@@ -85,9 +88,17 @@ class _Preparer:
         if dot:
             extra = ceil_div(a.shape[-1], dot.group) * dot.group - a.shape[-1]
             a, b = pad(a, [(0, extra)]), pad(b, [(0, extra), (0, 0)])
-        packing = self.pick(packing_choices(self.cpu, a, b, dot, longest_sum))
+        packing = self.pick_for(b, packing_choices(self.cpu, a, b, dot, longest_sum), _panel_layout)
         op = PackedMatmul(packing, b.shape[-1], is_conv and a.shape[0] != 1, "conv" if is_conv else "matmul")
         return op(a, pack(b, op.tile.columns, op.tile.group))
+
+
+def _filter_layout(method: object) -> Hashable:
+    return (method.size, method.tile.columns) if isinstance(method, Patches) else type(method)
+
+
+def _panel_layout(packing: Packing) -> Hashable:
+    return packing.tile.columns
 
 
 def _only_permutes(graph: Graph, sort: Node) -> bool:

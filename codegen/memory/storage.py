@@ -1,11 +1,14 @@
 """Lays out what a program's entries share: the file of weights, and the state of a context."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
 from tcc.codegen.artifact import ALIGNMENT
+from tcc.codegen.options import Options
+from tcc.relay_ir.graph import Constant, Graph, Input, Value
 from tcc.relay_ir.program import State
 
 
@@ -42,6 +45,22 @@ class Storage:
         self.weights[offset] = array
         self.weights_bytes += _room(array)
         return offset
+
+
+class SharedLayouts:
+    """Has a later entry lay out a weight as the first to use it did, so that one copy serves both."""
+
+    def __init__(self) -> None:
+        self._taken: dict[Hashable, Hashable] = {}
+
+    def pick(self, options: Options, weight: Value, choices: Sequence[Any], layout: Callable[[Any], Hashable]) -> Any:
+        ops = [node.op for node in Graph((), (weight,)).nodes]
+        if any(isinstance(op, Input) for op in ops):
+            return options.pick(choices)
+        key = layout, weight.type, *(_digest(op.array) for op in ops if isinstance(op, Constant))
+        choice = options.pick([each for each in choices if layout(each) == self._taken.get(key)] or choices)
+        self._taken.setdefault(key, layout(choice))
+        return choice
 
 
 def _room(array: np.ndarray) -> int:

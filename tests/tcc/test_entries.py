@@ -79,6 +79,22 @@ def test_entries_share_weights_and_state(target, tmp_path):
         module.run_entry("forward")
 
 
+@pytest.mark.parametrize(
+    ("layer", "shapes"),
+    [
+        (nn.Linear(256, 256), [(1, 256), (4, 256), (100, 256)]),
+        (nn.Conv2d(32, 32, 3), [(1, 32, 30, 30), (1, 32, 3, 3), (2, 32, 8, 8)]),
+    ],
+)
+def test_entries_that_would_each_pack_a_weight_in_their_own_way_share_one_copy(layer, shapes):
+    inputs = {str(shape): torch.randn(shape) for shape in shapes}
+    entries = [replace(capture_model(layer, x, None)[0], name=name) for name, x in inputs.items()]
+    module = compile_program(*entries)
+    assert module.weights_bytes == compile_program(entries[0]).weights_bytes
+    for name, x in inputs.items():
+        assert_close(module.run_entry(name, x), [layer(x)], rtol=1e-4, atol=1e-4)
+
+
 def test_entries_must_have_their_own_names_and_agree_on_state():
     note, ask = entries_of(Memo())
     with pytest.raises(InvalidGraphError, match="distinct names"):
