@@ -1,6 +1,6 @@
 """Measures lower precisions against eager PyTorch in float32, and prints Markdown tables.
 
-It downloads three models from the Hugging Face hub. Exit status 1 means that a figure misses its aim.
+It downloads three models from the Hugging Face hub. Exit status 1 means that a figure is past its limit.
 """
 
 import argparse
@@ -24,7 +24,7 @@ _HERE = Path(__file__).parent
 _BATCH = 20
 _IMAGES = 16
 
-Row = tuple[list[str], bool]  # the cells, and whether the aim is met
+Row = tuple[list[str], bool]  # the cells, and whether the figure is within its limit
 
 
 def race_model(name: str) -> Iterator[Row]:
@@ -50,7 +50,7 @@ def minilm() -> Iterator[Row]:
         inputs = batch.input_ids, batch.attention_mask
         cosines += torch.cosine_similarity(module(*inputs), model(*inputs)).tolist()
     figure = f"least {min(cosines):.4f}, mean {sum(cosines) / len(cosines):.4f}"
-    yield ["MiniLM, int8", f"cosine over {len(cosines)} sentences", figure, "0.99"], min(cosines) >= 0.99
+    yield ["MiniLM, int8", f"cosine over {len(cosines)} sentences", figure], min(cosines) >= 0.99
 
 
 def resnet50() -> Iterator[Row]:
@@ -64,8 +64,8 @@ def resnet50() -> Iterator[Row]:
         for session in (runtime_session(rival), exact_session(rival))
     )
     measure = f"relative error of the logits over {_IMAGES} images"
-    aim = f"ONNX Runtime's: {default:.4f}, or {exact:.4f} without saturation"
-    yield ["ResNet-50, static int8", measure, f"{ours:.4f}", aim], ours <= min(default, exact)
+    figure = f"{ours:.4f}; ONNX Runtime's is {default:.4f}, or {exact:.4f} without saturation"
+    yield ["ResNet-50, static int8", measure, figure], ours <= min(default, exact)
 
 
 class _Logits(nn.Module):
@@ -90,7 +90,7 @@ def distilgpt2() -> Iterator[Row]:
         lowered = perplexity(tcc.compile(model, ids, precision=precision)(ids))
         figure = f"{plain:.2f} to {lowered:.2f}, {lowered / plain - 1:+.2%}"
         measure = f"perplexity over {ids.numel()} tokens"
-        yield [f"`distilgpt2`, {precision}", measure, figure, "under +3%"], lowered < 1.03 * plain
+        yield [f"`distilgpt2`, {precision}", measure, figure], lowered < 1.03 * plain
 
 
 PUBLISHED = {"MiniLM": minilm, "ResNet-50": resnet50, "distilgpt2": distilgpt2}
@@ -113,7 +113,7 @@ def main() -> int:
     heads = ["model", "bf16 error", "int8 error", "float32 MB", "bf16 size", "int8 size"]
     random = _table(heads, (row for name in names if name in MODELS for row in race_model(name)))
     rows = (row for name in names if name in PUBLISHED for row in PUBLISHED[name]())
-    return not (_table(["model", "measure", "tcc", "aim"], rows) and random)
+    return not (_table(["model", "measure", "result"], rows) and random)
 
 
 if __name__ == "__main__":

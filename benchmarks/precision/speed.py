@@ -24,7 +24,7 @@ from tcc.verify.onnx.engines import runtime_session
 _CALLS = 5
 _PROMPT, _TOKENS = 8, 24
 
-Row = tuple[str, str, float, float, float]  # what, beside what, its seconds, the other's, the speed-up wanted
+Row = tuple[str, str, float, float]  # what, beside what, its seconds, the other's
 
 
 def _time(call: Callable[[], Any]) -> float:
@@ -38,7 +38,7 @@ def against_onnxruntime(name: str, threads: int, rounds: int) -> Iterator[Row]:
     module = tcc.compile(model, x, precision="int8", calibration=calibration, threads=threads)
     calls = partial(module, x), partial(session.run, None, {"x": x.numpy()})
     ours, theirs = take_turns(*(partial(_time, call) for call in calls), rounds=rounds)
-    yield f"`{name}`, {'static' if calibration else 'dynamic'} int8", "ONNX Runtime's int8", ours, theirs, 1
+    yield f"`{name}`, {'static' if calibration else 'dynamic'} int8", "ONNX Runtime's int8", ours, theirs
 
 
 def decoding(threads: int, rounds: int) -> Iterator[Row]:
@@ -53,8 +53,8 @@ def decoding(threads: int, rounds: int) -> Iterator[Row]:
     model = AutoModelForCausalLM.from_pretrained(generate.NAME)
     decoders = [generate.compile_decoder(model, precision=each, threads=threads) for each in (None, "bf16", "int8")]
     plain, half, byte = take_turns(*(partial(per_token, decoder) for decoder in decoders), rounds=rounds)
-    yield "`distilgpt2`, one token in bf16", "tcc's float32", half, plain, 1.5
-    yield "`distilgpt2`, one token in int8", "tcc's float32", byte, plain, 2.5
+    yield "`distilgpt2`, one token in bf16", "tcc's float32", half, plain
+    yield "`distilgpt2`, one token in int8", "tcc's float32", byte, plain
 
 
 CASES = {name: partial(against_onnxruntime, name) for name in ("bert_base", "resnet50")} | {"distilgpt2": decoding}
@@ -66,10 +66,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    print("| case | ms | beside | ms | speed-up | aim |\n|---|--:|---|--:|--:|--:|")
+    print("| case | ms | beside | ms | speed-up |\n|---|--:|---|--:|--:|")
     for name in options.only:
-        for what, other, ours, theirs, aim in CASES[name](options.threads, options.rounds):
-            print(f"| {what} | {ours * 1e3:.2f} | {other} | {theirs * 1e3:.2f} | {theirs / ours:.2f}× | {aim}× |")
+        for what, other, ours, theirs in CASES[name](options.threads, options.rounds):
+            print(f"| {what} | {ours * 1e3:.2f} | {other} | {theirs * 1e3:.2f} | {theirs / ours:.2f}× |")
 
 
 if __name__ == "__main__":
