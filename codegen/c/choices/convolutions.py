@@ -67,7 +67,7 @@ class Convolutions:
     def _channelwise(self, op: Conv, x: Value, w: Value, by_dot: bool) -> list[Channelwise]:
         if op.groups == 1 or x.shape[1] != w.shape[0]:
             return []
-        dtype, (_, group, *kernel) = op.infer(x.type, w.type).dtype, w.shape
+        dtype, (_, group, *kernel) = x.dtype.widened, w.shape
         is_unrolled = len(kernel) <= 2 and not free(*kernel) and typical(kernel[-1]) <= _WIDEST_KERNEL
         shares_vector = dtype.is_float and group in _NARROW_GROUPS and self.cpu.lanes(dtype) % group == 0
         if group != 1 and not (shares_vector and is_unrolled and not by_dot):
