@@ -1,6 +1,8 @@
 """Runs the node tests of the installed onnx package through tcc and ONNX Runtime, and writes the docs' table.
 
-python -m benchmarks.onnx_nodes [--engines tcc,onnxruntime,interpreter] [--only REGEX] [--docs docs/onnx.md]
+python -m benchmarks.onnx_nodes [--engines tcc,onnxruntime,interpreter,batched] [--only REGEX] [--docs docs/onnx.md]
+
+`tcc` builds a module for each case, as a user would. `batched` builds one for many cases, which is far quicker.
 """
 
 import argparse
@@ -9,6 +11,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,12 +24,16 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 from tcc import onnx_backend
+from tcc.compiler import compile_program
+from tcc.module import Module
 from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.graph import Graph
 from tcc.relay_ir.interpreter import interpret
 from tcc.relay_ir.program import Entry, Slot
 from tcc.relay_ir.verifier import verify
 from tcc.verify.onnx.engines import runtime_session
 
+Arrays = list[np.ndarray]
 Run = Callable[[list[Any]], Sequence[Any]]
 PASSED, REFUSED, WRONG, CRASHED = "passed", "refused", "wrong", "crashed"
 MISTAKEN = (
@@ -34,6 +41,7 @@ MISTAKEN = (
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
 )
 """These expect what the specification does not, as docs/onnx.md explains. They still count."""
+_BATCH = 100
 _START, _END = "<!-- node tests: start -->", "<!-- node tests: end -->"
 
 
@@ -50,13 +58,13 @@ def node_tests() -> list[TestCase]:
         return load_model_tests(kind="node")
 
 
-def interpreted(program: Entry) -> Callable[..., Any]:
+def interpreted(program: Entry, run: Callable[[Graph, Arrays], Arrays] = interpret) -> Callable[..., Any]:
     """Stands in for a compiled module, which tests the importer alone, and much faster."""
     verify(program.graph)
 
     def call(*inputs: Any) -> Any:
         arrays = [x for given in inputs for x in (given if isinstance(given, list) else [given]) if x is not None]
-        outputs = interpret(program.graph, arrays)
+        outputs = run(program.graph, arrays)
 
         def fill(tree: Any) -> Any:
             return np.asarray(outputs[tree.index]) if isinstance(tree, Slot) else tree and type(tree)(map(fill, tree))
@@ -71,12 +79,11 @@ def _load_onnxruntime(model: onnx.ModelProto) -> Run:
     return lambda inputs: session.run(None, {x.name: value for x, value in zip(model.graph.input, inputs, strict=True)})
 
 
-ENGINES: dict[str, tuple[Callable[[onnx.ModelProto], Run], type[Exception]]] = {
-    "tcc": (lambda model: onnx_backend.prepare(model).run, TccError),
-    "interpreter": (lambda model: onnx_backend.PreparedModel(model, interpreted).run, TccError),
-    "onnxruntime": (_load_onnxruntime, Exception),
+LOADERS: dict[str, Callable[[onnx.ModelProto], Run]] = {
+    "tcc": lambda model: onnx_backend.prepare(model).run,
+    "interpreter": lambda model: onnx_backend.PreparedModel(model, interpreted).run,
+    "onnxruntime": _load_onnxruntime,
 }
-"""How each engine loads a model, and the error by which it refuses one."""
 
 
 def _arrays(values: Sequence[Any]) -> list[Any]:
@@ -91,9 +98,16 @@ def _flat(values: Sequence[Any]) -> list[Any]:
     return [part for x in values for part in ([np.array(len(x)), *_flat(x)] if isinstance(x, list) else [x])]
 
 
-def judge(engine: str, case: TestCase) -> Outcome:
+def judge(engine: str, cases: Sequence[TestCase]) -> dict[str, Outcome]:
+    if engine == "batched":
+        batches = (_judge_batch(cases[start : start + _BATCH]) for start in range(0, len(cases), _BATCH))
+        return {name: outcome for batch in batches for name, outcome in batch.items()}
+    refusal = Exception if engine == "onnxruntime" else TccError
+    return {case.name: _judge_case(case, LOADERS[engine], refusal) for case in cases}
+
+
+def _judge_case(case: TestCase, load: Callable[[onnx.ModelProto], Run], refusal: type[Exception] = TccError) -> Outcome:
     """By ONNX's own comparison, with the case's tolerances."""
-    load, refusal = ENGINES[engine]
     assert case.model is not None and case.data_sets is not None
     try:
         run = load(case.model)
@@ -107,6 +121,45 @@ def judge(engine: str, case: TestCase) -> Outcome:
     except AssertionError as error:
         return Outcome(WRONG, str(error))
     return Outcome(PASSED)
+
+
+class _Batch:
+    """Loads models that run on the interpreter until `build` makes them the entries of one module."""
+
+    def __init__(self) -> None:
+        self._models: dict[int, onnx_backend.PreparedModel] = {}
+        self._entries: dict[Graph, Entry] = {}
+        self._module: Module | None = None
+
+    def load(self, model: onnx.ModelProto) -> Run:
+        if id(model) not in self._models:
+            self._models[id(model)] = onnx_backend.PreparedModel(model, self._add)
+        return self._models[id(model)].run
+
+    def build(self) -> None:
+        self._module = compile_program(*self._entries.values()) if self._entries else None
+
+    def _add(self, entry: Entry) -> Callable[..., Any]:
+        self._entries[entry.graph] = replace(entry, name=f"case{len(self._entries)}")
+        return interpreted(entry, self._run)
+
+    def _run(self, graph: Graph, arrays: Arrays) -> Arrays:
+        return self._module.run_entry(self._entries[graph].name, *arrays) if self._module else interpret(graph, arrays)
+
+
+def _judge_batch(cases: Sequence[TestCase]) -> dict[str, Outcome]:
+    """A case must pass on the interpreter, and then as C. If the build fails, each is built alone to find the cause."""
+    batch = _Batch()
+    outcomes = {case.name: _judge_case(case, batch.load) for case in cases}
+    passed = [case for case in cases if outcomes[case.name].verdict == PASSED]
+    try:
+        batch.build()
+    except Exception:
+        alone = judge("tcc", passed)
+        if all(outcome.verdict == PASSED for outcome in alone.values()):
+            raise
+        return outcomes | alone
+    return outcomes | {case.name: _judge_case(case, batch.load) for case in passed}
 
 
 def _operators(cases: Sequence[TestCase]) -> dict[str, str]:
@@ -150,12 +203,11 @@ def main() -> int:
     parser.add_argument("--docs", type=Path, help="the page whose table to rewrite")
     options = parser.parse_args()
     cases = [case for case in node_tests() if re.search(options.only, case.name)]
-    outcomes: dict[str, dict[str, Outcome]] = {engine: {} for engine in options.engines.split(",")}
+    outcomes = {engine: judge(engine, cases) for engine in options.engines.split(",")}
     for engine, results in outcomes.items():
-        for case in cases:
-            results[case.name] = outcome = judge(engine, case)
+        for name, outcome in results.items():
             if outcome.verdict != PASSED and engine != "onnxruntime":
-                print(engine, outcome.verdict, case.name, " ".join(outcome.detail.split())[:200], flush=True)
+                print(engine, outcome.verdict, name, " ".join(outcome.detail.split())[:200])
     text = table(cases, outcomes)
     print(text)
     if options.docs:

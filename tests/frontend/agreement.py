@@ -97,10 +97,15 @@ def sharing(tensors):
 
 def assert_agrees(compiled, eager, inputs, **tolerances):
     """Compares values, shapes, dtypes, the inputs after the call, and which tensors share storage."""
-    ours, theirs = copy.deepcopy(inputs), copy.deepcopy(inputs)
+    ours = copy.deepcopy(inputs)
+    assert_same_call((compiled(*ours), ours), eager, inputs, **tolerances)
+
+
+def assert_same_call(call, eager, inputs, **tolerances):
+    """`call` is what a compiled form returned for copies of the inputs, and those copies afterwards."""
+    actual, theirs = tree_leaves(call), copy.deepcopy(inputs)
     with torch.no_grad():
         expected = tree_leaves((eager(*theirs), theirs))
-    actual = tree_leaves((compiled(*ours), ours))
     assert len(actual) == len(expected)
     for got, wanted in zip(actual, expected, strict=True):
         if torch.is_tensor(wanted) or isinstance(wanted, float):

@@ -1,6 +1,11 @@
-"""One row for each operator or corner that PyTorch's own database does not reach. Eager gives every expected value."""
+"""One row for each operator or corner that PyTorch's own database does not reach. Eager gives every expected value.
 
+Many rows are compiled as one function, since a build for each would take far longer.
+"""
+
+import copy
 import math
+from functools import cache
 
 import pytest
 import torch
@@ -10,9 +15,9 @@ from torch import nn
 from torch.export import Dim
 
 import tcc
-from tests.frontend.agreement import Interpreted, assert_agrees
+from tcc.compiler import compile_program
+from tests.frontend.agreement import Interpreted, assert_agrees, assert_same_call
 
-aten = torch.ops.aten
 NAN, INF = math.nan, math.inf
 
 
@@ -148,10 +153,40 @@ ROWS = {
 }
 
 
-@pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
-def test_operator_matches_eager(row):
-    function, *inputs = row
-    assert_agrees(Interpreted(function, inputs), function, inputs)
+def run_rows(names):
+    """For each row, its call on the interpreter and in C: what it returns, and its inputs afterwards."""
+
+    def together(inputs):
+        return [ROWS[name][0](*given) for name, given in zip(names, inputs, strict=True)]
+
+    def fresh_inputs():
+        return [copy.deepcopy(ROWS[name][1:]) for name in names]
+
+    interpreted = Interpreted(together, (fresh_inputs(),))
+    engines = (interpreted, fresh_inputs()), (compile_program(interpreted.program), fresh_inputs())
+    calls = [zip(engine(inputs), inputs, strict=True) for engine, inputs in engines]
+    return dict(zip(names, zip(*calls, strict=True), strict=True))
+
+
+@cache
+def run_all_rows():
+    """None if that fails. Each row is then built alone, so that the one at fault is named."""
+    try:
+        return run_rows(list(ROWS))
+    except Exception:
+        return None
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_operator_matches_eager(name):
+    function, *inputs = ROWS[name]
+    on_interpreter, in_c = (run_all_rows() or run_rows([name]))[name]
+    assert_same_call(on_interpreter, function, inputs)
+    assert_same_call(in_c, function, inputs)
+
+
+def test_the_rows_compile_as_one_function():
+    assert run_all_rows() or run_rows(list(ROWS))
 
 
 # The reductions, processing and neural-network operations that tinygrad's Tensor documents, as PyTorch spells them.
@@ -210,13 +245,16 @@ RECURRENT = {
 }
 
 
-@pytest.mark.parametrize("name", RECURRENT)
-def test_a_recurrent_layer_is_a_loop_over_any_length(name):
-    layer = RECURRENT[name]().eval()
-    compiler = tcc.compile if name == "lstm" else Interpreted
-    compiled = compiler(layer, randn(5, 2, 3), dynamic_shapes=[{0: Dim("first"), 1: Dim("second")}])
+def test_a_recurrent_layer_is_a_loop_over_any_length():
+    layers = {name: make().eval() for name, make in RECURRENT.items()}
+
+    def together(x):
+        return {name: layer(x) for name, layer in layers.items()}
+
+    compiled = tcc.compile(together, randn(5, 2, 3), dynamic_shapes=[{0: Dim("first"), 1: Dim("second")}])
     for shape in [(1, 1, 3), (7, 4, 3)]:
-        assert_agrees(compiled, layer, (randn(*shape),))
+        with torch.no_grad():
+            torch.testing.assert_close(compiled(randn(*shape)), together(randn(*shape)), rtol=1e-4, atol=1e-5)
 
 
 OUT_OF_RANGE = {
@@ -231,10 +269,25 @@ OUT_OF_RANGE = {
 }
 
 
-@pytest.mark.parametrize("function", OUT_OF_RANGE.values(), ids=OUT_OF_RANGE)
-def test_an_index_out_of_range_is_an_error(function):
-    x = randn(3, 3)
-    compiled = Interpreted(function, (x, torch.tensor([0, 2])))
-    for bad in (3, -4):
-        with pytest.raises(IndexError):
-            compiled(x, torch.tensor([0, bad]))
+@pytest.fixture(scope="module")
+def indexers():
+    """The interpreter and C. Each function has indices of its own, so that a call can give bad ones to one alone."""
+
+    def together(x, indices):
+        return [function(x, indices[name]) for name, function in OUT_OF_RANGE.items()]
+
+    interpreted = Interpreted(together, (randn(3, 3), good_indices()))
+    return interpreted, compile_program(interpreted.program)
+
+
+def good_indices():
+    return {name: torch.tensor([0, 2]) for name in OUT_OF_RANGE}
+
+
+@pytest.mark.parametrize("name", OUT_OF_RANGE)
+def test_an_index_out_of_range_is_an_error(name, indexers):
+    for compiled in indexers:
+        compiled(randn(3, 3), good_indices())
+        for bad in (3, -4):
+            with pytest.raises(IndexError):
+                compiled(randn(3, 3), good_indices() | {name: torch.tensor([0, bad])})
