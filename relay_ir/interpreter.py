@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tcc.relay_ir import symbolic
 from tcc.relay_ir.errors import FAULTS, DivisionByZeroError, Failure, IndexOutOfRangeError
 from tcc.relay_ir.graph import Graph, Input, Node, Operand, Value
 from tcc.relay_ir.indexing import counters, dense_strides, position
@@ -51,10 +52,8 @@ def evaluate(node: Node, arrays: Sequence[np.ndarray], sizes: Sizes) -> list[np.
         while state[0]:
             state[:carried] = interpret(op.body, state, sizes)
         return state[:carried]
-    if isinstance(op, Demand):
-        value = substitute(op.dim, sizes)
-        if not (value >= 0 if op.relation == ">=" else (value == 0) == (op.relation == "==")):
-            raise IndexOutOfRangeError
+    if isinstance(op, Demand) and not symbolic.holds(op.dim, op.relation, sizes):
+        raise IndexOutOfRangeError
     if isinstance(op, Exit):
         return [np.array(True)]
     with np.errstate(all="ignore"):

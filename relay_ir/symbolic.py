@@ -282,6 +282,16 @@ def maximum(a: Dim, b: Dim) -> Dim:
     return b if at_most(a, b) else a if at_most(b, a) else Binary("max", *sorted((a, b), key=digest))
 
 
+def slack(dim: Dim, relation: str) -> Dim:
+    """A size that is at least 0 exactly where `dim` is zero ("=="), not zero ("!=") or at least zero (">=")."""
+    return dim if relation == ">=" else minimum(dim, -dim) if relation == "==" else maximum(dim, -dim) - 1
+
+
+def holds(dim: Dim, relation: str, sizes: Mapping[Symbol, int]) -> bool:
+    """Whether `dim` has that relation to zero. Sizes that are not given are the example's."""
+    return typical(slack(typical(substitute(dim, sizes)), relation)) >= 0
+
+
 def stride_of(dim: Dim, symbol: Symbol) -> Dim | None:
     """How much the expression grows with each step of the symbol, or None if that is not uniform."""
     steps: dict[Monomial, int] = {}

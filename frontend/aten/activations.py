@@ -11,24 +11,15 @@ aten("silu")(ops.silu)
 aten("gelu")(ops.gelu)
 aten("elu")(ops.elu)
 aten("softplus")(ops.softplus)
+aten("mish")(ops.mish)
 aten("hardsigmoid")(ops.hardsigmoid)
 aten("hardswish")(ops.hardswish)
-aten("_prelu_kernel")(ops.leaky_relu)
-
-
-@aten("leaky_relu")
-def leaky_relu(x: Value, slope: Number = 0.01) -> Value:
-    return ops.leaky_relu(x, slope)
+aten("leaky_relu", "_prelu_kernel")(ops.leaky_relu)
 
 
 @aten("hardtanh")
 def hardtanh(x: Value, low: Number = -1, high: Number = 1) -> Value:
     return ops.clamp(x, low, high)
-
-
-@aten("mish")
-def mish(x: Value) -> Value:
-    return x * ops.tanh(ops.log1p(ops.exp(x)))
 
 
 @aten("threshold")

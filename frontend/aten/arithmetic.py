@@ -9,6 +9,7 @@ from tcc.frontend.aten.table import Refusal, aten, compared, kept, widened
 from tcc.relay_ir.dtypes import BOOL, INT32, INT64, UINT8, Number
 from tcc.relay_ir.graph import Bitcast, TensorType, Value, as_value
 from tcc.relay_ir.ops import pointwise as ops
+from tcc.relay_ir.ops.pointwise import scaled
 from tcc.relay_ir.ops.views import expand, full
 
 for _name in (
@@ -57,10 +58,6 @@ for _name in ("lt", "le", "gt", "ge"):
 @aten("mul")
 def mul(a: Value, b: Value | Number) -> Value:
     return a & b if a.dtype is BOOL else a * b
-
-
-def scaled(x: Value, factor: Value | Number) -> Value:
-    return x if factor == 1 else mul(x, factor)
 
 
 @aten("add")

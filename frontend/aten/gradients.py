@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
+from tcc.frontend.assumptions import fixed
 from tcc.frontend.aten import linear, movement
-from tcc.frontend.aten.assumptions import fixed
 from tcc.frontend.aten.pooling import Sizes, windows
 from tcc.frontend.aten.table import aten, kept, per_axis, widened
 from tcc.relay_ir.dtypes import BOOL, UINT8, Number
@@ -12,12 +12,12 @@ from tcc.relay_ir.graph import TensorType, Value, as_value
 from tcc.relay_ir.indexing import Shape
 from tcc.relay_ir.ops.adjoints import overlap_add, spread
 from tcc.relay_ir.ops.linear import conv, conv_transpose, matmul
-from tcc.relay_ir.ops.movement import Scatter, pad
+from tcc.relay_ir.ops.movement import pad
 from tcc.relay_ir.ops.pointwise import absolute, exp, minimum
-from tcc.relay_ir.ops.pooling import Window, average_divisors, sliding
+from tcc.relay_ir.ops.pooling import Window, average_divisors, sliding, unpool
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.resampling import repeat_each
-from tcc.relay_ir.ops.views import expand, full, iota, permute, reshape, transpose, unsqueeze
+from tcc.relay_ir.ops.views import expand, iota, permute, reshape, transpose, unsqueeze
 from tcc.relay_ir.symbolic import Dim, ceil_div, product
 
 
@@ -128,12 +128,7 @@ def max_pool_backward(
 
 def indexed_pool_backward(axes: int, gradient: Value, x: Value, *options: Value) -> Value:
     """For a max-pool with irregular windows, whose last option is the position of each maximum."""
-
-    def flat(each: Value) -> Value:
-        return reshape(each, (*each.shape[:-axes], product(each.shape[-axes:])))
-
-    zeros = full(flat(x).shape, 0, gradient.dtype)
-    return reshape(Scatter(zeros.rank - 1, "add")(zeros, flat(options[-1]), flat(gradient)), x.shape)
+    return unpool(axes, gradient, options[-1], x.shape, "add")
 
 
 def adaptive_average_pool_backward(axes: int, gradient: Value, x: Value) -> Value:

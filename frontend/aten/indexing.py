@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from tcc.frontend.aten.arithmetic import add, scaled
+from tcc.frontend.aten.arithmetic import add
 from tcc.frontend.aten.checks import check
 from tcc.frontend.aten.table import Refusal, axis_of, kept
 from tcc.relay_ir.dtypes import BOOL, INT64, UINT8, Number
 from tcc.relay_ir.graph import TensorType, Value, as_value, broadcast_shapes
 from tcc.relay_ir.indexing import replaced
 from tcc.relay_ir.ops import movement as ops
-from tcc.relay_ir.ops.pointwise import floor_divide, maximum
+from tcc.relay_ir.ops.pointwise import floor_divide, maximum, scaled
+from tcc.relay_ir.ops.pooling import unpool
 from tcc.relay_ir.ops.reductions import Scan, fold
-from tcc.relay_ir.ops.views import along, expand, full, narrow, permute, reshape
+from tcc.relay_ir.ops.views import along, expand, full, leading, permute, reshape
 from tcc.relay_ir.primitives import identity
 from tcc.relay_ir.symbolic import Dim, product
 
@@ -22,14 +23,6 @@ Indices = Sequence[Value | None]
 
 def at_least_1d(x: Value) -> Value:
     return x if x.rank else reshape(x, (1,))
-
-
-def merge(base: Value, axis: int, indices: Value, updates: Value, combine: str | None) -> Value:
-    """A scatter in any dtype: 16-bit floats accumulate in float32, and on bools `add` is or and `mul` is and."""
-    if combine is None:
-        return ops.Scatter(axis)(base, indices, updates)
-    combine = {"add": "max", "mul": "min"}.get(combine, combine) if base.dtype is BOOL else combine
-    return ops.Scatter(axis, combine)(base.widened(), indices, updates.widened())
 
 
 @kept("embedding")
@@ -52,9 +45,7 @@ def gather(x: Value, dim: int, indices: Value, sparse_grad: bool = False) -> Val
     if indices.numel == 0:
         return full(indices.shape, 0, x.dtype)
     x, indices, axis = at_least_1d(x), at_least_1d(indices), axis_of(x, dim)
-    for other in set(range(x.rank)) - {axis}:
-        x = narrow(x, other, 0, indices.shape[other])
-    return ops.Gather((axis,))(x, indices)
+    return ops.Gather((axis,))(leading(x, indices.shape, axis), indices)
 
 
 def _indexed_axes(x: Value, indices: Indices) -> tuple[list[int], list[Value], int]:
@@ -94,7 +85,7 @@ def index_put(x: Value, indices: Indices, updates: Value, accumulate: bool = Fal
     shape = (*before, *flat.shape, *after)
     updates = expand(reshape(updates, updates.shape[max(updates.rank - len(shape), 0) :]), shape)
     base, updates = reshape(moved, (*before, product(sizes), *after)), reshape(updates, (*before, flat.numel, *after))
-    result = merge(base, first, along(flat, first, base.rank), updates, "add" if accumulate else None)
+    result = ops.merge(base, first, along(flat, first, base.rank), updates, "add" if accumulate else None)
     return permute(reshape(result, moved.shape), [order.index(axis) for axis in range(x.rank)])
 
 
@@ -137,9 +128,7 @@ def put(x: Value, indices: Value, source: Value, accumulate: bool = False) -> Va
 
 
 def max_unpool(axes: int, x: Value, indices: Value, *options: Any, out: TensorType) -> Value:
-    x, indices = (reshape(each, (*each.shape[:-axes], product(each.shape[-axes:]))) for each in (x, indices))
-    zeros = full((*x.shape[:-1], product(out.shape[-axes:])), 0, x.dtype)
-    return reshape(ops.Scatter(x.rank - 1)(zeros, indices, x), out.shape)
+    return unpool(axes, x, indices, out.shape)
 
 
 kept("max_unpool2d")(partial(max_unpool, 2))
@@ -150,10 +139,8 @@ def _scatter(x: Value, dim: int, indices: Value, source: Value | Number, combine
     if indices.numel == 0:
         return x
     indices = at_least_1d(indices)
-    updates = as_value(source, x.dtype).cast(x.dtype)
-    for axis in range(updates.rank):
-        updates = narrow(updates, axis, 0, indices.shape[axis])
-    return merge(at_least_1d(x), axis_of(x, dim), indices, expand(updates, indices.shape), combine)
+    updates = leading(as_value(source, x.dtype).cast(x.dtype), indices.shape)
+    return ops.merge(at_least_1d(x), axis_of(x, dim), indices, expand(updates, indices.shape), combine)
 
 
 @kept("scatter")

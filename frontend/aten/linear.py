@@ -3,13 +3,12 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from tcc.frontend.aten.arithmetic import scaled
-from tcc.frontend.aten.assumptions import assume_nonempty, fixed
+from tcc.frontend.assumptions import assume_nonempty, fixed
 from tcc.frontend.aten.table import Refusal, kept, per_axis
-from tcc.relay_ir.dtypes import BOOL, INT32, Number
-from tcc.relay_ir.graph import Value, as_value
+from tcc.relay_ir.dtypes import INT32, Number
+from tcc.relay_ir.graph import Value
 from tcc.relay_ir.ops import linear as ops
-from tcc.relay_ir.ops.pointwise import exp, log
+from tcc.relay_ir.ops.pointwise import exp, log, scaled
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.resampling import repeat_each
 from tcc.relay_ir.ops.views import along, iota, narrow, transpose
@@ -72,12 +71,6 @@ def convolution(
     return result if bias is None else result + along(with_fixed_axes(bias, [0]).cast(result.dtype), 1, result.rank)
 
 
-def _bias(mask: Value | None, q: Value) -> Value | None:
-    if mask is None:
-        return None
-    return mask.where(0, as_value(-math.inf, q.dtype.widened)) if mask.dtype is BOOL else mask.cast(q.dtype.widened)
-
-
 def default_scale(scale: float | None, q: Value) -> float:
     return 1 / math.sqrt(max(fixed(q.shape[-1]), 1)) if scale is None else scale
 
@@ -95,7 +88,7 @@ def attention(
 ) -> Value:
     if dropout_p:
         raise Refusal("dropout")
-    return ops.attention(q, k, v, _bias(attn_mask, q), default_scale(scale, q), is_causal)
+    return ops.attention(q, k, v, ops.mask_as_bias(attn_mask, q), default_scale(scale, q), is_causal)
 
 
 @kept("_scaled_dot_product_flash_attention_for_cpu")
@@ -117,6 +110,6 @@ def flash_attention(
 
 def logits(q: Value, k: Value, mask: Value | None, is_causal: bool, scale: float | None) -> Value:
     scores = ops.matmul(q, transpose(k)) * default_scale(scale, q)
-    if (bias := _bias(mask, q)) is not None:
+    if (bias := ops.mask_as_bias(mask, q)) is not None:
         scores = scores + bias
     return (iota(k.shape[-2]) <= iota(q.shape[-2], 0, 2)).where(scores, -math.inf) if is_causal else scores

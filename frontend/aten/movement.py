@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from tcc.frontend.aten.assumptions import fixed, is_at_least
+from tcc.frontend.assumptions import fixed, is_at_least
 from tcc.frontend.aten.table import axis_of, kept
 from tcc.frontend.aten.views import from_start, slice_start
 from tcc.relay_ir.dtypes import Number
@@ -70,23 +70,9 @@ def roll(x: Value, shifts: Sequence[Dim], dims: Sequence[int] = ()) -> Value:
     return x
 
 
-@kept("repeat")
-def repeat(x: Value, repeats: Sequence[Dim], *, out: TensorType) -> Value:
-    shape = (1,) * (len(repeats) - x.rank) + x.shape
-    spaced = views.reshape(x, [n for size in shape for n in (1, size)])
-    return views.reshape(
-        views.expand(spaced, [n for pair in zip(repeats, shape, strict=True) for n in pair]), out.shape
-    )
-
-
-@kept("tril")
-def tril(x: Value, diagonal: Dim = 0) -> Value:
-    return (views.iota(x.shape[-1]) - views.iota(x.shape[-2], 0, 2) <= diagonal).where(x, 0)
-
-
-@kept("triu")
-def triu(x: Value, diagonal: Dim = 0) -> Value:
-    return (views.iota(x.shape[-1]) - views.iota(x.shape[-2], 0, 2) >= diagonal).where(x, 0)
+kept("repeat")(views.tile)
+kept("tril")(partial(ops.triangle, False))
+kept("triu")(partial(ops.triangle, True))
 
 
 @kept("slice_scatter")

@@ -4,7 +4,7 @@ import math
 from functools import partial
 from typing import Any
 
-from tcc.frontend.aten.assumptions import is_at_least
+from tcc.frontend.assumptions import is_at_least
 from tcc.frontend.aten.checks import check
 from tcc.frontend.aten.indexing import at_least_1d
 from tcc.frontend.aten.table import aten, axis_of, compared, kept, widened
@@ -13,7 +13,7 @@ from tcc.relay_ir.dtypes import BOOL, INT64, UINT8, Number
 from tcc.relay_ir.graph import Value, as_value
 from tcc.relay_ir.indexing import dense_strides, replaced
 from tcc.relay_ir.ops.measures import measure
-from tcc.relay_ir.ops.movement import Copy, Gather, Scatter, pad, stack, take
+from tcc.relay_ir.ops.movement import Copy, Gather, Scatter, pad, pad_axis, stack, take
 from tcc.relay_ir.ops.ordering import Sort
 from tcc.relay_ir.ops.pointwise import absolute, clamp, exp, fmod, is_nan, log1p, maximum, minimum
 from tcc.relay_ir.ops.reductions import Scan, extreme, fold
@@ -73,13 +73,9 @@ def mode(x: Value, dim: int = -1, keepdim: bool = False) -> list[Value]:
     axis, (values, positions) = axis_of(x, dim), sort(x, dim)
     is_at_least(values.shape[axis], 1)
     at = iota(values.shape[axis], axis, values.rank)
-    run_start = Scan("max", axis)(values.ne(_shifted(values, axis, 1, 0)).where(at, 0))
+    run_start = Scan("max", axis)(values.ne(pad_axis(values, axis, 1, -1)).where(at, 0))
     _, end = extreme("max", at - run_start, [axis])
     return [Gather((axis,), True)(each, expand(end, replaced(values.shape, axis, 1))) for each in (values, positions)]
-
-
-def _shifted(x: Value, axis: int, by: int, fill: Number) -> Value:
-    return pad(x, [(by, -by), *[(0, 0)] * (x.rank - 1 - axis)], fill)
 
 
 def running_extreme(combine: str, x: Value, dim: int) -> tuple[Value, Value]:
@@ -103,7 +99,7 @@ def log_cumsum_exp(x: Value, dim: int) -> Value:
     """By doubling, in n log n: no one shift keeps every prefix of a plain running sum in range."""
     x, axis = at_least_1d(x), axis_of(x, dim)
     for level in range(_halvings(x.shape[axis] - 1) if x.numel != 0 else 0):
-        x = Copy(tuple(range(x.rank)))(log_add_exp(x, _shifted(x, axis, 1 << level, -math.inf)))
+        x = Copy(tuple(range(x.rank)))(log_add_exp(x, pad_axis(x, axis, 1 << level, -1 << level, -math.inf)))
     return x
 
 

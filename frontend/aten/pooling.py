@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from tcc.frontend.aten.assumptions import assume_nonempty, is_at_least
+from tcc.frontend.assumptions import assume_nonempty, is_at_least
 from tcc.frontend.aten.table import aten, per_axis
 from tcc.relay_ir.graph import Value
 from tcc.relay_ir.ops import pooling as ops

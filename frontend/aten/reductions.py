@@ -4,25 +4,21 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from tcc.frontend.aten.assumptions import assume_nonempty
+from tcc.frontend.assumptions import assume_nonempty
 from tcc.frontend.aten.indexing import at_least_1d
 from tcc.frontend.aten.table import aten, axes_of, axis_of, kept, widened
 from tcc.relay_ir.dtypes import BOOL, Number
 from tcc.relay_ir.graph import Value
 from tcc.relay_ir.ops import reductions as ops
-from tcc.relay_ir.ops.pointwise import absolute, exp, is_nan, log, power, sqrt
+from tcc.relay_ir.ops.pointwise import absolute, in_logic, is_nan, power, sqrt
 from tcc.relay_ir.ops.views import expand
 
 Dims = int | Sequence[int] | None
 
 
-def _arithmetic(combine: str, x: Value) -> str:
-    return {"add": "max", "mul": "min"}[combine] if x.dtype is BOOL else combine
-
-
 @aten("sum")
 def total(x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
-    return ops.fold(_arithmetic("add", x), x, axes_of(x, dims))
+    return ops.fold(in_logic("add", x), x, axes_of(x, dims))
 
 
 @aten("nansum")
@@ -32,7 +28,7 @@ def nansum(x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
 
 @aten("prod")
 def prod(x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
-    return ops.fold(_arithmetic("mul", x), x, axes_of(x, dims))
+    return ops.fold(in_logic("mul", x), x, axes_of(x, dims))
 
 
 @aten("mean")
@@ -88,9 +84,7 @@ aten("std.correction")(lambda *args, **options: std_mean(*args, **options)[0])
 
 @aten("logsumexp")
 def logsumexp(x: Value, dims: Dims, keepdim: bool = False) -> Value:
-    top = ops.fold("max", x, axes_of(x, dims))
-    top = absolute(top).eq(math.inf).where(0, top)
-    return log(total(exp(x - top), dims)) + top
+    return ops.log_sum_exp(x, axes_of(x, dims))
 
 
 @aten("linalg_vector_norm")
@@ -106,9 +100,9 @@ def vector_norm(x: Value, order: Number = 2, dims: Dims = None, keepdim: bool = 
 
 @aten("cumsum")
 def cumsum(x: Value, dim: int) -> Value:
-    return ops.Scan(_arithmetic("add", x), axis_of(x, dim))(at_least_1d(x))
+    return ops.Scan(in_logic("add", x), axis_of(x, dim))(at_least_1d(x))
 
 
 @aten("cumprod")
 def cumprod(x: Value, dim: int) -> Value:
-    return ops.Scan(_arithmetic("mul", x), axis_of(x, dim))(at_least_1d(x))
+    return ops.Scan(in_logic("mul", x), axis_of(x, dim))(at_least_1d(x))

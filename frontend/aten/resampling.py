@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from tcc.frontend.aten.assumptions import assume_nonempty, is_equal
+from tcc.frontend.assumptions import assume_nonempty, is_equal
 from tcc.frontend.aten.table import Refusal, aten, kept
 from tcc.relay_ir.dtypes import FLOAT32, INT64, DType
 from tcc.relay_ir.graph import TensorType, Value, as_value
@@ -13,7 +13,7 @@ from tcc.relay_ir.indexing import Shape, replaced
 from tcc.relay_ir.ops import resampling as ops
 from tcc.relay_ir.ops.adjoints import spread, weighted_sum
 from tcc.relay_ir.ops.movement import stack
-from tcc.relay_ir.ops.pointwise import absolute, clamp, floor, maximum, minimum
+from tcc.relay_ir.ops.pointwise import clamp, floor, maximum, minimum
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.views import iota, reshape, squeeze, unsqueeze
 from tcc.relay_ir.symbolic import Dim, ceil_div, typical
@@ -86,11 +86,8 @@ def _filter(cubic: bool, old: Dim, new: Dim, corners: bool, factor: float | None
     end = minimum((centre + stretch * radius + 0.5).cast(INT64), old)
     most = ceil_div(old, larger(new - 1, 1)) if corners else math.ceil(1 / factor) if factor else ceil_div(old, new)
     at = first + iota(2 * radius * larger(most, 1) + 1)
-    d = absolute((at.cast(dtype) - centre + 0.5) / stretch)
-    kernel = (d < 1).where((1.5 * d - 2.5) * d * d + 1, ((2.5 - 0.5 * d) * d - 4) * d + 2) if cubic else 1 - d
-    weights = ((at < end) & (d < radius)).where(kernel, 0)
-    total = fold("add", weights, [1])
-    return minimum(at, old - 1), weights / total.eq(0).where(1, total)
+    offsets = (at.cast(dtype) - centre + 0.5) / stretch
+    return minimum(at, old - 1), ops.antialiasing_weights(offsets, at < end, -0.5 if cubic else None)
 
 
 def antialiased(cubic: bool, x: Value, size: Any, corners: bool, *factors: Any, out: TensorType) -> Value:

@@ -1,17 +1,16 @@
 """Operators whose results share their operand's storage."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 from typing import Any
 
-from tcc.frontend.aten.assumptions import fixed, is_at_least, is_equal
+from tcc.frontend.assumptions import fixed, is_at_least, is_equal
 from tcc.frontend.aten.table import axes_of, axis_of, view
 from tcc.relay_ir.dtypes import BOOL
 from tcc.relay_ir.graph import Bitcast, TensorType, Value
 from tcc.relay_ir.indexing import dense_strides, replaced
 from tcc.relay_ir.ops import views as ops
 from tcc.relay_ir.ops.bits import Reinterpret
-from tcc.relay_ir.symbolic import Dim, ceil_div, maximum, minimum
+from tcc.relay_ir.symbolic import Dim, ceil_div, maximum, minimum, total
 
 _UNBOUNDED = 2**62
 
@@ -73,9 +72,8 @@ def unbind(x: Value, dim: int = 0) -> list[Value]:
 
 @view("split_with_sizes", "unsafe_split_with_sizes")
 def split_with_sizes(x: Value, sizes: Sequence[Dim], dim: int = 0) -> list[Value]:
-    edges = [0, *accumulate(sizes)]
-    is_equal(edges[-1], x.shape[dim])
-    return [ops.narrow(x, axis_of(x, dim), start, end - start) for start, end in pairwise(edges)]
+    is_equal(total(sizes), x.shape[dim])
+    return ops.split(x, axis_of(x, dim), sizes)
 
 
 @view("split.Tensor", "unsafe_split")

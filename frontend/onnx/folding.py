@@ -1,4 +1,4 @@
-"""Computes at import the tensors that decide shapes, and records what is assumed of dynamic sizes.
+"""Computes at import the tensors that decide shapes, and gives sizes that must agree one spelling.
 
 Values come from the operators' own definitions in the IR. An element that depends on a dynamic size is a `Dim`.
 """
@@ -8,12 +8,12 @@ import contextvars
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tcc.frontend.assumptions import is_at_most, is_equal
 from tcc.relay_ir.dtypes import BOOL, INT64, DType
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.graph import Graph, Input, Node, Operand, Value, as_value, constant
@@ -22,8 +22,7 @@ from tcc.relay_ir.interpreter import evaluate
 from tcc.relay_ir.ops.movement import Concat, stack
 from tcc.relay_ir.ops.views import narrow, reshape
 from tcc.relay_ir.primitives import PRIMITIVES
-from tcc.relay_ir.program import Condition
-from tcc.relay_ir.symbolic import Dim, Expr, at_most, digest, free, maximum, minimum, substitute, typical, weight
+from tcc.relay_ir.symbolic import Dim, Expr, digest, free, maximum, minimum, substitute, typical, weight
 from tcc.relay_ir.terms import Datum, Term, load
 
 _LONGEST_SHAPE = 64
@@ -58,28 +57,22 @@ class _Ratio(NamedTuple):
     bottom: int = 1
 
 
-@dataclass
-class Knowledge:
-    arrays: dict[Value, np.ndarray] = field(default_factory=dict)
-    conditions: dict[Condition, None] = field(default_factory=dict)
-
-
-_knowledge: contextvars.ContextVar[Knowledge] = contextvars.ContextVar("knowledge")
+_known: contextvars.ContextVar[dict[Value, np.ndarray]] = contextvars.ContextVar("known")
 
 
 @contextlib.contextmanager
-def folding() -> Iterator[Knowledge]:
+def folding() -> Iterator[None]:
     """The span of one import."""
-    token = _knowledge.set(Knowledge())
+    token = _known.set({})
     try:
-        yield _knowledge.get()
+        yield
     finally:
-        _knowledge.reset(token)
+        _known.reset(token)
 
 
 def known(value: Value) -> np.ndarray:
     """The elements of a tensor. The array holds objects if any of them depends on a dynamic size."""
-    arrays = _knowledge.get().arrays
+    arrays = _known.get()
     if value not in arrays:
         nodes = Graph((), (value,)).nodes
         if inputs := [Value(node) for node in nodes if isinstance(node.op, Input)]:
@@ -124,13 +117,13 @@ def from_dims(elements: Sequence[Dim], shape: Sequence[int], dtype: DType = INT6
     array = _packed(elements, shape, dtype)
     symbolic = array.dtype == object
     value = reshape(stack([as_value(x, dtype) for x in elements], 0), shape) if symbolic else constant(array)
-    _knowledge.get().arrays[value] = array
+    _known.get()[value] = array
     return value
 
 
 def fold_sizes(result: Value, operands: Sequence[Value]) -> Value:
     """The result of arithmetic on dynamic sizes in its simplest form, so that what is static becomes a constant."""
-    arrays = _knowledge.get().arrays
+    arrays = _known.get()
     is_small = isinstance(result.numel, int) and result.numel <= _LONGEST_SHAPE
     if is_small and any(x in arrays and arrays[x].dtype == object for x in operands):
         with contextlib.suppress(TccError):
@@ -140,21 +133,10 @@ def fold_sizes(result: Value, operands: Sequence[Value]) -> Value:
     return result
 
 
-def is_at_most(a: Dim, b: Dim) -> bool:
-    """Whether `a <= b`. What cannot be proved is taken from the typical sizes, and checked at each call."""
-    if at_most(a, b) or at_most(b + 1, a):
-        return at_most(a, b)
-    holds = typical(a) <= typical(b)
-    condition = Condition(b - a, ">=", f"{a} <= {b}") if holds else Condition(a - b - 1, ">=", f"{a} > {b}")
-    _knowledge.get().conditions[condition] = None
-    return holds
-
-
 def assume_equal(a: Dim, b: Dim) -> None:
     if typical(a) != typical(b):
         raise ValueError(f"the sizes {a} and {b} must be equal")
-    if a != b:
-        _knowledge.get().conditions[Condition(a - b, "==", f"{a} == {b}")] = None
+    is_equal(a, b)
 
 
 def conform(x: Value, axis: int, size: Dim) -> Value:

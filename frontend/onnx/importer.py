@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from tcc.frontend.assumptions import Assumptions, collecting
 from tcc.frontend.onnx.elements import from_array, stored
 from tcc.frontend.onnx.folding import folding
 from tcc.frontend.onnx.inputs import make_inputs
@@ -38,7 +39,8 @@ def import_onnx(
     declared = [x for x in model_inputs(model) if x.name not in constants]
     arguments, symbols = make_inputs(declared, sizes or {}, dynamic_shapes)
     main = _main_graph(model)
-    with folding() as knowledge:
+    assumed: Assumptions = {}
+    with folding(), collecting(assumed):
         returned = main(*(arguments[x] if x in arguments else from_array(constants[x]) for x in main.input_names))
     inputs: list[tuple[str, Value]] = []
     outputs: list[tuple[str, Value]] = []
@@ -47,7 +49,7 @@ def import_onnx(
     results = tuple(Result(name, x.dtype, x.shape, dense_strides(x.shape), 0, n) for n, (name, x) in enumerate(outputs))
     defaults = {name: None for name, tree in trees.items() if tree is None}
     signature = Signature(
-        trees, tuple(trees), defaults, results, returns[0] if len(returns) == 1 else returns, (*knowledge.conditions,)
+        trees, tuple(trees), defaults, results, returns[0] if len(returns) == 1 else returns, (*assumed.values(),)
     )
     graph = Graph(tuple(x for _, x in inputs), tuple(x for _, x in outputs))
     graph = replace(graph, measures=_assumed_measures(graph, signature.conditions))

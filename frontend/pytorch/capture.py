@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from tcc.frontend.aten.assumptions import Assumptions, collecting
+from tcc.frontend.assumptions import Assumptions, collecting
 from tcc.frontend.pytorch.effects.machine import traced_program
 from tcc.frontend.pytorch.effects.probes import with_demands
 from tcc.frontend.pytorch.exits import place_exits

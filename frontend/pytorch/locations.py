@@ -13,9 +13,9 @@ from torch import nn
 
 from tcc import relay_ir
 
-_FRONTEND = str(Path(__file__).parent.parent)
+FRONTEND = str(Path(__file__).parent.parent)
 _IR = str(Path(relay_ir.__file__).parent)
-_LIBRARIES = (_FRONTEND, _IR, f"{Path(torch.__file__).parent}/", contextlib.__file__)
+_LIBRARIES = (FRONTEND, _IR, f"{Path(torch.__file__).parent}/", contextlib.__file__)
 LAYER: ContextVar[str | None] = ContextVar("layer", default=None)
 
 
@@ -42,7 +42,7 @@ def running_modules() -> Iterator[nn.Module]:
         frame = frame.f_back
 
 
-def is_library(file: str) -> bool:
+def is_framework(file: str) -> bool:
     """Whether the code is torch's or the frontend's, and not the model's own."""
     return file.startswith((*_LIBRARIES, "<eval_with_key>", "<frozen"))
 
@@ -71,12 +71,14 @@ class Layers:
         return (module is not None and self._names[module]) or model_line(traceback.walk_stack(sys._getframe(1)))
 
 
+def model_frames(frames: Iterable[tuple[FrameType, int]]) -> Iterator[tuple[FrameType, int]]:
+    """Those that are neither torch's nor the frontend's, short of the one that calls the model."""
+    for frame, place in frames:
+        if frame.f_code.co_name == "run_model" and frame.f_code.co_filename.startswith(FRONTEND):
+            return
+        if not is_framework(frame.f_code.co_filename):
+            yield frame, place
+
+
 def model_line(frames: Iterable[tuple[FrameType, int]]) -> str:
-    """The first of the frames that is neither torch's nor the frontend's, short of the one that calls the model."""
-    for frame, line in frames:
-        file = frame.f_code.co_filename
-        if frame.f_code.co_name == "run_model" and file.startswith(_FRONTEND):
-            break
-        if not is_library(file):
-            return f"{Path(file).name}:{line}"
-    return ""
+    return next((f"{Path(frame.f_code.co_filename).name}:{line}" for frame, line in model_frames(frames)), "")

@@ -12,7 +12,7 @@ from tcc.relay_ir.graph import Graph, Value, constant
 from tcc.relay_ir.indexing import replaced
 from tcc.relay_ir.interpreter import interpret
 from tcc.relay_ir.ops.measures import symbols_of
-from tcc.relay_ir.ops.movement import Gather, Scatter, pad, take
+from tcc.relay_ir.ops.movement import Gather, Scatter, pad_axis, take
 from tcc.relay_ir.ops.pointwise import clamp
 from tcc.relay_ir.ops.pooling import Window
 from tcc.relay_ir.ops.reductions import fold
@@ -30,11 +30,11 @@ def overlap_add(x: Value, axis: int, window: Window, length: Dim) -> Value:
     if 0 in (window.count, window.size):
         return full(replaced(x.shape[: axis + 1] + x.shape[axis + 2 :], axis, length), 0, x.dtype)
     if window.dilation == 1 and isinstance(layers, int) and layers <= _MOST_UNROLLED:
-        x = reshape(_padded(x, axis + 1, 0, layers * step - reach), replaced(x.shape, axis + 1, layers, step))
-        parts = [_padded(select(x, axis + 1, n), axis, n, layers - 1 - n) for n in range(layers)]
+        x = reshape(pad_axis(x, axis + 1, 0, layers * step - reach), replaced(x.shape, axis + 1, layers, step))
+        parts = [pad_axis(select(x, axis + 1, n), axis, n, layers - 1 - n) for n in range(layers)]
         covered = (window.count + layers - 1) * step
         total = reshape(sum(parts[1:], parts[0]), (*x.shape[:axis], covered, *x.shape[axis + 3 :]))
-        return _padded(total, axis, -window.before, length + window.before - covered)
+        return pad_axis(total, axis, -window.before, length + window.before - covered)
     at = iota(length, axis, x.rank) + window.before
     which = at / step - iota(layers, axis + 1, x.rank)
     offset = at - which * step
@@ -43,10 +43,6 @@ def overlap_add(x: Value, axis: int, window: Window, length: Dim) -> Value:
     indices = (clamp(which, 0, window.count - 1), clamp(place, 0, window.size - 1))
     picked = Gather((axis, axis + 1), True)(x, *(reshape(i, (1,) * axis + i.shape) for i in indices))
     return squeeze(fold("add", hit.where(picked, 0), [axis + 1]), [axis + 1])
-
-
-def _padded(x: Value, axis: int, before: Dim, after: Dim) -> Value:
-    return pad(x, [(before, after), *[(0, 0)] * (x.rank - 1 - axis)])
 
 
 def weighted_sum(x: Value, axis: int, positions: Value, weights: Value, used: Value | None = None) -> Value:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import TypeVar
 
-from tcc.relay_ir.graph import Node, Op, Operand, TensorType, Value, broadcast_shapes, require
+from tcc.relay_ir.dtypes import BOOL
+from tcc.relay_ir.graph import Node, Op, Operand, TensorType, Value, as_value, broadcast_shapes, require
 from tcc.relay_ir.indexing import Index, Shape
 from tcc.relay_ir.ops.movement import dilate, pad
 from tcc.relay_ir.ops.views import expand, flip, permute, reshape, squeeze, unsqueeze
@@ -238,3 +239,9 @@ def attention(q: Value, k: Value, v: Value, bias: Value | None, scale: float, ca
     rest = [k, v] if bias is None else [k, v, bias]
     batch = broadcast_shapes(q.shape[:-2], *(x.shape[:-2] for x in rest))
     return Attention(scale, causal)(expand(q, (*batch, *q.shape[-2:])), *rest)
+
+
+def mask_as_bias(mask: Value | None, q: Value) -> Value | None:
+    """What attention adds to its scores. A mask of bools hides where it is false."""
+    dtype = q.dtype.widened
+    return mask and (mask.where(0, as_value(-math.inf, dtype)) if mask.dtype is BOOL else mask.cast(dtype))

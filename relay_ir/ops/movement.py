@@ -11,7 +11,8 @@ from tcc.relay_ir.dtypes import Number
 from tcc.relay_ir.errors import IndexOutOfRangeError
 from tcc.relay_ir.graph import Op, Operand, Pointwise, TensorType, Value, as_value, broadcast_shapes, require
 from tcc.relay_ir.indexing import Index, Shape, dense_strides, replaced
-from tcc.relay_ir.ops.views import along, expand, narrow, reshape, unsqueeze
+from tcc.relay_ir.ops.pointwise import in_logic
+from tcc.relay_ir.ops.views import along, expand, iota, narrow, reshape, unsqueeze
 from tcc.relay_ir.primitives import PRIMITIVES
 from tcc.relay_ir.symbolic import Dim, at_most, total
 from tcc.relay_ir.terms import Term, all_of, as_index, checked_index, guard, nonnegative, with_checks, within
@@ -140,6 +141,10 @@ def pad(x: Value, padding: Sequence[tuple[Dim, Dim]], fill: Value | Number = 0) 
     return Overlay(tuple(before for before, _ in padding), (1,) * x.rank)(expand(as_value(fill, x.dtype), shape), x)
 
 
+def pad_axis(x: Value, axis: int, before: Dim, after: Dim, fill: Number = 0) -> Value:
+    return pad(x, [(before, after), *[(0, 0)] * (x.rank - 1 - axis)], fill)
+
+
 def update_slice(base: Value, patch: Value, axis: int, start: Dim, step: int = 1) -> Value:
     starts, steps = [0 if n != axis else start for n in range(base.rank)], [1] * base.rank
     steps[axis] = step
@@ -150,6 +155,12 @@ def dilate(x: Value, axis: int, step: int) -> Value:
     """Puts `step - 1` zeros between neighbours."""
     zeros = expand(as_value(0, x.dtype), replaced(x.shape, axis, (x.shape[axis] - 1) * step + 1))
     return x if step == 1 else update_slice(zeros, x, axis, 0, step)
+
+
+def triangle(upper: bool, x: Value, diagonal: Value | Dim = 0) -> Value:
+    """With zeros on the other side of a diagonal of the last two axes."""
+    offset = iota(x.shape[-1]) - iota(x.shape[-2], 0, 2)
+    return (offset >= diagonal if upper else offset <= diagonal).where(x, 0)
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:
@@ -178,6 +189,13 @@ def flat_positions(indices: Sequence[Value], sizes: Sequence[Dim]) -> Value:
     for index, size, stride in zip(indices, sizes, dense_strides(sizes), strict=True):
         flat, inside = flat + index * stride, inside & (index >= 0) & (index < size)
     return inside.where(flat, -1)
+
+
+def merge(base: Value, axis: int, indices: Value, updates: Value, combine: str | None) -> Value:
+    """A scatter in any dtype: 16-bit floats accumulate in float32, which the result then has."""
+    if combine is None:
+        return Scatter(axis)(base, indices, updates)
+    return Scatter(axis, in_logic(combine, base))(base.widened(), indices, updates.widened())
 
 
 def put(base: Value, positions: Value, updates: Value, combine: str | None = None) -> Value:

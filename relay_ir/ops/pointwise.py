@@ -82,7 +82,7 @@ def relu(x: Value) -> Value:
     return maximum(x, 0)
 
 
-def leaky_relu(x: Value, slope: Value | Number) -> Value:
+def leaky_relu(x: Value, slope: Value | Number = 0.01) -> Value:
     return (x > 0).where(x, x * slope)
 
 
@@ -114,3 +114,16 @@ def gelu(x: Value, approximate: str = "none") -> Value:
     if approximate == "tanh":
         return x * 0.5 * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
     return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
+
+
+def mish(x: Value) -> Value:
+    return x * tanh(log1p(exp(x)))
+
+
+def scaled(x: Value, factor: Value | Number) -> Value:
+    return x if factor == 1 else x & factor if x.dtype is BOOL else x * factor
+
+
+def in_logic(combine: str, x: Value) -> str:
+    """The primitive that combines elements of `x`: on bools, `add` is or and `mul` is and."""
+    return {"add": "max", "mul": "min"}.get(combine, combine) if x.dtype is BOOL else combine

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from tcc.relay_ir.dtypes import Number
 from tcc.relay_ir.graph import Value, as_value
 from tcc.relay_ir.indexing import Shape
-from tcc.relay_ir.ops.movement import pad, take
+from tcc.relay_ir.ops.movement import Scatter, pad, take
 from tcc.relay_ir.ops.pointwise import maximum, minimum
 from tcc.relay_ir.ops.reductions import extreme, fold
-from tcc.relay_ir.ops.views import Windows, along, iota, move_axis, reshape, squeeze
+from tcc.relay_ir.ops.views import Windows, along, full, iota, move_axis, reshape, squeeze
 from tcc.relay_ir.symbolic import Dim, ceil_div, product
 from tcc.relay_ir.symbolic import maximum as larger
 
@@ -98,3 +98,10 @@ def adaptive_max_pool(x: Value, size: Shape) -> tuple[Value, Value]:
     positions, _ = adaptive_windows(reshape(iota(product(pooled)), pooled), size, as_value(0).dtype.highest)
     best, where = extreme("max", adaptive_windows(x, size, x.dtype.lowest)[0], inner, positions)
     return squeeze(best, inner), squeeze(where, inner)
+
+
+def unpool(axes: int, x: Value, positions: Value, shape: Shape, combine: str | None = None) -> Value:
+    """Zeros of this shape, with each element at its row-major position in the last axes, as `max_pool` gives them."""
+    x, positions = (reshape(each, (*each.shape[:-axes], product(each.shape[-axes:]))) for each in (x, positions))
+    zeros = full((*x.shape[:-1], product(shape[-axes:])), 0, x.dtype)
+    return reshape(Scatter(x.rank - 1, combine)(zeros, positions, x), shape)

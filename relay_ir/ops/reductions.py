@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from tcc.relay_ir.dtypes import BOOL, DType, Number
 from tcc.relay_ir.graph import Op, Operand, TensorType, Value, as_value, require
 from tcc.relay_ir.indexing import Index, dense_strides, replaced
-from tcc.relay_ir.ops.pointwise import exp, is_nan, log, maximum
+from tcc.relay_ir.ops.pointwise import absolute, exp, is_nan, log, maximum
 from tcc.relay_ir.ops.views import iota
 from tcc.relay_ir.primitives import PRIMITIVES, identity, result_dtype
 from tcc.relay_ir.symbolic import Dim, ceil_div, minimum, product
@@ -109,6 +110,12 @@ def extreme(combine: str, x: Value, axes: Sequence[int], positions: Value | None
             positions = positions + iota(x.shape[axis], axis, x.rank) * stride
     hit = x.eq(best) | is_nan(x) if x.dtype is not BOOL else x.eq(best)
     return best, fold("min", hit.where(positions, beyond), axes)
+
+
+def log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    top = fold("max", x, axes)
+    top = absolute(top).eq(math.inf).where(0, top)
+    return log(fold("add", exp(x - top), axes)) + top
 
 
 def softmax(x: Value, axis: int) -> Value:

@@ -8,7 +8,8 @@ from tcc.relay_ir.dtypes import INT64
 from tcc.relay_ir.graph import Value
 from tcc.relay_ir.indexing import replaced
 from tcc.relay_ir.ops.movement import take
-from tcc.relay_ir.ops.pointwise import clamp, floor
+from tcc.relay_ir.ops.pointwise import absolute, clamp, floor
+from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.views import along, expand, reshape, unsqueeze
 from tcc.relay_ir.symbolic import Dim
 
@@ -32,13 +33,32 @@ def linear_taps(coordinates: Value, size: Dim) -> Taps:
     return [(left, 1 - fraction), (left + 1, fraction)]
 
 
+def _keys_near(distance: Value, a: float) -> Value:
+    """Keys' cubic convolution kernel, up to a distance of 1."""
+    return ((a + 2) * distance - (a + 3)) * distance * distance + 1
+
+
+def _keys_far(distance: Value, a: float) -> Value:
+    return ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+
+
 def cubic_taps(coordinates: Value, a: float = -0.75) -> Taps:
-    """Keys' cubic convolution kernel."""
     left = floor(coordinates)
     t = coordinates - left
-    near = [((a + 2) * d - (a + 3)) * d * d + 1 for d in (t, 1 - t)]
-    far = [((a * d - 5 * a) * d + 8 * a) * d - 4 * a for d in (t + 1, 2 - t)]
+    near, far = [_keys_near(d, a) for d in (t, 1 - t)], [_keys_far(d, a) for d in (t + 1, 2 - t)]
     return [(left - 1, far[0]), (left, near[0]), (left + 1, near[1]), (left + 2, far[1])]
+
+
+def antialiasing_weights(offsets: Value, counted: Value, cubic: float | None) -> Value:
+    """For a triangle, or Keys' kernel with the coefficient `cubic`, that is stretched by as much as the axis shrinks.
+
+    `offsets` is [new, taps]: how far each tap is from its centre, in the stretched kernel's units. Rows sum to 1.
+    """
+    d = absolute(offsets)
+    kernel = 1 - d if cubic is None else (d < 1).where(_keys_near(d, cubic), _keys_far(d, cubic))
+    weights = (counted & (d < (1 if cubic is None else 2))).where(kernel, 0)
+    total = fold("add", weights, [1])
+    return weights / total.eq(0).where(1, total)
 
 
 def interpolate(x: Value, taps: dict[int, Taps]) -> Value:

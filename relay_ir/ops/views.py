@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from tcc.relay_ir.dtypes import INT64, DType, Number
 from tcc.relay_ir.graph import Node, Op, Operand, TensorType, Value, as_value, broadcast_shapes, require
@@ -215,3 +216,20 @@ def iota(size: Dim, axis: int = 0, rank: int = 1) -> Value:
 
 def full(shape: Sequence[Dim], fill: Value | Number | Expr, dtype: DType) -> Value:
     return expand(as_value(fill, dtype).cast(dtype), shape)
+
+
+def split(x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
+    return [narrow(x, axis, end - size, size) for end, size in zip(accumulate(sizes), sizes, strict=True)]
+
+
+def tile(x: Value, repeats: Sequence[Dim]) -> Value:
+    pairs = list(zip(repeats, (1,) * (len(repeats) - x.rank) + x.shape, strict=True))
+    spaced = reshape(x, [n for _, size in pairs for n in (1, size)])
+    return reshape(expand(spaced, [n for pair in pairs for n in pair]), [a * b for a, b in pairs])
+
+
+def leading(x: Value, shape: Shape, spared: int | None = None) -> Value:
+    """The first elements of each axis but the spared one, as many as the shape has."""
+    for axis in range(x.rank):
+        x = x if axis == spared else narrow(x, axis, 0, shape[axis])
+    return x

@@ -10,12 +10,11 @@ from torch.utils._pytree import tree_leaves
 from tcc import TccError
 from tcc.frontend.pytorch import trees
 from tcc.frontend.pytorch.capture import capture
-from tcc.frontend.pytorch.sizes.conditions import holds
 from tcc.frontend.pytorch.sources import open_source
 from tcc.frontend.pytorch.tensors import to_array
 from tcc.relay_ir.interpreter import interpret
 from tcc.relay_ir.program import Record, Slot, Update
-from tcc.relay_ir.symbolic import free, stride_of, substitute
+from tcc.relay_ir.symbolic import free, holds, stride_of, substitute
 from tcc.relay_ir.verifier import verify
 
 
@@ -66,7 +65,7 @@ class Interpreted:
             if not symbol.lo <= sizes[symbol] <= symbol.hi:
                 raise TccError(f"needs {symbol} from {symbol.lo} to {symbol.hi}")
         for condition in self.program.signature.conditions:
-            if not holds(condition, sizes):
+            if not holds(condition.dim, condition.relation, sizes):
                 raise TccError(f"needs {condition.text}")
         return sizes
 

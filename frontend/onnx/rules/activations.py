@@ -14,6 +14,7 @@ from tcc.relay_ir.ops.views import full
 computes("Relu")(ops.relu)
 computes("Sigmoid")(ops.sigmoid)
 computes("HardSwish")(ops.hardswish)
+computes("Mish")(ops.mish)
 computes("Softplus")(ops.softplus)
 
 
@@ -69,11 +70,6 @@ def gelu(x: Value, *, approximate: str) -> Value:
 @computes("Softsign")
 def softsign(x: Value) -> Value:
     return x / (1 + ops.absolute(x))
-
-
-@computes("Mish")
-def mish(x: Value) -> Value:
-    return x * ops.tanh(ops.softplus(x))
 
 
 @moves("Dropout")

@@ -5,10 +5,11 @@ from typing import Any
 
 from onnx import TensorProto
 
-from tcc.frontend.onnx.folding import broadcastable, conform, is_at_most, number
+from tcc.frontend.assumptions import is_at_most
+from tcc.frontend.onnx.folding import broadcastable, conform, number
 from tcc.frontend.onnx.registry import rule
 from tcc.frontend.onnx.rules.shapes import concat
-from tcc.relay_ir.dtypes import BOOL, FLOAT32
+from tcc.relay_ir.dtypes import FLOAT32
 from tcc.relay_ir.graph import Value, as_value
 from tcc.relay_ir.ops import linear
 from tcc.relay_ir.ops.views import iota, reshape, transpose
@@ -45,8 +46,7 @@ def attention(
     queries, k, v = _by_heads(q, q_num_heads), _by_heads(k, kv_num_heads), _by_heads(v, kv_num_heads)
     k, v = (new if past is None else concat(past, new, axis=2) for past, new in ((past_k, k), (past_v, v)))
     k, v = (conform(conform(x, 0, q.shape[0]), 2, k.shape[2]) for x in (k, v))
-    bias = mask and (mask.where(0, as_value(-math.inf, FLOAT32)) if mask.dtype is BOOL else mask.cast(FLOAT32))
-    if bias is not None:
+    if (bias := linear.mask_as_bias(mask, q)) is not None:
         if not is_at_most(k.shape[2], bias.shape[-1]):  # a short mask hides the remaining keys
             return NotImplemented
         bias = broadcastable(conform(bias, -1, k.shape[2]), queries, skip=1)[0]

@@ -7,7 +7,8 @@ from typing import Any
 
 import onnx
 
-from tcc.frontend.onnx.folding import UnknownValueError, conform, dims, from_dims, is_at_most, number_if_known
+from tcc.frontend.assumptions import is_at_most
+from tcc.frontend.onnx.folding import UnknownValueError, conform, dims, from_dims, number_if_known
 from tcc.frontend.onnx.registry import axis_of, rule
 from tcc.relay_ir.dtypes import BOOL
 from tcc.relay_ir.errors import InvalidGraphError, TccError

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
+from tcc.frontend.assumptions import is_at_most
 from tcc.frontend.onnx import integers
-from tcc.frontend.onnx.folding import UnknownValueError, conform, dims, is_at_most, number, numbers
+from tcc.frontend.onnx.folding import UnknownValueError, conform, dims, number, numbers
 from tcc.frontend.onnx.registry import axis_of, moves, one_of
-from tcc.relay_ir.dtypes import BOOL, INT64
+from tcc.relay_ir.dtypes import INT64
 from tcc.relay_ir.graph import Value, as_value
-from tcc.relay_ir.ops.movement import Gather, Scatter, flat_positions, take, wrap_negative
+from tcc.relay_ir.ops.movement import Gather, Scatter, flat_positions, merge, take, triangle, wrap_negative
 from tcc.relay_ir.ops.pointwise import remainder
-from tcc.relay_ir.ops.views import along, expand, full, iota, narrow, reshape, select, unsqueeze
+from tcc.relay_ir.ops.views import along, expand, full, iota, leading, narrow, reshape, select, unsqueeze
 from tcc.relay_ir.symbolic import product
 
 _COMBINE = {"none": None, "add": "add", "mul": "mul", "max": "max", "min": "min"}
@@ -46,9 +47,7 @@ def _check_covers(x: Value, indices: Value, axis: int) -> None:
 @moves("GatherElements")
 def gather_elements(x: Value, indices: Value, *, axis: int) -> Value:
     _check_covers(x, indices, axis := axis_of(axis, x.rank))
-    for other in set(range(x.rank)) - {axis}:
-        x = narrow(x, other, 0, indices.shape[other])
-    return Gather((axis,))(x, wrap_negative(indices, x.shape[axis]))
+    return Gather((axis,))(leading(x, indices.shape, axis), wrap_negative(indices, x.shape[axis]))
 
 
 def _coordinates(indices: Value, sizes: Sequence) -> list[Value]:
@@ -76,10 +75,7 @@ def _scatter(base: Value, axis: int, indices: Value, updates: Value, reduction: 
         if base.dtype.is_integer:
             return integers.quotient(total, count, base, updates, towards_zero=False)
         return (total(base.widened(), updates.widened()) / count.cast(base.dtype.widened)).cast(base.dtype)
-    if (combine := one_of(reduction, _COMBINE)) is None:
-        return Scatter(axis)(base, indices, updates)
-    combine = {"add": "max", "mul": "min"}.get(combine, combine) if base.dtype is BOOL else combine
-    return Scatter(axis, combine)(base.widened(), indices, updates.widened()).cast(base.dtype)
+    return merge(base, axis, indices, updates, one_of(reduction, _COMBINE)).cast(base.dtype)
 
 
 @moves("ScatterElements", "Scatter")
@@ -122,8 +118,7 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int, opset: in
 
 @moves("Trilu")
 def trilu(x: Value, k: Value | None = None, *, upper: int) -> Value:
-    diagonal, limit = iota(x.shape[-1]) - iota(x.shape[-2], 0, 2), 0 if k is None else reshape(k, ())
-    return (diagonal >= limit if upper else diagonal <= limit).where(x, 0)
+    return triangle(bool(upper), x, 0 if k is None else reshape(k, ()))
 
 
 @moves("ReverseSequence")

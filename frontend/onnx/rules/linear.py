@@ -14,7 +14,7 @@ from tcc.relay_ir.graph import Value, broadcast_shapes
 from tcc.relay_ir.indexing import dense_strides
 from tcc.relay_ir.ops import linear
 from tcc.relay_ir.ops.movement import Gather, pad, take
-from tcc.relay_ir.ops.pointwise import absolute
+from tcc.relay_ir.ops.pointwise import absolute, scaled
 from tcc.relay_ir.ops.reductions import extreme, fold
 from tcc.relay_ir.ops.regions import scan
 from tcc.relay_ir.ops.views import Strided, along, expand, full, iota, permute, reshape, squeeze, transpose
@@ -28,10 +28,6 @@ def matmul(a: Value, b: Value) -> Value:
     return linear.matmul(conform(a, -1, inner), conform(b, axis, inner))
 
 
-def _scaled(x: Value, factor: float) -> Value:
-    return x if factor == 1 else x * factor
-
-
 @computes("Gemm", widen=False)
 def gemm(a: Value, b: Value, c: Value | None = None, *, alpha: float, beta: float, transA: int, transB: int) -> Value:
     if b.rank != 2:
@@ -40,7 +36,7 @@ def gemm(a: Value, b: Value, c: Value | None = None, *, alpha: float, beta: floa
     added = [] if c is None or beta == 0 else [c.widened()]
 
     def combine(y: Value, c: Value | None = None) -> Value:
-        return _scaled(y, alpha) if c is None else _scaled(y, alpha) + _scaled(c, beta)
+        return scaled(y, alpha) if c is None else scaled(y, alpha) + scaled(c, beta)
 
     if a.dtype.is_float or (alpha.is_integer() and (beta.is_integer() or not added)):
         return combine(*broadcastable(matmul(a, b), *added))

@@ -1,16 +1,16 @@
 """Reductions, running totals and the choice of the largest elements."""
 
-import math
 from collections.abc import Callable, Sequence
 
+from tcc.frontend.assumptions import is_at_most
 from tcc.frontend.onnx import integers
-from tcc.frontend.onnx.folding import dims, is_at_most, number, numbers
+from tcc.frontend.onnx.folding import dims, number, numbers
 from tcc.frontend.onnx.registry import axis_of, computes
 from tcc.frontend.onnx.rules.shapes import Ints
 from tcc.relay_ir.dtypes import FLOAT64, INT64, UINT64
 from tcc.relay_ir.graph import Value, as_value
 from tcc.relay_ir.ops import reductions as ops
-from tcc.relay_ir.ops.movement import pad
+from tcc.relay_ir.ops.movement import pad_axis
 from tcc.relay_ir.ops.ordering import Sort
 from tcc.relay_ir.ops.pointwise import absolute, ceil, clamp, exp, log, rint, sqrt
 from tcc.relay_ir.ops.reductions import fold
@@ -44,13 +44,12 @@ def _l2(x: Value, axes: Sequence[int]) -> Value:
 
 
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    if not x.dtype.is_integer:
+        return ops.log_sum_exp(x, axes)
     top = fold("max", x, axes)
-    if x.dtype.is_integer:
-        below = (top.cast(UINT64) - x.cast(UINT64)).cast(FLOAT64)
-        more = log(clamp(fold("add", exp(-below), axes), 1))
-        return top + (top + more.cast(x.dtype) < 0).where(ceil(more), more).cast(x.dtype)
-    top = absolute(top).eq(math.inf).where(0, top)
-    return log(fold("add", exp(x - top), axes)) + top
+    below = (top.cast(UINT64) - x.cast(UINT64)).cast(FLOAT64)
+    more = log(clamp(fold("add", exp(-below), axes), 1))
+    return top + (top + more.cast(x.dtype) < 0).where(ceil(more), more).cast(x.dtype)
 
 
 def _reducer(reduction: Reduction) -> Callable[..., Value]:
@@ -99,7 +98,7 @@ def _running(combine: str) -> Callable[..., Value]:
         along = axis_of(number(axis), x.rank)
         x = flip(x, along) if reverse else x
         if exclusive:
-            x = pad(x, [(1, -1), *[(0, 0)] * (x.rank - along - 1)], identity(combine, x.dtype))
+            x = pad_axis(x, along, 1, -1, identity(combine, x.dtype))
         totals = ops.Scan(combine, along)(x)
         return flip(totals, along) if reverse else totals
 

@@ -6,13 +6,14 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tcc.frontend.assumptions import is_at_most
 from tcc.frontend.onnx import integers
-from tcc.frontend.onnx.folding import dims, is_at_most, number, numbers
+from tcc.frontend.onnx.folding import dims, number, numbers
 from tcc.frontend.onnx.registry import axes_of, computes, one_of
-from tcc.relay_ir.dtypes import FLOAT32, FLOAT64, INT64, DType
+from tcc.relay_ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from tcc.relay_ir.graph import Value, as_value
 from tcc.relay_ir.ops import resampling as ops
-from tcc.relay_ir.ops.pointwise import absolute, ceil, floor, maximum
+from tcc.relay_ir.ops.pointwise import ceil, floor
 from tcc.relay_ir.ops.views import along, iota, select
 from tcc.relay_ir.symbolic import Dim, typical
 
@@ -76,19 +77,13 @@ def _coordinates(axis: _Axis, mode: str, dtype: DType, roi: Sequence[Value]) -> 
     return one_of(mode, modes)
 
 
-def _stretched_taps(at: Value, scale: float, cubic: float | None) -> ops.Taps:
-    """For antialiasing: the filter is widened by as much as the axis shrinks."""
-    reach, taps = math.ceil((1 if cubic is None else 2) / scale), []
-    for offset in range(1 - reach, reach + 1):
-        distance = absolute(floor(at) + offset - at) * scale
-        if cubic is None:
-            weight = maximum(1 - distance, 0)
-        else:
-            _, (_, near), _, _ = ops.cubic_taps(distance, cubic)
-            (_, far), *_ = ops.cubic_taps(distance - 1, cubic)
-            weight = (distance < 1).where(near, (distance < 2).where(far, 0))
-        taps.append((floor(at) + offset, weight))
-    return taps
+def _stretched_taps(at: Value, axis: _Axis, cubic: float | None) -> ops.Taps:
+    """Those that shrink an axis without aliasing."""
+    scale = axis.scale or number(as_value(axis.new)) / number(as_value(axis.old))
+    reach = math.ceil((1 if cubic is None else 2) / scale)
+    steps, centre = (iota(2 * reach) + (1 - reach)).cast(at.dtype), along(at, 0, 2)
+    weights = ops.antialiasing_weights((floor(centre) + steps - centre) * scale, as_value(True, BOOL), cubic)
+    return [(floor(at) + (n + 1 - reach), select(weights, 1, n)) for n in range(2 * reach)]
 
 
 def _normalised(taps: ops.Taps) -> ops.Taps:
@@ -144,8 +139,7 @@ def _resize(
             x = ops.sample(x, n, one_of(nearest_mode, _ROUNDINGS)(at))
             continue
         if blurs := antialias and not is_at_most(axis.old, axis.new):
-            scale = axis.scale or number(as_value(axis.new)) / number(as_value(axis.old))
-            found = _normalised(_stretched_taps(at, scale, cubic))
+            found = _stretched_taps(at, axis, cubic)
         else:
             found = ops.linear_taps(at, axis.old) if cubic is None else ops.cubic_taps(at, cubic)
         if exclude_outside:

@@ -1,6 +1,7 @@
 """Operators whose results have sizes that depend on data."""
 
-from tcc.frontend.onnx.folding import conform, is_at_most
+from tcc.frontend.assumptions import is_at_most
+from tcc.frontend.onnx.folding import conform
 from tcc.frontend.onnx.registry import axis_of, computes, moves
 from tcc.relay_ir.dtypes import BOOL, FLOAT32, INT64
 from tcc.relay_ir.graph import Value, as_value

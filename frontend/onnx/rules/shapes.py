@@ -3,16 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tcc.frontend.assumptions import is_at_most
 from tcc.frontend.onnx.elements import Tensor, stored
-from tcc.frontend.onnx.folding import (
-    assume_equal,
-    broadcastable,
-    conform,
-    dims,
-    from_dims,
-    is_at_most,
-    numbers,
-)
+from tcc.frontend.onnx.folding import assume_equal, broadcastable, conform, dims, from_dims, numbers
 from tcc.frontend.onnx.registry import axes_of, axis_of, moves, one_of, rule
 from tcc.relay_ir.graph import Value, as_value, broadcast_shapes
 from tcc.relay_ir.ops import movement, views
@@ -108,9 +101,9 @@ def expand(x: Value, shape: Value) -> Value:
 
 @moves("Tile")
 def tile(x: Value, repeats: Value) -> Value:
-    pairs = list(zip(sizes_of(repeats), x.shape, strict=True))
-    spread = views.reshape(x, [n for size in x.shape for n in (1, size)])
-    return views.reshape(views.expand(spread, [n for pair in pairs for n in pair]), [a * b for a, b in pairs])
+    if len(counts := sizes_of(repeats)) != x.rank:
+        raise ValueError("it needs one count for each axis")
+    return views.tile(x, counts)
 
 
 @moves("Concat")
@@ -125,7 +118,7 @@ def concat(*parts: Value, axis: int) -> Value:
 
 def pieces(x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
     assume_equal(total(sizes), x.shape[axis])
-    return [views.narrow(x, axis, total(sizes[:n]), size) for n, size in enumerate(sizes)]
+    return views.split(x, axis, sizes)
 
 
 @moves("Split")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tcc.frontend.onnx.folding import is_at_most
+from tcc.frontend.assumptions import is_at_most
 from tcc.frontend.onnx.registry import one_of
 from tcc.relay_ir.ops.pooling import Window
 from tcc.relay_ir.symbolic import Dim, at_most, ceil_div, maximum, minimum

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tcc.frontend.aten.assumptions import tentative
+from tcc.frontend.assumptions import tentative
 from tcc.frontend.pytorch.script.calls import as_tensors
 from tcc.frontend.pytorch.tracing.control import ACTIVE, UNSET
 from tcc.frontend.pytorch.tracing.raises import UNKNOWN

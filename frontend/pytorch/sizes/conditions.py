@@ -1,8 +1,8 @@
 """The checks on dynamic sizes that a call must pass: what the graph needs, and what tracing assumed."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
-from tcc.frontend.aten.assumptions import collecting, demanding, is_at_least, is_equal, needing
+from tcc.frontend.assumptions import collecting, demanding, is_at_least, is_equal, needing
 from tcc.relay_ir.graph import Node
 from tcc.relay_ir.indexing import position
 from tcc.relay_ir.ops.control import While
@@ -10,7 +10,7 @@ from tcc.relay_ir.ops.measures import measured, symbols_of
 from tcc.relay_ir.ops.movement import Gather
 from tcc.relay_ir.ops.views import Reshape, Slice, Strided, Windows
 from tcc.relay_ir.program import Condition
-from tcc.relay_ir.symbolic import Dim, Symbol, free, maximum, minimum, product, substitute, typical
+from tcc.relay_ir.symbolic import Dim, Symbol, free, holds, maximum, minimum, product, typical
 
 _NEIGHBOURS = 256
 
@@ -69,15 +69,9 @@ def _assume_inside(count: Dim, first: Dim, last: Dim, size: Dim) -> None:
         is_at_least(size, high + 1)
 
 
-def holds(condition: Condition, sizes: Mapping[Symbol, int]) -> bool:
-    """Sizes that are not given are the example's."""
-    value = typical(substitute(condition.dim, sizes))
-    return value >= 0 if condition.relation == ">=" else (value == 0) == (condition.relation == "==")
-
-
 def is_frozen(symbol: Symbol, conditions: Iterable[Condition]) -> bool:
     """Whether the conditions on this size alone leave it only the example's value."""
     own = [condition for condition in conditions if free(condition.dim) == {symbol}]
     nearby = (symbol.typical + sign * distance for distance in range(1, _NEIGHBOURS) for sign in (1, -1))
     others = [size for size in (2 * symbol.typical, *nearby) if max(symbol.lo, 1) <= size <= symbol.hi]
-    return bool(others) and not any(all(holds(condition, {symbol: size}) for condition in own) for size in others)
+    return bool(others) and not any(all(holds(x.dim, x.relation, {symbol: size}) for x in own) for size in others)

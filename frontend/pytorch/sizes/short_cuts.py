@@ -14,7 +14,6 @@ import torch
 from tcc.frontend.pytorch import trees
 from tcc.frontend.pytorch.effects.footprints import Footprint, covers
 from tcc.frontend.pytorch.equivalence import same_function
-from tcc.frontend.pytorch.sizes.conditions import holds
 from tcc.frontend.pytorch.sizes.declaration import Narrowed
 from tcc.frontend.pytorch.sources import Source
 from tcc.frontend.pytorch.tensors import identity
@@ -24,7 +23,7 @@ from tcc.relay_ir.indexing import dense_strides, order_of
 from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.passes.demand import demand_conditions
 from tcc.relay_ir.program import Condition, Entry
-from tcc.relay_ir.symbolic import Dim, Symbol, at_most, free, maximum, minimum, substitute
+from tcc.relay_ir.symbolic import Dim, Symbol, at_most, free, holds, maximum, slack, substitute
 
 _MOST_RETRACES = 15
 _MOST_SPLIT_SYMBOLS = 4
@@ -62,17 +61,17 @@ class _Case:
         choices = [[*[0] * (symbol.lo == 0), *[_from_two(symbol)] * (symbol.hi > 1)] for symbol in split]
         for sizes in itertools.product(*choices):
             bindings: dict[Symbol, Any] = dict(zip(split, sizes, strict=True)) | dict.fromkeys(self.ones, 1)
-            if not at_most(0, _slack(substitute(condition.dim, bindings), condition.relation)):
+            if not at_most(0, slack(substitute(condition.dim, bindings), condition.relation)):
                 return False
         return True
 
     def confine(self, condition: Condition) -> Condition:
         """The condition, made to hold of all sizes outside the region."""
-        slack = _slack(condition.dim, condition.relation)
+        room = slack(condition.dim, condition.relation)
         for symbol in (*self.ones, *self.others):
-            slack = maximum(slack, _slack(symbol - 1, "!=" if symbol in self.ones else "=="))
+            room = maximum(room, slack(symbol - 1, "!=" if symbol in self.ones else "=="))
         escapes = [*(f"{symbol} != 1" for symbol in self.ones), *(f"{symbol} == 1" for symbol in self.others)]
-        return Condition(slack, ">=", " or ".join([condition.text, *escapes]))
+        return Condition(room, ">=", " or ".join([condition.text, *escapes]))
 
 
 def widened(general: Settled, settle: Callable[[Source], Settled]) -> Entry:
@@ -153,7 +152,7 @@ def _may_exclude(conditions: Sequence[Condition], symbol: Symbol, rest: Sequence
     """Whether a trace at 1 is worth making. A wrong guess costs only time, or a refusal at the call."""
     points = [{symbol: 1}, dict.fromkeys([symbol, *rest], 1)]
     own = [each for each in conditions if symbol in free(each.dim) and each.relation != "=="]
-    return any(not holds(each, sizes) for each in own for sizes in points)
+    return any(not holds(each.dim, each.relation, sizes) for each in own for sizes in points)
 
 
 def _with_equals(ones: tuple[Symbol, ...], conditions: Sequence[Condition]) -> tuple[Symbol, ...]:
@@ -167,12 +166,7 @@ def _with_equals(ones: tuple[Symbol, ...], conditions: Sequence[Condition]) -> t
 
 
 def _is_false(condition: Condition, sizes: Mapping[Symbol, int]) -> bool:
-    return at_most(_slack(substitute(condition.dim, sizes), condition.relation), -1)
-
-
-def _slack(dim: Dim, relation: str) -> Dim:
-    """A size that is at least 0 exactly where the relation holds."""
-    return dim if relation == ">=" else minimum(dim, -dim) if relation == "==" else maximum(dim, -dim) - 1
+    return at_most(slack(substitute(condition.dim, sizes), condition.relation), -1)
 
 
 def _from_two(symbol: Symbol) -> Symbol:

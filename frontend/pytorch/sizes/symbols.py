@@ -10,7 +10,7 @@ import torch
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, expect_true, free_unbacked_symbols
 
-from tcc.frontend.aten.assumptions import fixed, is_at_least, is_equal
+from tcc.frontend.assumptions import fixed, is_at_least, is_equal
 from tcc.frontend.aten.table import Refusal
 from tcc.frontend.pytorch.sizes.environment import Environment
 from tcc.relay_ir.dtypes import BOOL, FLOAT64, INT64

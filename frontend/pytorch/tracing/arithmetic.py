@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from tcc.frontend.pytorch.locations import is_library
+from tcc.frontend.pytorch.locations import is_framework
 from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC
 from tcc.frontend.pytorch.tracing.control import ACTIVE
 from tcc.relay_ir.dtypes import FLOAT64
@@ -74,7 +74,7 @@ def _data(number: Any) -> set[Any]:
 def _checked(method: Callable[..., Any], rule: _Rule) -> Callable[..., Any]:
     def checked(*args: Any) -> Any:
         # TorchScript's numbers, and those inside operators, follow the rules of C++.
-        is_python = not is_library(sys._getframe(1).f_code.co_filename) and not any(map(torch.is_tensor, args))
+        is_python = not is_framework(sys._getframe(1).f_code.co_filename) and not any(map(torch.is_tensor, args))
         if is_python and (control := ACTIVE.get(None)):
             for number, *error in rule(*args):
                 if control.sizes.depends_on_data(number):

@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 import torch
 
-from tcc.frontend.aten.assumptions import demanding
+from tcc.frontend.assumptions import demanding
 from tcc.frontend.aten.checks import check, keeping_checks
 from tcc.frontend.pytorch.exits import may_fail
 from tcc.frontend.pytorch.sizes.conditions import demands_of

@@ -1,6 +1,8 @@
 """Applies one rule of the ATen table: prepares its operands, and holds its results to PyTorch's types."""
 
+import enum
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import combinations
@@ -9,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tcc.frontend.aten.assumptions import is_equal, needing
+from tcc.frontend.assumptions import is_equal, needing
 from tcc.frontend.aten.table import RULES, Operands, Refusal, Rule
 from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC, Sizes
 from tcc.frontend.pytorch.tensors import ir_dtype
@@ -18,10 +20,19 @@ from tcc.relay_ir.dtypes import DType
 from tcc.relay_ir.errors import InvalidGraphError
 from tcc.relay_ir.graph import Value, as_value
 from tcc.relay_ir.indexing import Shape
-from tcc.relay_ir.ops.views import narrow, reshape
+from tcc.relay_ir.ops.views import leading, narrow, reshape
 from tcc.relay_ir.symbolic import Dim, digest, free, typical, weight
 
 _IMPLIED = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
+_MOST_UNIFIED = 4  # pairs of sizes that one call may assume to be equal
+
+
+class _Role(enum.Enum):
+    """What an operator's parameter takes."""
+
+    OPERAND = enum.auto()  # a tensor to compute with, or a number in its place
+    SCALAR = enum.auto()  # a coefficient, such as `alpha`: a plain number stays one
+    OTHER = enum.auto()  # sizes, options and positions, which are never promoted
 
 
 @cache
@@ -30,16 +41,15 @@ def find_rule(op: Any) -> Rule | None:
 
 
 @cache
-def _roles(op: Any) -> dict[str, str]:
-    """What each parameter takes: an "operand", a "scalar", a "float", or anything else that stays as it is."""
-    roles = {}
-    for argument in op._schema.arguments:
-        kind = str(argument.type).removeprefix("Optional[").removeprefix("List[").rstrip("]")
-        is_operand = (kind == "Tensor" and argument.name != "sorter") or (
-            kind == "number" and argument.name in ("self", "other")
-        )
-        roles[argument.name] = "operand" if is_operand else "scalar" if kind == "number" else kind
-    return roles
+def _roles(op: Any) -> dict[str, _Role]:
+    return {parameter.name: _role(parameter) for parameter in op._schema.arguments}
+
+
+def _role(parameter: Any) -> _Role:
+    kind = str(parameter.type).removeprefix("Optional[").removeprefix("List[").rstrip("]")
+    if kind == "number":
+        return _Role.OPERAND if parameter.name in ("self", "other") else _Role.SCALAR
+    return _Role.OPERAND if kind == "Tensor" and parameter.name != "sorter" else _Role.OTHER
 
 
 @dataclass
@@ -59,41 +69,50 @@ class Call:
 
     def values(self, args: Sequence[Any], kwargs: dict[str, Any], types: list[Any]) -> Sequence[Value]:
         """The results as the rule gives them."""
-        roles, dtype = _roles(self.op), None
-        if self.rule.operands is Operands.PROMOTED:
-            dtype = next(filter(None, types)).dtype
-        elif self.rule.operands is Operands.COMPARED:
-            with _disable_current_modes():  # one of them may be a real tensor
-                dtype = ir_dtype(torch.result_type(*map(_of_same_type, args[:2])))
+        roles, dtype = _roles(self.op), self._promoted_dtype(args, types)
         positional = [self._convert(arg, role, dtype) for arg, role in zip(args, roles.values(), strict=False)]
         keywords = {name: self._convert(x, roles[name], dtype) for name, x in kwargs.items() if name not in _IMPLIED}
-        extra = {"out": types[0] if types else None, "outs": types}
-        keywords |= {name: value for name, value in extra.items() if name in self.rule.parameters}
-        if "random_key" in self.rule.parameters:
-            keywords["random_key"] = self.next_key()
-        values = _unifying(self.rule.function, positional, keywords)
+        values = _call_unifying(self.rule.function, positional, keywords | self._asked_for(types))
         return [values] if isinstance(values, Value) else values
 
-    def _convert(self, arg: Any, role: str, dtype: DType | None) -> Any:
+    def _promoted_dtype(self, args: Sequence[Any], types: list[Any]) -> DType | None:
+        """The dtype that the rule takes its operands in, if it takes them in one."""
+        if self.rule.operands is Operands.PROMOTED:
+            return next(filter(None, types)).dtype
+        if self.rule.operands is Operands.COMPARED:
+            with _disable_current_modes():  # one of them may be a real tensor
+                return ir_dtype(torch.result_type(*map(_of_same_type, args[:2])))
+        return None
+
+    def _asked_for(self, types: list[Any]) -> dict[str, Any]:
+        """The keywords that the rule has and the operator has not."""
+        offers = {"out": lambda: types[0] if types else None, "outs": lambda: types, "random_key": self.next_key}
+        return {name: make() for name, make in offers.items() if name in self.rule.parameters}
+
+    def _convert(self, arg: Any, role: _Role, dtype: DType | None) -> Any:
+        """One of torch's arguments, in the terms of the IR."""
         if isinstance(arg, list | tuple):
             return [self._convert(item, role, dtype) for item in arg]
         if isinstance(arg, complex):
             raise Refusal("a complex number")
         if isinstance(arg, torch.Tensor):
-            value = self.read(arg)
-        elif isinstance(arg, SYMBOLIC) and role in ("operand", "scalar"):
-            value = self.sizes.value(arg)
-        elif isinstance(arg, SYMBOLIC):
+            return self._promote(self.read(arg), role, dtype)
+        if isinstance(arg, SYMBOLIC) and role is not _Role.OTHER:
+            return self._promote(self.sizes.value(arg), role, dtype)
+        if isinstance(arg, SYMBOLIC):
             return self.sizes.dim(arg) if isinstance(arg, torch.SymInt) else arg.node.pytype(arg)
-        elif isinstance(arg, int | float) and role == "operand" and dtype:
-            return as_value(arg, dtype if self.rule.operands is Operands.COMPARED else dtype.widened).widened()
-        else:
-            return arg
-        if dtype is None or role not in ("operand", "scalar"):
+        if isinstance(arg, int | float) and role is _Role.OPERAND and dtype:
+            return as_value(arg, self._scalar_dtype(dtype)).widened()
+        return arg
+
+    def _promote(self, value: Value, role: _Role, dtype: DType | None) -> Value:
+        if dtype is None or role is _Role.OTHER:
             return value.widened() if self.rule.operands is Operands.WIDENED else value
-        # Eager arithmetic reads a scalar at full precision, but rounds any other operand to the result's dtype.
-        exact = value.rank == 0 and self.rule.operands is Operands.PROMOTED
-        return value.cast(dtype.widened) if exact else value.cast(dtype).widened()
+        return value.cast(dtype if value.rank else self._scalar_dtype(dtype)).widened()
+
+    def _scalar_dtype(self, dtype: DType) -> DType:
+        """Eager arithmetic reads a scalar at full precision. A comparison rounds it, as it does any other operand."""
+        return dtype.widened if self.rule.operands is Operands.PROMOTED else dtype
 
 
 def _of_same_type(x: Any) -> Any:
@@ -117,26 +136,29 @@ def conform(value: Value, shape: Shape) -> Value:
     return reshape(value, shape)
 
 
-def _unifying(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+def _call_unifying(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Calls a rule. If dynamic sizes that agree in the example must agree for it to apply, assumes that they do."""
     try:
         return function(*args, **kwargs)
     except InvalidGraphError:
-        sizes = {size for value in _values([*args, *kwargs.values()]) for size in value.shape}
-        ordered = sorted(sizes, key=lambda size: (weight(size), digest(size)))
-        pairs = [(a, b) for a, b in combinations(ordered, 2) if typical(a) == typical(b) and free(a, b)]
-        for count in range(1, min(len(pairs), 4) + 1):
-            for chosen in combinations(pairs, count):
-                same = {b: a for a, b in chosen}
-                try:
-                    result = function(*_merged(args, same), **{name: _merged(x, same) for name, x in kwargs.items()})
-                except InvalidGraphError:
-                    continue
+        for pairs in _guesses_of_equal_sizes([*args, *kwargs.values()]):
+            simpler = {b: a for a, b in pairs}
+            with suppress(InvalidGraphError):
+                result = function(*_respelled(args, simpler), **{k: _respelled(x, simpler) for k, x in kwargs.items()})
                 with needing():
-                    for a, b in chosen:
+                    for a, b in pairs:
                         is_equal(a, b)
                 return result
         raise
+
+
+def _guesses_of_equal_sizes(args: list[Any]) -> Iterator[Sequence[tuple[Dim, Dim]]]:
+    """Sets of pairs of sizes that agree in the example, the smallest sets first. A pair has its simpler size first."""
+    sizes = {size for value in _values(args) for size in value.shape}
+    ordered = sorted(sizes, key=lambda size: (weight(size), digest(size)))
+    pairs = [(a, b) for a, b in combinations(ordered, 2) if typical(a) == typical(b) and free(a, b)]
+    for count in range(1, _MOST_UNIFIED + 1):
+        yield from combinations(pairs, count)
 
 
 def _values(args: Any) -> Iterator[Value]:
@@ -147,9 +169,7 @@ def _values(args: Any) -> Iterator[Value]:
             yield from _values(arg)
 
 
-def _merged(arg: Any, same: dict[Dim, Dim]) -> Any:
+def _respelled(arg: Any, spellings: dict[Dim, Dim]) -> Any:
     if isinstance(arg, list):
-        return [_merged(item, same) for item in arg]
-    for axis, size in enumerate(arg.shape if isinstance(arg, Value) else ()):
-        arg = narrow(arg, axis, 0, same.get(size, size))
-    return arg
+        return [_respelled(item, spellings) for item in arg]
+    return leading(arg, tuple(spellings.get(size, size) for size in arg.shape)) if isinstance(arg, Value) else arg

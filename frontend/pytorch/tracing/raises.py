@@ -15,15 +15,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tcc.frontend.pytorch.locations import is_library
+from tcc.frontend.pytorch.locations import FRONTEND, model_frames
 
 UNKNOWN = "..."
 """Stands in a message for a value that is not known until the model runs."""
 
 _TORCH = Path(torch.__file__).parent
-_FRONTEND = str(Path(__file__).parents[2])
 _PLUMBING = (
-    _FRONTEND,
+    FRONTEND,
     *(str(_TORCH / name) for name in ("fx/experimental", "_dynamo", "_subclasses", "utils")),
     *(str(_TORCH / name) for name in ("_ops.py", "_compile.py", "overrides.py")),
 )
@@ -167,12 +166,7 @@ def _message(steps: Iterable[dis.Instruction], names: Any) -> str:
 
 def _is_caught(kind: type[BaseException], places: Iterable[tuple[FrameType, int]]) -> bool:
     """Whether an `except` or a `suppress` in the model may catch it."""
-    for frame, offset in places:
-        if frame.f_code.co_name == "run_model" and frame.f_code.co_filename.startswith(_FRONTEND):
-            break
-        if not is_library(frame.f_code.co_filename) and any(issubclass(kind, x) for x in _caught(frame, offset)):
-            return True
-    return False
+    return any(issubclass(kind, caught) for place in model_frames(places) for caught in _caught(*place))
 
 
 def _caught(frame: FrameType, offset: int) -> Iterator[type]:

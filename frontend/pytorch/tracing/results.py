@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tcc.frontend.aten.assumptions import is_equal
+from tcc.frontend.assumptions import is_equal
 from tcc.frontend.pytorch.sizes.symbols import Sizes
 from tcc.frontend.pytorch.tracing.storage import Cell, Handle, Picked, is_dense
 from tcc.relay_ir.errors import TccError

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import torch
 
-from tcc.frontend.aten.assumptions import fixed
+from tcc.frontend.assumptions import fixed
 from tcc.frontend.aten.table import Refusal
 from tcc.relay_ir.graph import Bitcast, Input, Op, Value, placeholder
 from tcc.relay_ir.indexing import Shape, dense_strides, order_of, position

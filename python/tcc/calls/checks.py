@@ -6,6 +6,7 @@ from typing import Any
 from tcc.calls.dims import evaluate, show, show_shape
 from tcc.calls.tensors import Layout
 from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.symbolic import holds
 
 _ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth")
 
@@ -38,8 +39,7 @@ def check_inputs(manifest: dict[str, Any], layouts: Sequence[Layout], device: st
                     f"Pass inputs whose sizes agree: {_origins(manifest, sizes)}.",
                 )
     for condition in manifest["conditions"]:
-        value = evaluate(condition["dim"], sizes)
-        if not {"==": value == 0, "!=": value != 0, ">=": value >= 0}[condition["relation"]]:
+        if not holds(evaluate(condition["dim"], sizes), condition["relation"], {}):
             raise TccError(
                 f"this module was compiled for sizes where {condition['text']}, but {_origins(manifest, sizes)}.\n"
                 "Compile it again with an example of these sizes, leaving any of 0 or 1 out of dynamic_shapes."

@@ -1,21 +1,22 @@
 """Lets a PyTorch model run many times from the same state, and leaves the user's objects as they were."""
 
 import copy
-import sys
+import io
 import sysconfig
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from types import CellType, CodeType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, GeneratorType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from tcc.frontend.pytorch.effects import bytecode
+from tcc.frontend.pytorch.effects.heap import Heap
+from tcc.frontend.pytorch.effects.holders import GENERATORS, is_a
+from tcc.frontend.pytorch.effects.ownership import is_library
 from tcc.frontend.pytorch.sources import Inputs, Source, inspect_model
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -68,62 +69,46 @@ def borrowed(model: Any) -> Iterator[Any]:
 @contextmanager
 def restoring(model: Any) -> Iterator[None]:
     """Puts back what no copy holds: the closures, globals and classes of the user's code, and all that they reach."""
-    undo: list[Callable[[], Any]] = []
+    heap = _reached_by(model)
     owner = owner_of(model)
-    found: dict[int, Any] = {} if owner is None else {id(x): x for x in (*owner.parameters(), *owner.buffers())}
-    pending = [model]
-    while pending:
-        if id(x := pending.pop()) not in found:
-            found[id(x)] = x
-            pending += _save(x, undo)
+    own = set() if owner is None else {id(x) for x in (*owner.parameters(), *owner.buffers())}
+    saved = [(x, x.data, x.data.clone()) for x in heap.seen.values() if _is_dense(x) and id(x) not in own]
     try:
         yield
     finally:
-        for step in undo:
-            step()
+        heap.restore()
+        for each in saved:
+            _put_values_back(*each)
 
 
-def _save(x: Any, undo: list[Callable[[], Any]]) -> list[Any]:
-    """Notes how to restore one object, and gives those that it refers to."""
-    match x:
-        case torch.Tensor() if type(x) in (torch.Tensor, nn.Parameter):
-            if x.layout == torch.strided and not (x.is_meta or x.is_quantized or x.is_nested):
-                undo.append(partial(_put_values_back, x, x.data, x.data.clone()))
-        case np.ndarray() if x.flags.writeable:
-            undo.append(partial(np.copyto, x, x.copy()))
-        case list() | deque() | set():
-            undo.append(partial(_refill, x, items := list(x)))
-            return items
-        case dict():
-            undo.append(partial(_refill, x, dict(x)))
-            return [*x.values()]
-        case tuple():
-            return [*x]
-        case CellType():
-            with suppress(ValueError):  # it is empty
-                undo.append(partial(setattr, x, "cell_contents", x.cell_contents))
-                return [x.cell_contents]
-        case MethodType():
-            return [x.__self__, x.__func__]
-        case staticmethod() | classmethod():
-            return [x.__func__]
-        case property():
-            return [x.fget, x.fset]
-        case partial():
-            return [x.func, x.args, x.keywords]
-        case FunctionType():
-            names = _names(x.__code__) if _is_users(x) else set()
-            scope = x.__globals__
-            undo.append(partial(_put_back, scope, dict(scope), names, scope.__setitem__, scope.__delitem__))
-            return [x.__closure__, x.__defaults__, vars(x), *map(scope.get, names)]
-        case type() | ModuleType():
-            if _is_users(x):
-                undo.append(partial(_put_back, vars(x), dict(vars(x)), None, partial(setattr, x), partial(delattr, x)))
-                values = [value for name, value in vars(x).items() if name != "__builtins__"]
-                return [*values, *getattr(x, "__bases__", ())]
-        case _ if isinstance(x, nn.Module | SimpleNamespace) or _is_users(type(x)):
-            return [type(x), getattr(x, "__dict__", None)]
-    return []
+def _reached_by(model: Any) -> Heap:
+    """Tracing watches the code that runs. Here nothing is traced, so all of the user's code counts that might run."""
+    heap = Heap(stand_in=lambda value: value)
+    heap.watch(model)
+    done = 0
+    while reached := list(heap.seen.values())[done:]:
+        done += len(reached)
+        for function in filter(_is_users_function, reached):
+            for facts in map(bytecode.facts, _with_nested(function.__code__)):
+                heap.watch_globals(function.__globals__, sorted(facts.names), facts.stored)
+    # These move on, so that a model that draws from one is seen not to repeat its answer.
+    heap.holders = {key: x for key, x in heap.holders.items() if not is_a(x.thing, (*GENERATORS, io.IOBase))}
+    return heap
+
+
+def _with_nested(code: CodeType) -> list[CodeType]:
+    return [code, *(each for inner in code.co_consts if isinstance(inner, CodeType) for each in _with_nested(inner))]
+
+
+def _is_users_function(x: Any) -> bool:
+    """One from outside the installed libraries."""
+    is_own = type(x) is FunctionType and not is_library(x.__globals__.get("__name__"))
+    return is_own and not x.__code__.co_filename.startswith(_LIBRARIES)
+
+
+def _is_dense(x: Any) -> bool:
+    is_tensor = type(x) in (torch.Tensor, nn.Parameter)
+    return is_tensor and x.layout == torch.strided and not (x.is_meta or x.is_quantized or x.is_nested)
 
 
 def _put_values_back(x: torch.Tensor, memory: torch.Tensor, before: torch.Tensor) -> None:
@@ -132,32 +117,3 @@ def _put_values_back(x: torch.Tensor, memory: torch.Tensor, before: torch.Tensor
     if not (memory.equal(before) or memory.allclose(before, 0, 0, equal_nan=True)):
         with torch.inference_mode(memory.is_inference()):
             memory.copy_(before)
-
-
-def _put_back(now: Mapping[str, Any], before: dict[str, Any], names: set[str] | None, assign: Any, delete: Any) -> None:
-    for name in {*now, *before} if names is None else names:
-        if name not in before and name in now:
-            delete(name)
-        elif name in before and (name not in now or now[name] is not before[name]):
-            assign(name, before[name])
-
-
-def _refill(container: Any, before: list[Any] | dict[Any, Any]) -> None:
-    def ids(x: Any) -> list[int]:
-        return list(map(id, (*x, *x.values()) if isinstance(x, dict) else x))
-
-    if ids(container) != ids(before):
-        container.clear()
-        (container.update if isinstance(container, set | dict) else container.extend)(before)
-
-
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
-
-
-def _is_users(x: Any) -> bool:
-    """Whether a function, class or Python module comes from outside the installed libraries."""
-    name = str(x.__name__ if isinstance(x, ModuleType) else x.__module__)
-    if name.partition(".")[0] in (*sys.stdlib_module_names, "torch", "tcc"):
-        return False
-    return not str(getattr(sys.modules.get(name), "__file__", "")).startswith(_LIBRARIES)

@@ -75,6 +75,13 @@ def is_at_least(a: Dim, b: Dim) -> bool:
     return True
 
 
+def is_at_most(a: Dim, b: Dim) -> bool:
+    holds = typical(a) <= typical(b)
+    if not (at_most(a, b) if holds else at_most(b + 1, a)):
+        _assume(a, "<=" if holds else ">", b)
+    return holds
+
+
 def assume_nonempty(sizes: Iterable[Dim]) -> None:
     """For the axes along which eager refuses an empty tensor."""
     with needing():
@@ -88,9 +95,10 @@ def fixed(size: Dim) -> int:
     return typical(size)
 
 
-def _assume(a: Dim, relation: str, b: Dim) -> None:
-    condition = Condition(a - b, relation, f"{a} {relation} {b}")
-    if measured(a - b) and (taker := _demand.get()):
+def _assume(a: Dim, comparison: str, b: Dim) -> None:
+    dim, relation = {"<=": (b - a, ">="), ">": (a - b - 1, ">=")}.get(comparison, (a - b, comparison))
+    condition = Condition(dim, relation, f"{a} {comparison} {b}")
+    if measured(dim) and (taker := _demand.get()):
         taker[0](condition)
     else:
-        _made.get().setdefault((a - b, relation), condition)
+        _made.get().setdefault((dim, relation), condition)
