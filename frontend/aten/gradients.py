@@ -14,11 +14,11 @@ from tcc.relay_ir.ops.adjoints import overlap_add, spread
 from tcc.relay_ir.ops.linear import conv, conv_transpose, matmul
 from tcc.relay_ir.ops.movement import pad
 from tcc.relay_ir.ops.pointwise import absolute, exp, minimum
-from tcc.relay_ir.ops.pooling import Window, average_divisors, sliding, unpool
+from tcc.relay_ir.ops.pooling import Window, average_divisors, sliding, uneven_parts, unpool
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.resampling import repeat_each
 from tcc.relay_ir.ops.views import expand, iota, permute, reshape, transpose, unsqueeze
-from tcc.relay_ir.symbolic import Dim, ceil_div, product
+from tcc.relay_ir.symbolic import Dim, product
 
 
 @aten("hardshrink_backward", "softshrink_backward")
@@ -59,8 +59,7 @@ def convolution_backward(
         by_input = conv(gradient, weight, steps, [(n, n) for n in pads], gaps, groups)
         by_input = pad(by_input, [(0, n - m) for n, m in zip(x.shape[2:], by_input.shape[2:], strict=True)])
     else:
-        reach = [(w.count - 1) * w.stride + (w.size - 1) * w.dilation + 1 for w in sliders]
-        crop = [(n, whole - n - size) for n, whole, size in zip(pads, reach, x.shape[2:], strict=True)]
+        crop = [(w.before, w.reach - w.before - size) for w, size in zip(sliders, x.shape[2:], strict=True)]
         by_input = conv_transpose(gradient, weight, steps, crop, gaps, groups)
     return by_input, _by_weight(large, small, sliders, groups), fold("add", gradient.widened(), [0, *range(2, x.rank)])
 
@@ -137,9 +136,7 @@ def adaptive_average_pool_backward(axes: int, gradient: Value, x: Value) -> Valu
         if length % parts == 0:
             gradient = repeat_each(gradient / (length // parts), axis, length // parts)
             continue
-        part = iota(parts, 0, 2)
-        start, end = part * length / parts, ((part + 1) * length + (parts - 1)) / parts
-        at = start + iota(ceil_div(length, parts) + 1)
+        start, end, at = uneven_parts(length, parts)
         weights = (at < end).where(1 / (end - start).cast(gradient.dtype), 0)
         gradient = spread(gradient, axis, minimum(at, length - 1), weights, length)
     return gradient

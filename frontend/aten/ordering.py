@@ -11,12 +11,13 @@ from tcc.frontend.aten.table import aten, axis_of, compared, kept, widened
 from tcc.relay_ir import symbolic
 from tcc.relay_ir.dtypes import BOOL, INT64, UINT8, Number
 from tcc.relay_ir.graph import Value, as_value
-from tcc.relay_ir.indexing import dense_strides, replaced
+from tcc.relay_ir.indexing import replaced
 from tcc.relay_ir.ops.measures import measure
 from tcc.relay_ir.ops.movement import Copy, Gather, Scatter, pad, pad_axis, stack, take
 from tcc.relay_ir.ops.ordering import Sort
-from tcc.relay_ir.ops.pointwise import absolute, clamp, exp, fmod, is_nan, log1p, maximum, minimum
+from tcc.relay_ir.ops.pointwise import absolute, clamp, exp, is_nan, log1p, maximum, minimum
 from tcc.relay_ir.ops.reductions import Scan, extreme, fold
+from tcc.relay_ir.ops.selection import unravel
 from tcc.relay_ir.ops.views import along, expand, full, iota, narrow, reshape, unsqueeze
 from tcc.relay_ir.symbolic import Dim, at_most, bounds
 
@@ -174,5 +175,4 @@ def nonzero_static(x: Value, size: Dim, fill_value: int = -1) -> Value:
     flat = search(Scan("add", 0)(along(x, 0, 1).cast(BOOL).cast(INT64)), iota(size), right=True)
     if not x.rank or x.numel == 0:
         return full((size, x.rank), fill_value, INT64)
-    index = [fmod(flat / stride, extent) for extent, stride in zip(x.shape, dense_strides(x.shape), strict=True)]
-    return unsqueeze(flat < x.numel, 1).where(stack(index, 1), fill_value)
+    return unsqueeze(flat < x.numel, 1).where(stack(unravel(flat, x.shape), 1), fill_value)

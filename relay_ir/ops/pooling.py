@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tcc.relay_ir.dtypes import Number
@@ -27,16 +27,17 @@ class Window:
     after: Dim = 0
     dilation: int = 1
 
+    @property
+    def reach(self) -> Dim:
+        """From the start of the first window to the end of the last."""
+        return (self.count - 1) * self.stride + (self.size - 1) * self.dilation + 1
+
 
 def sliding(x: Value, windows: Sequence[Window], fill: Number) -> Value:
     """[..., *counts, *sizes], with `fill` wherever a window leaves the input."""
     first = x.rank - len(windows)
-    reach = [(w.count - 1) * w.stride + (w.size - 1) * w.dilation + 1 for w in windows]
-    x = pad(
-        x,
-        [(w.before, larger(r - w.before - n, 0)) for w, r, n in zip(windows, reach, x.shape[first:], strict=True)],
-        fill,
-    )
+    padding = [(w.before, larger(w.reach - w.before - n, 0)) for w, n in zip(windows, x.shape[first:], strict=True)]
+    x = pad(x, padding, fill)
     for axis, w in enumerate(windows, first):
         x = Windows(axis, w.count, w.size, w.stride, w.dilation)(x)
     return x
@@ -49,9 +50,13 @@ def pool(combine: str, x: Value, windows: Sequence[Window], fill: Number) -> Val
 
 def max_pool(x: Value, windows: Sequence[Window]) -> tuple[Value, Value]:
     """The maxima, and their row-major positions within the pooled axes."""
-    size, inner = x.shape[x.rank - len(windows) :], range(x.rank, x.rank + len(windows))
-    positions = sliding(reshape(iota(product(size)), size), windows, as_value(0).dtype.highest)
-    best, where = extreme("max", sliding(x, windows, x.dtype.lowest), inner, positions)
+    return _maxima(x, len(windows), lambda each, fill: sliding(each, windows, fill))
+
+
+def _maxima(x: Value, axes: int, windows_of: Callable[[Value, Number], Value]) -> tuple[Value, Value]:
+    size, inner = x.shape[x.rank - axes :], range(x.rank, x.rank + axes)
+    positions = windows_of(reshape(iota(product(size)), size), as_value(0).dtype.highest)
+    best, where = extreme("max", windows_of(x, x.dtype.lowest), inner, positions)
     return squeeze(best, inner), squeeze(where, inner)
 
 
@@ -70,6 +75,13 @@ def average_divisors(x: Value, windows: Sequence[Window], count_padding: bool, d
     return counts
 
 
+def uneven_parts(length: Dim, parts: Dim) -> tuple[Value, Value, Value]:
+    """A row for each part of an axis: its start, its end, and enough positions from its start to cover any part."""
+    part = iota(parts, 0, 2)
+    start, end = part * length / parts, ((part + 1) * length + (parts - 1)) / parts
+    return start, end, start + iota(ceil_div(length, parts) + 1)
+
+
 def adaptive_windows(x: Value, size: Shape, fill: Number) -> tuple[Value, Value]:
     """Like `sliding`, for windows that divide the last axes into `size` parts; and how many elements each has."""
     rank, counts = x.rank, as_value(1)
@@ -78,9 +90,7 @@ def adaptive_windows(x: Value, size: Shape, fill: Number) -> tuple[Value, Value]
         if length % parts == 0:
             x, counts = Windows(axis, parts, length // parts, length // parts)(x), counts * (length // parts)
             continue
-        part = iota(parts, 0, 2)
-        start, end = part * length / parts, ((part + 1) * length + (parts - 1)) / parts
-        at = start + iota(ceil_div(length, parts) + 1)
+        start, end, at = uneven_parts(length, parts)
         x = take(x, axis, minimum(at, length - 1), trusted=True)
         inside = reshape(at < end, (*at.shape, *[1] * (x.rank - axis - 2)))
         x, counts = move_axis(inside.where(x, fill), axis + 1, x.rank - 1), counts * along(end - start, axis, rank)
@@ -94,10 +104,7 @@ def adaptive_average_pool(x: Value, size: Shape) -> Value:
 
 
 def adaptive_max_pool(x: Value, size: Shape) -> tuple[Value, Value]:
-    pooled, inner = x.shape[x.rank - len(size) :], range(x.rank, x.rank + len(size))
-    positions, _ = adaptive_windows(reshape(iota(product(pooled)), pooled), size, as_value(0).dtype.highest)
-    best, where = extreme("max", adaptive_windows(x, size, x.dtype.lowest)[0], inner, positions)
-    return squeeze(best, inner), squeeze(where, inner)
+    return _maxima(x, len(size), lambda each, fill: adaptive_windows(each, size, fill)[0])
 
 
 def unpool(axes: int, x: Value, positions: Value, shape: Shape, combine: str | None = None) -> Value:

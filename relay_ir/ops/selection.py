@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tcc.relay_ir.dtypes import BOOL, INT64
 from tcc.relay_ir.graph import Value, as_value
-from tcc.relay_ir.indexing import dense_strides, replaced
+from tcc.relay_ir.indexing import Shape, dense_strides, replaced
 from tcc.relay_ir.ops.measures import measure
 from tcc.relay_ir.ops.movement import Gather, Scatter, stack, take
 from tcc.relay_ir.ops.ordering import Sort
@@ -35,8 +35,11 @@ def flat_nonzero(mask: Value) -> Value:
 
 def coordinates(mask: Value) -> list[Value]:
     """For each axis, the indices of the elements at which the mask holds."""
-    flat = flat_nonzero(mask)
-    return [fmod(flat / stride, size) for size, stride in zip(mask.shape, dense_strides(mask.shape), strict=True)]
+    return unravel(flat_nonzero(mask), mask.shape)
+
+
+def unravel(flat: Value, shape: Shape) -> list[Value]:
+    return [fmod(flat / stride, size) for size, stride in zip(shape, dense_strides(shape), strict=True)]
 
 
 def nonzero(x: Value) -> Value:
@@ -119,11 +122,8 @@ def suppress(boxes: Value, scores: Value, threshold: Value, eligible: Value, mos
     start = [as_value(0), alive, full(scores.shape, -1, INT64)]
     kept = loop(goes_on(*start[:2]), start, keep_best)[2]
     indices = coordinates(kept >= 0)
-    return [*indices[:-1], along(Gather(tuple(range(kept.rank)), True)(kept, *_as_rank(indices, kept.rank)), 0, 1)]
-
-
-def _as_rank(vectors: Sequence[Value], rank: int) -> list[Value]:
-    return [along(vector, 0, rank) for vector in vectors]
+    columns = [along(index, 0, kept.rank) for index in indices]
+    return [*indices[:-1], along(Gather(tuple(range(kept.rank)), True)(kept, *columns), 0, 1)]
 
 
 def _overlap(a: Sequence[Value], b: Sequence[Value]) -> Value:

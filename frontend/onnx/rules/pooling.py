@@ -10,8 +10,9 @@ from tcc.relay_ir.graph import Value, as_value
 from tcc.relay_ir.indexing import dense_strides
 from tcc.relay_ir.ops import pooling as ops
 from tcc.relay_ir.ops.movement import Scatter, pad, put
-from tcc.relay_ir.ops.pointwise import absolute, fmod, power
+from tcc.relay_ir.ops.pointwise import absolute, power
 from tcc.relay_ir.ops.reductions import fold, mean
+from tcc.relay_ir.ops.selection import unravel
 from tcc.relay_ir.ops.views import along, full, iota, permute, reshape
 from tcc.relay_ir.symbolic import product
 
@@ -21,8 +22,8 @@ def max_pool(x: Value, *, storage_order: int = 0, **sliding: Any) -> tuple[Value
     size = x.shape[2:]
     best, at = ops.max_pool(x, slide(size, **sliding))
     if storage_order:
-        steps = zip(size, dense_strides(size), dense_strides(size, range(len(size))[::-1]), strict=True)
-        at = sum((fmod(at / by_rows, length) * by_columns for length, by_rows, by_columns in steps), as_value(0))
+        steps = zip(unravel(at, size), dense_strides(size, range(len(size))[::-1]), strict=True)
+        at = sum((index * by_columns for index, by_columns in steps), as_value(0))
     return best, at + (iota(x.shape[0], 0, x.rank) * x.shape[1] + iota(x.shape[1], 1, x.rank)) * product(size)
 
 

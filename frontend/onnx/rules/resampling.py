@@ -86,7 +86,8 @@ def _stretched_taps(at: Value, axis: _Axis, cubic: float | None) -> ops.Taps:
     return [(floor(at) + (n + 1 - reach), select(weights, 1, n)) for n in range(2 * reach)]
 
 
-def _normalised(taps: ops.Taps) -> ops.Taps:
+def _inside_only(taps: ops.Taps, size: Dim) -> ops.Taps:
+    taps = [(at, ((at >= 0) & (at < size)).where(weight, 0)) for at, weight in taps]
     total = functools.reduce(operator.add, (weight for _, weight in taps))
     return [(at, weight / total.eq(0).where(1, total)) for at, weight in taps]
 
@@ -143,7 +144,7 @@ def _resize(
         else:
             found = ops.linear_taps(at, axis.old) if cubic is None else ops.cubic_taps(at, cubic)
         if exclude_outside:
-            found = _normalised([(i, ((i >= 0) & (i < axis.old)).where(weight, 0)) for i, weight in found])
+            found = _inside_only(found, axis.old)
         taps[n] = [(i, weight.cast(weights_dtype)) for i, weight in found]
         if blurs:
             blurred.append({n: taps.pop(n)})
