@@ -47,7 +47,8 @@ def in_a_pass(monkeypatch):
 
 def in_a_kernel(monkeypatch):
     def text(*args, real=generate._Source.text):
-        return real(*args).replace("tcc_tanh_", "tcc_abs_")
+        source, parts = real(*args)
+        return source.replace("tcc_tanh_", "tcc_abs_"), parts
 
     monkeypatch.setattr(generate._Source, "text", text)
     return r"act \(Tanh\), in its call of tanh\. The stage at fault is code generation\."
