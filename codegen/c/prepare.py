@@ -94,7 +94,7 @@ class _Preparer:
 
 
 def _filter_layout(method: object) -> Hashable:
-    return (method.size, method.tile.columns) if isinstance(method, Patches) else type(method)
+    return (method.size, method.tile.columns) if isinstance(method, Patches) else type(method).__name__
 
 
 def _panel_layout(packing: Packing) -> Hashable:

@@ -1,4 +1,4 @@
-"""Turns an ONNX model into a program."""
+"""Turns an ONNX model into a program's entry."""
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ def import_onnx(
     dynamic_shapes: Any = None,
     constants: Mapping[str, np.ndarray] | None = None,
 ) -> Entry:
-    """The program takes the model's inputs by name or in order, and returns one tensor or a tuple of several.
+    """The entry takes the model's inputs by name or in order, and returns one tensor or a tuple of several.
 
     `sizes` gives inputs their shapes, in which a name stands for a dynamic size. A sequence has a list of shapes,
     and an empty optional has None. `dynamic_shapes` is as in `torch.export`, where a name may stand for a `Dim`;

@@ -1,10 +1,10 @@
-"""Captures a PyTorch model as a program: traces it until what a trace finds agrees with what it began by assuming."""
+"""Captures a PyTorch model as an entry: traces it until what a trace finds agrees with what it began by assuming."""
 
 from dataclasses import replace
 from typing import Any
 
 from tcc.frontend.assumptions import Assumptions, collecting
-from tcc.frontend.pytorch.effects.machine import traced_program
+from tcc.frontend.pytorch.effects.machine import traced_entry
 from tcc.frontend.pytorch.effects.probes import with_demands
 from tcc.frontend.pytorch.exits import place_exits
 from tcc.frontend.pytorch.sizes.conditions import assume_valid, is_frozen
@@ -36,7 +36,7 @@ def _settle(source: Source) -> Settled:
         with collecting(needed):
             trace = Trace(source, declaration, written)
             try:
-                traced = traced_program(trace)
+                traced = traced_entry(trace)
             except TccError as error:
                 static |= _blame_stand_ins(declaration, error)
                 continue
@@ -44,13 +44,13 @@ def _settle(source: Source) -> Settled:
                 # Holding the tensors keeps their addresses from being reused.
                 written |= {key: trace.outside.lifted[key].real for key in trace.unforeseen}
                 continue
-            program, footprint = traced
-            if trace.sizes.symbols or program.graph.measures:
-                assume_valid(program.graph.with_outputs([*program.graph.outputs, *trace.tracer.views]).nodes)
+            entry, footprint = traced
+            if trace.sizes.symbols or entry.graph.measures:
+                assume_valid(entry.graph.with_outputs([*entry.graph.outputs, *trace.tracer.views]).nodes)
         with collecting(asked):
             trace.sizes.assume_guards()
         conditions = list((asked | needed).values())
-        frozen = {symbol for symbol in program.sizes if is_frozen(symbol, conditions)}
+        frozen = {symbol for symbol in entry.sizes if is_frozen(symbol, conditions)}
         if frozen - declaration.optional:
             raise _frozen_error(min(frozen - declaration.optional, key=str), conditions, source.is_exported)
         if not frozen:
@@ -61,8 +61,8 @@ def _settle(source: Source) -> Settled:
             "the model writes to a tensor from outside PyTorch's operators that is another one at each call.\n"
             "Clone that tensor before writing to it."
         )
-    signature = replace(program.signature, conditions=tuple(conditions))
-    return Settled(trace, replace(program, signature=signature), tuple(needed.values()), footprint)
+    signature = replace(entry.signature, conditions=tuple(conditions))
+    return Settled(trace, replace(entry, signature=signature), tuple(needed.values()), footprint)
 
 
 def _blame_stand_ins(declaration: Declaration, error: TccError) -> set[str]:

@@ -1,4 +1,4 @@
-"""Proves that two programs are the same function, by bringing each value to a normal form. No numbers are sampled.
+"""Proves that two entries are the same function, by bringing each value to a normal form. No numbers are sampled.
 
 A value's form is the term for one of its elements. Views, copies and arithmetic on indices vanish into their readers'
 terms. Anything else gets a number, which it shares with all that has the same term, and is then a load of that number.
@@ -40,7 +40,7 @@ def same_function(a: Entry, b: Entry, sizes: Mapping[Symbol, Dim] | None = None)
     arrays = _Arrays()
     for by_element in (True,) if sizes else (False, True):
         forms = _Forms(bindings, arrays, by_element)
-        if forms.program(a) == forms.program(b):
+        if forms.entry(a) == forms.entry(b):
             return True
     return False
 
@@ -87,23 +87,23 @@ class _Forms:
         self._first_measures: dict[Hashable, Symbol] = {}
         self._made: dict[Hashable, list[_Form]] = {}
 
-    def program(self, program: Entry) -> Any:
-        graph, results = program.graph, program.signature.results
+    def entry(self, entry: Entry) -> Any:
+        graph, results = entry.graph, entry.signature.results
         outputs, checks = self._graph(graph, 0)
         inputs = [self._attribute(value.type, 0) for value in graph.inputs]
         storages = [(result.of_input, result.source) for result in results]
         sharing = [storages.index(storage) for storage in storages]
         windows = [self._result(result, graph, outputs) for result in results]
-        updates = [each for each in zip(program.output_roles, outputs, strict=True) if isinstance(each[0], Update)]
+        updates = [each for each in zip(entry.output_roles, outputs, strict=True) if isinstance(each[0], Update)]
         # As text, in which a NaN equals itself and 1 differs from True.
         return (
             inputs,
-            program.seeded,
+            entry.seeded,
             windows,
             sharing,
             updates,
             checks,
-            repr((program.signature.returns, program.signature.writes)),
+            repr((entry.signature.returns, entry.signature.writes)),
         )
 
     def _result(self, result: Result, graph: Graph, outputs: Sequence[_Form]) -> Any:

@@ -40,15 +40,15 @@ def stated_checks(graph: Graph) -> list[Value]:
     return [x for x in found if x.node in varying or isinstance(x.operands[0].op, Scalar)]
 
 
-def place_exits(program: Entry) -> Entry:
-    graph = program.graph
-    contents: _Contents = {x.op: ((), x) for x in program.updates if isinstance(x.op, Input)}
+def place_exits(entry: Entry) -> Entry:
+    graph = entry.graph
+    contents: _Contents = {x.op: ((), x) for x in entry.updates if isinstance(x.op, Input)}
     if not (graph.checks or graph.measures or any(node.op.regions for node in graph.nodes)):
-        return program
+        return entry
     # With no write and no other error to come before or after, a node can as well fail whenever it is computed.
     in_order = bool(contents) or any(isinstance(node.op, Check) for node in _all_nodes(graph))
     placed = _Placer(graph, contents, in_order, []).graph
-    return replace(program, graph=placed if placed.checks else _without_checks(graph))
+    return replace(entry, graph=placed if placed.checks else _without_checks(graph))
 
 
 def _without_checks(graph: Graph) -> Graph:

@@ -41,10 +41,10 @@ def captured_points(source: Source) -> tuple[Entry, dict[Point, Value]]:
         return None if is_scaffold else tracer.handle(tensor).read()
 
     recorder = _Recorder(source, value)
-    program = capture(replace(source, function=recorder.run_model, dynamic_shapes=None))
-    # Capture may run the model several times, and only one of those runs became the program.
+    entry = capture(replace(source, function=recorder.run_model, dynamic_shapes=None))
+    # Capture may run the model several times, and only one of those runs became the entry.
     runs = [_points(made) for made in recorder.runs]
-    return program, max(runs, key=lambda points: sum(x in program.graph.users for x in points.values()))
+    return entry, max(runs, key=lambda points: sum(x in entry.graph.users for x in points.values()))
 
 
 def eager_points(source: Source) -> dict[Point, torch.Tensor]:

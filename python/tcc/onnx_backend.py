@@ -30,7 +30,7 @@ _MODULES_KEPT = 32
 
 
 class PreparedModel(base.BackendRep):
-    """`build` turns a program into a module."""
+    """`build` turns an entry into a module."""
 
     def __init__(self, model: Source, build: Callable[[Entry], Callable[..., Any]]) -> None:
         self._model, self._build = read_model(model), build

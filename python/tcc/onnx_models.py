@@ -12,7 +12,7 @@ from tcc.relay_ir.program import Entry
 
 
 def capture_onnx(source: Source, example_inputs: Any, dynamic_shapes: Any) -> tuple[Entry, str]:
-    """The program, and the type of device that its inputs are on."""
+    """The entry, and the type of device that its inputs are on."""
     model = read_model(source)
     names = [x.name for x in model_inputs(model)]
     examples = {} if example_inputs is None else name_inputs(names, example_inputs, partial=True)

@@ -1,4 +1,4 @@
-"""Makes one program of a model's phases. Its state holds what a later call reads, and if need be the phase."""
+"""Makes one entry of a model's phases. Its state holds what a later call reads, and if need be the phase."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -28,7 +28,7 @@ from tcc.relay_ir.program import Entry
 from tcc.relay_ir.symbolic import typical
 
 
-def traced_program(trace: Trace) -> tuple[Entry, Footprint] | None:
+def traced_entry(trace: Trace) -> tuple[Entry, Footprint] | None:
     """None if the trace found tensors of the model's own that it writes to, and so has to begin again."""
     source = trace.source
     if source.variables is not None and source.module is not None:
@@ -39,7 +39,7 @@ def traced_program(trace: Trace) -> tuple[Entry, Footprint] | None:
         while True:
             routes = phases.explore()
             try:
-                return None if trace.unforeseen else (_Machine(phases, routes).program(), footprint(routes))
+                return None if trace.unforeseen else (_Machine(phases, routes).entry(), footprint(routes))
             except Relearnt:
                 pass
 
@@ -51,15 +51,15 @@ class _Machine:
         self.first, self.after = next(iter(routes)), {id(each): phases.widening.phase(each.state) for each in self.all}
         self.live: list[Slot] = []
 
-    def program(self) -> Entry:
+    def entry(self) -> Entry:
         self._check_sized_caches()
         self._check_own_examples()
         self._find_live(with_questions=False)
-        program = self._program_of(self.all[0])
-        is_uniform = all(same_function(program, self._program_of(route)) for route in self.all[1:])
+        entry = self._entry_of(self.all[0])
+        is_uniform = all(same_function(entry, self._entry_of(route)) for route in self.all[1:])
         self.phases.check(self.routes, bool(self.live) or not is_uniform)
         if is_uniform:
-            return program
+            return entry
         self._find_live(with_questions=True)
         for routes in self.routes.values():
             self._check_guesses(routes, 0)
@@ -107,9 +107,9 @@ class _Machine:
     def _carried(self, slot: Slot, new: Value) -> Carried:
         return Carried(self.phases.inputs[slot], _first_value(slot, self.first.slots.get(slot)), new)
 
-    def _program_of(self, route: Route, *more: Carried) -> Entry:
+    def _entry_of(self, route: Route, *more: Carried) -> Entry:
         carried = [self._carried(slot, self._new_value(slot, self.after[id(route)])) for slot in self.live]
-        return self.trace.program(route.recording, [*carried, *more], self._unused)
+        return self.trace.entry(route.recording, [*carried, *more], self._unused)
 
     def _check_guesses(self, routes: list[Route], depth: int) -> None:
         """A choice on an unknown value must make no difference."""
@@ -125,7 +125,7 @@ class _Machine:
     def _are_alike(self, a: Route, b: Route) -> bool:
         def asked(route: Route) -> Entry:
             values = [question.value for question in route.run.questions if question.value]
-            return self._program_of(route, *(Carried(placeholder("asked", *x.type), np.zeros(()), x) for x in values))
+            return self._entry_of(route, *(Carried(placeholder("asked", *x.type), np.zeros(()), x) for x in values))
 
         return self.after[id(a)] == self.after[id(b)] and same_function(asked(a), asked(b))
 
@@ -170,7 +170,7 @@ class _Machine:
             raise self.phases.error(self._spots(), "its results then differ in shape, dtype or structure") from None
         carried = [self._carried(slot, store.read()) for slot, store in zip(self.live, stores, strict=False)]
         carried += [Carried(counter, np.zeros(1, np.int64), stores[-1].read())] * (len(order) > 1)
-        return trace.program(trace.end(outcomes[0]._replace(leaves=leaves)), carried)
+        return trace.entry(trace.end(outcomes[0]._replace(leaves=leaves)), carried)
 
     def _branch(self, condition: Value, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         return self.trace.control.branch(self._tensor(condition).tensor, then, otherwise)

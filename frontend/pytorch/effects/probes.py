@@ -1,6 +1,6 @@
 """Finds out whether a model notices what a compiled module would by default ignore in its arguments.
 
-Where its code gives cause, it is traced again with that one thing changed. Unless the programs are proved the same,
+Where its code gives cause, it is traced again with that one thing changed. Unless the entries are proved the same,
 each call must be like the example in that.
 """
 
@@ -41,16 +41,16 @@ def with_demands(main: Settled, settle: Callable[[Source], Settled]) -> Settled:
         main = settle(replace(trace.source, keeps_twins=True))
     cells = [handle.cell for _, handle in main.trace.inputs.values()]
     signature = replace(
-        main.program.signature,
+        main.entry.signature,
         demands=frozenset(demand for demand, is_made in demands.items() if is_made),
         compacted=frozenset(n for n, cell in enumerate(cells) if cell in main.trace.tracer.layouts.compacted),
     )
-    return replace(main, program=replace(main.program, signature=signature))
+    return replace(main, entry=replace(main.entry, signature=signature))
 
 
 class _Probe:
     def __init__(self, main: Settled, settle: Callable[[Source], Settled]) -> None:
-        self.main, self.trace, self.source, self.settle = main.program, main.trace, main.trace.source, settle
+        self.main, self.trace, self.source, self.settle = main.entry, main.trace, main.trace.source, settle
         self.containers = list(_containers(list(named_arguments(self.source).values())))[1:]
 
     def notices_order(self) -> bool:
@@ -80,7 +80,7 @@ class _Probe:
 
     def _differs(self, change: Change) -> bool:
         try:
-            return bool(self.main.signature.writes) or not same_function(self.main, self._program(change, False))
+            return bool(self.main.signature.writes) or not same_function(self.main, self._entry(change, False))
         except TccError:
             return True
 
@@ -114,7 +114,7 @@ class _Probe:
 
     def notices_strides(self) -> bool:
         try:
-            usual = self._program(lambda arguments: arguments, True)
+            usual = self._entry(lambda arguments: arguments, True)
         except TccError:
             return True
         layouts = [(_row_major, 1), (_row_major, 2), (lambda rank: range(rank)[::-1], 1), (_channels_last, 1)]
@@ -125,7 +125,7 @@ class _Probe:
             if (key := tuple((tuple(order(each.dim())), step) for each in examples)) not in tried:
                 tried.add(key)
                 try:
-                    if not same_function(usual, self._program(partial(_laid_out, order, step), True)):
+                    if not same_function(usual, self._entry(partial(_laid_out, order, step), True)):
                         return True
                 except UnsupportedOpError:
                     return True
@@ -135,11 +135,11 @@ class _Probe:
 
     def _outcome(self, change: Change) -> Entry | None:
         try:
-            return self._program(change, True)
+            return self._entry(change, True)
         except TccError:
             return None
 
-    def _program(self, change: Change, by_value: bool) -> Entry:
+    def _entry(self, change: Change, by_value: bool) -> Entry:
         """With `by_value`, its results are copies of the model's results and of its arguments after the call."""
         source, count = self.source, len(self.source.args)
 
@@ -151,7 +151,7 @@ class _Probe:
             result = source.function(*(x for _, x in named[:count]), **dict(named[count:]))
             return trees.rebuild((result, [x for _, x in named]), "", copied) if by_value else result
 
-        return self.settle(replace(source, function=function)).program
+        return self.settle(replace(source, function=function)).entry
 
 
 def _rotated(steps: int | None, keys: list[Any]) -> list[Any]:

@@ -26,7 +26,7 @@ def is_cache_at_any_size(trace: Trace) -> bool:
     declared = trace.inputs
     try:
         first = _after(trace, [usual])
-        later = [program for sizes in others if sizes != usual and (program := _after(trace, [sizes, usual]))]
+        later = [entry for sizes in others if sizes != usual and (entry := _after(trace, [sizes, usual]))]
     finally:
         trace.inputs = declared
     return first is not None and bool(later) and all(_is_closed(x.graph) and same_function(first, x) for x in later)
@@ -39,7 +39,7 @@ def _other_sizes(symbol: Symbol) -> set[int]:
 
 
 def _after(trace: Trace, calls: Sequence[Mapping[Symbol, int]]) -> Entry | None:
-    """The program of the last of some calls. None if one of them fails, as it would in PyTorch."""
+    """The entry of the last of some calls. None if one of them fails, as it would in PyTorch."""
     trace.watcher.heap.reset()
     try:
         for sizes in calls:
@@ -49,8 +49,8 @@ def _after(trace: Trace, calls: Sequence[Mapping[Symbol, int]]) -> Entry | None:
     except TccError:
         trace.tracer.missing = {}
         return None
-    program = trace.program(recording)
-    return replace(program, graph=_evaluated(program.graph))
+    entry = trace.entry(recording)
+    return replace(entry, graph=_evaluated(entry.graph))
 
 
 def _is_closed(graph: Graph) -> bool:

@@ -1,7 +1,7 @@
-"""Widens a program traced at larger sizes to sizes of 1, at which models and torch itself often take a short cut.
+"""Widens an entry traced at larger sizes to sizes of 1, at which models and torch itself often take a short cut.
 
 The model is traced again with those sizes fixed at 1 and the others still dynamic. Each such trace answers for its own
-region of sizes, under its own conditions, once it is proved that the program computes the same there.
+region of sizes, under its own conditions, once it is proved that the entry computes the same there.
 """
 
 import itertools
@@ -31,10 +31,10 @@ _MOST_SPLIT_SYMBOLS = 4
 
 @dataclass(frozen=True)
 class Settled:
-    """A finished trace. Its program has all of its conditions, of which the graph itself has `needed` some."""
+    """A finished trace. Its entry has all of its conditions, of which the graph itself has `needed` some."""
 
     trace: Trace
-    program: Entry
+    entry: Entry
     needed: tuple[Condition, ...]
     footprint: Footprint
 
@@ -75,10 +75,10 @@ class _Case:
 
 
 def widened(general: Settled, settle: Callable[[Source], Settled]) -> Entry:
-    program, conditions = general.program, general.program.signature.conditions
+    entry, conditions = general.entry, general.entry.signature.conditions
     fixed = [each for each in conditions if each in general.needed or measured(each.dim)]
     search = _Search(general, fixed, settle)
-    cases = list(search.cases(_Case(conditions), [symbol for symbol in program.sizes if symbol.lo <= 1]))
+    cases = list(search.cases(_Case(conditions), [symbol for symbol in entry.sizes if symbol.lo <= 1]))
     everywhere = [
         each
         for each in conditions
@@ -89,7 +89,7 @@ def widened(general: Settled, settle: Callable[[Source], Settled]) -> Entry:
         known = {(substitute(each.dim, dict.fromkeys(case.ones, 1)), each.relation) for each in everywhere}
         rest = [each for each in case.conditions if (each.dim, each.relation) not in known]
         kept += [case.confine(each) for each in rest if not case.makes_true(each)]
-    return replace(program, signature=replace(program.signature, conditions=tuple(kept)))
+    return replace(entry, signature=replace(entry.signature, conditions=tuple(kept)))
 
 
 class _Search:
@@ -114,7 +114,7 @@ class _Search:
         yield case
 
     def _conditions_at(self, ones: Sequence[Symbol]) -> tuple[Condition, ...] | None:
-        """Those of a trace with these sizes at 1, if the program is proved to compute the same."""
+        """Those of a trace with these sizes at 1, if the entry is proved to compute the same."""
         sizes = dict.fromkeys(ones, 1)
         if self._retraces == _MOST_RETRACES or any(_is_false(each, sizes) for each in self._fixed):
             return None
@@ -123,7 +123,7 @@ class _Search:
             other = self._settle(_narrowed(self._general.trace, sizes))
         except TccError:
             return None
-        ours, theirs = demand_conditions(self._general.program), demand_conditions(other.program)
+        ours, theirs = demand_conditions(self._general.entry), demand_conditions(other.entry)
         conditions = theirs.signature.conditions
         is_same = other.state == self._general.state and covers(self._general.footprint, other.footprint)
         is_same = (
@@ -145,7 +145,7 @@ def _tied(conditions: Sequence[Condition]) -> dict[Symbol, Dim]:
 
 def _kept(settled: Settled) -> list[bytes]:
     """The first values of the state that the model keeps in Python."""
-    return [first.tobytes() for first in settled.program.state[len(settled.state) :]]
+    return [first.tobytes() for first in settled.entry.state[len(settled.state) :]]
 
 
 def _may_exclude(conditions: Sequence[Condition], symbol: Symbol, rest: Sequence[Symbol]) -> bool:

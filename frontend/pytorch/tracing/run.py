@@ -1,4 +1,4 @@
-"""Runs of a model under one tracer, from its arguments to a program."""
+"""Runs of a model under one tracer, from its arguments to an entry."""
 
 import inspect
 import traceback
@@ -203,7 +203,7 @@ class Trace:
             list(self.tracer.checks.listed),
         )
 
-    def program(self, recording: Recording, carried: Sequence[Carried] = (), unused: Collection[Value] = ()) -> Entry:
+    def entry(self, recording: Recording, carried: Sequence[Carried] = (), unused: Collection[Value] = ()) -> Entry:
         """`unused` are the inputs for Python state that nothing reads."""
         inputs = [*(value for value, _ in self._storages), *(each.input for each in carried)]
         new = recording.updates | {each.input: each.new for each in carried}

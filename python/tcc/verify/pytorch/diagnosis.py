@@ -50,7 +50,7 @@ def diagnose(model: Any, reference: Reference, target: str, comparator: Comparat
         )
     with restoring(model):
         search = _Search(model, inputs, target)
-    if search.program.seeded:
+    if search.entry.seeded:
         return "The model draws random numbers, and tcc draws other ones than PyTorch."
     # The coarse measure is blind to the rounding that builds up inside a model, so it is trusted where it can be.
     for is_coarse in (True, False):
@@ -77,9 +77,9 @@ class _Search:
     def __post_init__(self) -> None:
         with restoring(self.model):
             self.expected = eager_points(fresh_source(self.model, self.inputs))
-        self.program, self.values = captured_points(source := fresh_source(self.model, self.inputs))
+        self.entry, self.values = captured_points(source := fresh_source(self.model, self.inputs))
         self.ends = [point for point in self.values if point.layer == END and point in self.expected]
-        self.whole = self.program.graph.with_outputs([self.values[point] for point in self.ends])
+        self.whole = self.entry.graph.with_outputs([self.values[point] for point in self.ends])
         self.arrays: list[np.ndarray] = []
         trees.describe((source.args, source.kwargs), "", self._note_input)
         self.names = [*(stage.name for stage in self._stages(self._cut([]))), _CODE]
@@ -96,12 +96,12 @@ class _Search:
         return f"The first wrong layer is {point.layer or 'the model itself'}, in its call of {point.call}. {blame}"
 
     def compute(self, points: list[Point], stage: int) -> list[np.ndarray]:
-        program = self._cut([self.values[point] for point in points])
+        entry = self._cut([self.values[point] for point in points])
         if self.names[stage] == _CODE:
-            results = self._run_compiled(program)
+            results = self._run_compiled(entry)
         else:
-            graph = next(islice(self._stages(program), stage, None)).graph
-            results = interpret(graph, [*self.arrays, *program.state])
+            graph = next(islice(self._stages(entry), stage, None)).graph
+            results = interpret(graph, [*self.arrays, *entry.state])
         return list(map(np.asarray, results))
 
     def _note_input(self, label: str, leaf: Any) -> None:
@@ -124,13 +124,13 @@ class _Search:
 
     def _cut(self, outputs: Sequence[Value]) -> Entry:
         """The part of the model that computes these values, with a flat signature and no effects."""
-        graph = replace(self.program.graph, outputs=tuple(outputs), measures=needed_measures(outputs), checks=())
+        graph = replace(self.entry.graph, outputs=tuple(outputs), measures=needed_measures(outputs), checks=())
         results = tuple(Result(str(n), y.dtype, y.shape, dense_strides(y.shape), 0, n) for n, y in enumerate(outputs))
         signature = Signature({}, (), {}, results, list(map(Slot, range(len(results)))))
-        return Entry(graph, signature, self.program.input_roles, (Role.BUFFER,) * len(outputs))
+        return Entry(graph, signature, self.entry.input_roles, (Role.BUFFER,) * len(outputs))
 
-    def _stages(self, program: Entry) -> Iterator[Stage]:
-        return stages(program.graph, find_target(self.target))
+    def _stages(self, entry: Entry) -> Iterator[Stage]:
+        return stages(entry.graph, find_target(self.target))
 
-    def _run_compiled(self, program: Entry) -> list[Any]:
-        return tree_leaves(compiler.compile_program(program, target=self.target).run(*self.arrays))
+    def _run_compiled(self, entry: Entry) -> list[Any]:
+        return tree_leaves(compiler.compile_program(entry, target=self.target).run(*self.arrays))

@@ -53,9 +53,9 @@ def compile_probe(source: Source, target: str) -> Module | None:
         with _Quantizers(keep):
             return source.function(*args, **kwargs), codes
 
-    program = capture(replace(source, function=probed, eager=probed))
-    returns: Any = program.signature.returns
-    return compiler.compile_program(program, target=target) if returns[1] else None
+    entry = capture(replace(source, function=probed, eager=probed))
+    returns: Any = entry.signature.returns
+    return compiler.compile_program(entry, target=target) if returns[1] else None
 
 
 def following(model: Any, codes: Codes, call: int) -> Callable[..., Any]:
