@@ -1,9 +1,10 @@
 """Questions about dynamic sizes. The example decides each, and the answer becomes a check at every call."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
+from tcc.relay_ir.graph import setting
 from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.program import Condition
 from tcc.relay_ir.symbolic import Dim, at_most, typical
@@ -14,26 +15,16 @@ _Demand = Callable[[Condition], None]
 _demand: ContextVar[tuple[_Demand, bool] | None] = ContextVar("demand", default=None)
 
 
-@contextmanager
-def collecting(assumptions: Assumptions) -> Iterator[None]:
-    token = _made.set(assumptions)
-    try:
-        yield
-    finally:
-        _made.reset(token)
+def collecting(assumptions: Assumptions) -> AbstractContextManager[None]:
+    return setting(_made, assumptions)
 
 
-@contextmanager
-def demanding(demand: _Demand, needs_too: bool = False) -> Iterator[None]:
+def demanding(demand: _Demand, needs_too: bool = False) -> AbstractContextManager[None]:
     """Takes the assumptions about sizes that depend on data, so that each can be checked only where it is needed.
 
     With `needs_too`, it also takes what `needing` assumes of any other size.
     """
-    token = _demand.set((demand, needs_too))
-    try:
-        yield
-    finally:
-        _demand.reset(token)
+    return setting(_demand, (demand, needs_too))
 
 
 @contextmanager

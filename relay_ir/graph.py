@@ -85,13 +85,17 @@ _serial = itertools.count()
 
 
 @contextlib.contextmanager
-def located(location: str) -> Iterator[None]:
-    """Attributes the nodes made inside to a layer or line of the model."""
-    token = _location.set(location)
+def setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _location.reset(token)
+        variable.reset(token)
+
+
+def located(location: str) -> contextlib.AbstractContextManager[None]:
+    """Attributes the nodes made inside to a layer or line of the model."""
+    return setting(_location, location)
 
 
 def current_location() -> str:

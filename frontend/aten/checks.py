@@ -1,12 +1,12 @@
 """Conditions on data that eager tests as it goes, and so a call must too."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 from tcc.relay_ir.dtypes import BOOL
 from tcc.relay_ir.errors import Failure
-from tcc.relay_ir.graph import Value, current_location
+from tcc.relay_ir.graph import Value, current_location, setting
 from tcc.relay_ir.ops.checks import Check
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.views import reshape
@@ -14,13 +14,8 @@ from tcc.relay_ir.ops.views import reshape
 _keep: ContextVar[Callable[[Value], None]] = ContextVar("keep")
 
 
-@contextmanager
-def keeping_checks(keep: Callable[[Value], None]) -> Iterator[None]:
-    token = _keep.set(keep)
-    try:
-        yield
-    finally:
-        _keep.reset(token)
+def keeping_checks(keep: Callable[[Value], None]) -> AbstractContextManager[None]:
+    return setting(_keep, keep)
 
 
 def everywhere(condition: Value) -> Value:

@@ -7,7 +7,7 @@ import contextlib
 import contextvars
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ import numpy as np
 from tcc.frontend.assumptions import is_at_most, is_equal
 from tcc.relay_ir.dtypes import BOOL, INT64, DType
 from tcc.relay_ir.errors import TccError
-from tcc.relay_ir.graph import Graph, Input, Node, Operand, Value, as_value, constant
+from tcc.relay_ir.graph import Graph, Input, Node, Operand, Value, as_value, constant, setting
 from tcc.relay_ir.indexing import Index
 from tcc.relay_ir.interpreter import evaluate
 from tcc.relay_ir.ops.movement import Concat, stack
@@ -60,14 +60,9 @@ class _Ratio(NamedTuple):
 _known: contextvars.ContextVar[dict[Value, np.ndarray]] = contextvars.ContextVar("known")
 
 
-@contextlib.contextmanager
-def folding() -> Iterator[None]:
+def folding() -> contextlib.AbstractContextManager[None]:
     """The span of one import."""
-    token = _known.set({})
-    try:
-        yield
-    finally:
-        _known.reset(token)
+    return setting(_known, {})
 
 
 def known(value: Value) -> np.ndarray:

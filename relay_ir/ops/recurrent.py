@@ -8,7 +8,7 @@ from tcc.relay_ir.errors import InvalidGraphError
 from tcc.relay_ir.graph import Value
 from tcc.relay_ir.ops.pointwise import sigmoid, tanh
 from tcc.relay_ir.ops.regions import at_step, scan
-from tcc.relay_ir.ops.views import split
+from tcc.relay_ir.ops.views import along, split
 from tcc.relay_ir.symbolic import typical
 
 Activation = Callable[[Value], Value]
@@ -26,7 +26,7 @@ def recur(
         updated = cell(at_step(shares, 0, step), *state)
         if lengths is None:
             return updated, updated[:1]
-        live = step < lengths.cast(step.dtype)
+        live = step < along(lengths.cast(step.dtype), 0, 2)
         return [live.where(*pair) for pair in zip(updated, state, strict=True)], [live.where(updated[0], 0)]
 
     last, rows = scan(shares.shape[0], state, advance, reverse)

@@ -1,24 +1,7 @@
 """The rules for ONNX's operators, one file to a family. Importing them fills the registry."""
 
-from tcc.frontend.onnx.rules import (  # noqa: F401
-    activations,
-    attention,
-    casts,
-    constants,
-    control,
-    indexing,
-    linear,
-    normalization,
-    pointwise,
-    pooling,
-    quantization,
-    recurrent,
-    reductions,
-    resampling,
-    sampling,
-    selection,
-    sequences,
-    shapes,
-    signal,
-    softmax,
-)
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

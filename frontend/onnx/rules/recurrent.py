@@ -13,7 +13,7 @@ from tcc.relay_ir.ops import pointwise as ops
 from tcc.relay_ir.ops.linear import matmul
 from tcc.relay_ir.ops.movement import stack
 from tcc.relay_ir.ops.recurrent import Activation, gates, gru_gates, lstm_cell, recur
-from tcc.relay_ir.ops.views import along, full, narrow, permute, select, transpose
+from tcc.relay_ir.ops.views import full, narrow, permute, select, transpose
 
 # Each function, with the defaults of the parameters that it takes: alpha, then beta.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
@@ -87,8 +87,7 @@ def _layer(
         # An LSTM's third function reads its memory, which is not clipped.
         side = _Direction(number, select(r, 0, number), biases[1], [*(_clipped(f, clip) for f in own[:2]), *own[2:]])
         first = [conform(select(h, 0, number), 0, batch) if h else full((batch, size), 0, x.dtype) for h in initial]
-        ends = lengths and along(conform(lengths, 0, batch), 0, 2)
-        return recur(partial(cell, side), shares, first, reverse, ends)
+        return recur(partial(cell, side), shares, first, reverse, lengths and conform(lengths, 0, batch))
 
     rows, *states = zip(*(run(*pair) for pair in enumerate(backwards)), strict=True)
     y = stack(rows, 1)
