@@ -204,3 +204,20 @@ def test_the_median_of_nothing_is_nan():
     module = tcc.compile(function := lambda x: x[x > 0].median(), GOOD)
     for x in (GOOD, -GOOD, BAD):
         torch.testing.assert_close(module(x), function(x), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32])
+@pytest.mark.parametrize("numbers", [[0, -1, -128, -255, -256, 127, 255, 256, 2**31], [1.5, -1.0, 300.0, float("nan")]])
+def test_a_filling_from_data_must_fit_as_in_eager(dtype, numbers):
+    def fill(x):
+        return torch.ones(2, dtype=dtype).masked_fill(torch.tensor([True, False]), x.item())
+
+    compiled = Interpreted(fill, torch.tensor(numbers[0]))
+    for x in map(torch.tensor, numbers):
+        try:
+            expected = fill(x)
+        except RuntimeError:
+            with pytest.raises(RuntimeError, match="without overflow"):
+                compiled(x)
+        else:
+            assert torch.equal(compiled(x), expected)

@@ -286,6 +286,12 @@ REFUSED = {
         "self.n += 1\nself.act.negative_slope = float(self.n)\nreturn self.act(x)",
         "'n'",
     ),
+    "another thread": (
+        "",
+        "drawn = []\nworker = threading.Thread(target=lambda: drawn.append(random.Random().random()))\n"
+        "worker.start()\nworker.join()\nreturn x * drawn[0]",
+        "waits for another thread",
+    ),
     "a queue": ("import queue; self.q = queue.SimpleQueue()", "self.q.put(x)\nreturn self.q.get()", "reads a queue"),
     "a loader": ("self.it = iter(torch.utils.data.DataLoader(range(9)))", "return x + next(self.it)", "iterator"),
     "an iterator": ("self.it = itertools.cycle([1, 2])", "return x * next(self.it)", r"iterator.* at model.py:\d+"),
@@ -449,3 +455,16 @@ def test_what_another_thread_writes_meanwhile_is_kept():
     threading.Thread(target=lambda: (asked.acquire(), service.work(), done.release())).start()
     Interpreted(service.model, torch.ones(3))
     assert (service.results, service.count) == ([1], 1)
+
+
+def test_a_file_may_be_read_or_written_but_not_both(tmp_path):
+    (count := tmp_path / "count").write_text("2")
+
+    def logged(x):
+        (tmp_path / "log").write_text("called")
+        return x * int(count.read_text())
+
+    assert_same_calls(Interpreted(logged, torch.ones(3)), logged, [torch.randn(3)])
+    with pytest.raises(tcc.TccError, match="both reads and writes"):
+        Interpreted(lambda x: x * count.write_text(count.read_text() + "0"), torch.ones(3))
+    assert count.read_text() == "2"

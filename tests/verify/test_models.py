@@ -1,5 +1,7 @@
 """`verify_model` passes right builds, fails wrong ones, and leaves what it is given alone."""
 
+import threading
+
 import pytest
 import torch
 from torch import nn
@@ -71,3 +73,12 @@ def test_inputs_that_cannot_be_guessed_are_asked_for():
 def test_an_empty_list_of_targets_is_refused():
     with pytest.raises(tcc.TccError, match="targets is empty"):
         tcc.verify_model(torch.relu, torch.ones(2), targets=[])
+
+
+def test_a_lock_is_shared_with_the_copy_and_what_cannot_be_copied_is_named():
+    model = nn.Linear(3, 2)
+    model.lock = threading.Lock()
+    tcc.verify_model(model, torch.randn(2, 3), targets="c")
+    model.lock = [threading.Lock()]
+    with pytest.raises(tcc.TccError, match=r"copy of the model.*lock"):
+        tcc.verify_model(model, torch.randn(2, 3), targets="c")

@@ -40,7 +40,7 @@ def is_model_frame(frame: FrameType) -> bool:
 def asking_frame(frame: FrameType | None) -> FrameType | None:
     """The model's frame on whose behalf this one runs, through the standard library or numpy but not through torch."""
     while frame and not is_model_frame(frame):
-        if package(frame.f_globals.get("__name__")) in _TRACING | _REPORTING:
+        if package(frame.f_globals.get("__name__")) in _TRACING | _REPORTING | {"importlib"}:
             return None
         frame = frame.f_back
     return frame

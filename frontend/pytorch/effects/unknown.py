@@ -47,7 +47,7 @@ class Unknown:
     __array_ufunc__ = None
 
     def __init__(self, witness: Witness, origins: Origins, kind: type = float, bounds: Any = None) -> None:
-        for name, value in zip(self.__slots__, (bounds, kind, origins, [], witness), strict=True):
+        for name, value in zip(self.__slots__, (bounds, kind, origins, list[Any](), witness), strict=True):
             object.__setattr__(self, name, value)
 
     def derived(self, *others: Any, kind: type | None = None) -> Unknown:

@@ -9,6 +9,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,9 +24,10 @@ from tcc.frontend.aten.table import Refusal
 from tcc.frontend.pytorch.effects import bytecode
 from tcc.frontend.pytorch.effects.bytecode import Fate
 from tcc.frontend.pytorch.effects.disguises import BUILTINS, disguised, tensors_disguised
+from tcc.frontend.pytorch.effects.files import refusing_state_in_files
 from tcc.frontend.pytorch.effects.heap import Heap
 from tcc.frontend.pytorch.effects.holders import is_a
-from tcc.frontend.pytorch.effects.ownership import is_model_frame
+from tcc.frontend.pytorch.effects.ownership import asking_frame, is_model_frame
 from tcc.frontend.pytorch.effects.stand_ins import stand_in
 from tcc.frontend.pytorch.effects.unknown import TEXT, Origins, Unknown, origins_of
 from tcc.frontend.pytorch.locations import model_line
@@ -40,6 +42,7 @@ _OF_TRACING = (
     *(fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException),
 )
 _WORDS_OF_TRACING = re.compile(r"Sym(Int|Float|Bool)|Fake ?Tensor|symbolic|meta tensor|tensor subclass|'Unknown'", re.I)
+_WAITING = (threading.Thread.join.__code__, Future.result.__code__)
 _HASH = torch.Tensor.__hash__.__code__
 _SEEDING = frozenset(("manual_seed", "_manual_seed_impl", "set_rng_state"))
 
@@ -133,7 +136,8 @@ class Watcher:
             gc.disable()
             sys.settrace(self._entered)
             try:
-                return function(*args, **kwargs)
+                with refusing_state_in_files():
+                    return function(*args, **kwargs)
             finally:
                 sys.settrace(outer)
                 if was_collecting:
@@ -239,6 +243,8 @@ class Watcher:
                 return self._importing
             if code.co_name == "forward":  # of one of torch's layers, which reads what the model may set
                 self.loaded.update(code.co_names)
+            if code.co_name in ("join", "result") and code in _WAITING and asking_frame(frame):
+                self.run.needed.add(f"waits for another thread{_where()}")
             if code is _HASH and frame.f_back and is_model_frame(frame.f_back):
                 self.compares_objects = True
             if code.co_name in _SEEDING and not self._imports:

@@ -12,6 +12,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tcc.frontend.assumptions import is_equal, needing
+from tcc.frontend.aten.checks import check
 from tcc.frontend.aten.table import RULES, Operands, Refusal, Rule
 from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC, Sizes
 from tcc.frontend.pytorch.tensors import ir_dtype
@@ -23,6 +24,7 @@ from tcc.relay_ir.indexing import Shape
 from tcc.relay_ir.ops.views import leading, narrow, reshape
 from tcc.relay_ir.symbolic import Dim, digest, free, typical, weight
 
+_FILLING = ("full", "full_like", "new_full", "fill", "scalar_tensor", "masked_fill")
 _IMPLIED = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
 _MOST_UNIFIED = 4  # pairs of sizes that one call may assume to be equal
 
@@ -70,10 +72,19 @@ class Call:
     def values(self, args: Sequence[Any], kwargs: dict[str, Any], types: list[Any]) -> Sequence[Value]:
         """The results as the rule gives them."""
         roles, dtype = _roles(self.op), self._promoted_dtype(args, types)
+        self._check_filling(args, types)
         positional = [self._convert(arg, role, dtype) for arg, role in zip(args, roles.values(), strict=False)]
         keywords = {name: self._convert(x, roles[name], dtype) for name, x in kwargs.items() if name not in _IMPLIED}
         values = _call_unifying(self.rule.function, positional, keywords | self._asked_for(types))
         return [values] if isinstance(values, Value) else values
+
+    def _check_filling(self, args: Sequence[Any], types: list[Any]) -> None:
+        """Eager refuses to fill integers with a number that they cannot hold. To unsigned ones, -1 is the highest."""
+        if self.op._opname in _FILLING and self.sizes.depends_on_data(args[-1]) and (to := types[0].dtype).is_integer:
+            value = self.sizes.value(args[-1])
+            if value.dtype.is_float or (to.size < value.dtype.size):
+                lowest = to.lowest if value.dtype.is_float else min(to.lowest, -to.highest)
+                check((value >= lowest) & (value <= to.highest), f"value cannot be converted to {to} without overflow")
 
     def _promoted_dtype(self, args: Sequence[Any], types: list[Any]) -> DType | None:
         """The dtype that the rule takes its operands in, if it takes them in one."""

@@ -154,4 +154,7 @@ def _widened(tensor: Any, x: np.ndarray) -> np.ndarray:
 def _as_numpy(x: Any) -> Any:
     if isinstance(x, list):
         return [_as_numpy(part) for part in x]
-    return None if x is None else np.asarray(x.detach().cpu() if hasattr(x, "detach") else x)
+    if x is None:
+        return None
+    array = np.asarray(x.detach().cpu() if hasattr(x, "detach") else x)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)

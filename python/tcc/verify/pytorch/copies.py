@@ -3,6 +3,7 @@
 import copy
 import io
 import sysconfig
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,7 +19,9 @@ from tcc.frontend.pytorch.effects.heap import Heap
 from tcc.frontend.pytorch.effects.holders import GENERATORS, is_a
 from tcc.frontend.pytorch.effects.ownership import is_library
 from tcc.frontend.pytorch.sources import Inputs, Source, inspect_model
+from tcc.relay_ir.errors import TccError
 
+_SHARED = (GeneratorType, io.IOBase, type(threading.Lock()), type(threading.RLock()))
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -48,8 +51,14 @@ def copy_model(model: Any) -> Any:
         for value in vars(layer).values()
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
-    generators = {id(x): x for layer in owner.modules() for x in vars(layer).values() if isinstance(x, GeneratorType)}
-    return copy.deepcopy(model, computed | generators)
+    shared = {id(x): x for layer in owner.modules() for x in vars(layer).values() if isinstance(x, _SHARED)}
+    try:
+        return copy.deepcopy(model, computed | shared)
+    except (TypeError, NotImplementedError) as error:
+        raise TccError(
+            f"verification works on a copy of the model, which cannot be made: {error}.\n"
+            "Take that attribute off the model while it is verified."
+        ) from error
 
 
 def fresh_source(model: Any, inputs: Inputs) -> Source:

@@ -1,0 +1,44 @@
+"""Notices a model that keeps state in a file, by reading one that it also writes."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+from tcc.frontend.pytorch.effects.ownership import asking_frame
+from tcc.relay_ir.errors import TccError
+
+_opened: ContextVar[dict[str, set[str]] | None] = ContextVar("opened", default=None)
+_USES = {os.O_RDONLY: {"read"}, os.O_WRONLY: {"write"}, os.O_RDWR: {"read", "write"}}
+
+
+@contextmanager
+def refusing_state_in_files() -> Iterator[None]:
+    _listen()
+    token = _opened.set({})
+    try:
+        yield
+    finally:
+        _opened.reset(token)
+
+
+@cache
+def _listen() -> None:
+    """Python has no way to remove such a hook."""
+    sys.addaudithook(_audit)
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open" and (opened := _opened.get()) is not None and asking_frame(sys._getframe(1)):
+        path, _, flags = arguments
+        if not isinstance(path, int):
+            uses = opened.setdefault(os.path.realpath(os.fsdecode(path)), set())
+            uses |= _USES[flags & os.O_ACCMODE]
+            if len(uses) > 1:
+                raise TccError(
+                    f"the model both reads and writes the file {os.fsdecode(path)!r}.\n"
+                    "Keep that state in a buffer, or pass it in and return it."
+                )
