@@ -6,9 +6,9 @@ import enum
 import math
 from collections.abc import Callable
 from functools import cached_property
+from importlib import import_module
 from typing import Any, Literal, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 Number = bool | int | float
@@ -34,7 +34,8 @@ class DType(enum.Enum):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(ml_dtypes.bfloat16 if self is DType.BFLOAT16 else self.value)
+        # Imported only then, so that loading a module needs numpy alone.
+        return np.dtype(import_module("ml_dtypes").bfloat16 if self is DType.BFLOAT16 else self.value)
 
     @cached_property
     def size(self) -> int:

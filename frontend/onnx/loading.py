@@ -30,6 +30,12 @@ def read_model(source: Source) -> onnx.ModelProto:
     return model
 
 
+def data_files(path: Path) -> list[Path]:
+    """Those that a model's external data is in."""
+    entries = (entry for tensor in _tensors(_parse(path)) for entry in tensor.external_data)
+    return [path.parent / name for name in {entry.value for entry in entries if entry.key == "location"}]
+
+
 def _parse(path: Path) -> onnx.ModelProto:
     try:
         return onnx.ModelProto.FromString(path.read_bytes())

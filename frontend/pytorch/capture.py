@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from tcc.frontend.assumptions import Assumptions, collecting
-from tcc.frontend.pytorch.effects.machine import traced_entry
 from tcc.frontend.pytorch.effects.probes import with_demands
+from tcc.frontend.pytorch.effects.state.machine import traced_entry
 from tcc.frontend.pytorch.exits import place_exits
 from tcc.frontend.pytorch.sizes.conditions import assume_valid, is_frozen
 from tcc.frontend.pytorch.sizes.declaration import Declaration

@@ -3,6 +3,7 @@
 import tempfile
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from tcc.calls.trees import Arguments, builder
 from tcc.codegen.artifact import Kernel
 from tcc.codegen.c.machine import missing_features
 from tcc.relay_ir.errors import TccError
-from tcc.saved.reading import StrPath, read_bundle, reading_manifest
+from tcc.saved.reading import WEIGHTS, StrPath, read_bundle, reading_manifest
 from tcc.saved.writing import write_bundle
 from tcc.store import IR, Bundle, damaged_pickle
 
@@ -194,7 +195,7 @@ def load(path: StrPath, *, threads: int | None = None) -> Module:
 
 def open_saved(path: StrPath, threads: int | None) -> Module:
     """Unlike `load`, this also opens a module that can only be looked at here."""
-    bundle = read_bundle(path, threads)
+    bundle = replace(read_bundle(path, threads), sources=(Path(path).resolve(), Path(path, WEIGHTS).resolve()))
     with reading_manifest(path):
         module = open_module(bundle, Path(path, bundle.manifest["library"]), threads)
         _ = module.inputs, module.outputs, module.kernels, module.example_shapes, module.arena_bytes, module.cpu

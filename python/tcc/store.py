@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ class Bundle:
     manifest: dict[str, Any]
     files: dict[str, bytes]
     weights: np.ndarray
+    sources: tuple[Path, ...] = ()
+    """The files and folders that it came from, which a saved copy is no more open than. A pickle forgets them."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _realign, (self.manifest, self.files, self.weights, self.checksum())

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -239,3 +240,30 @@ def test_a_private_model_file_gives_a_private_module(model, cli):
     Path("model.pt").chmod(0o600)
     assert cli("convert model.pt")[0] == 0
     assert Path("model.tcc").stat().st_mode & 0o077 == 0
+    tcc.load("model.tcc").save("copy.tcc")
+    assert Path("copy.tcc").stat().st_mode & 0o077 == 0
+
+
+def test_private_external_data_gives_a_private_module(model, cli):
+    text = '<ir_version: 8, opset_import: ["": 17]> g (float[2] x) => (float[2] y) {y = Add(x, w)}'
+    graph = onnx.parser.parse_model(text)
+    graph.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(2, "f4"), "w"))
+    onnx.save(graph, "add.onnx", save_as_external_data=True, location="add.data", size_threshold=0)
+    Path("add.data").chmod(0o600)
+    assert cli("convert add.onnx")[0] == 0
+    assert Path("add.tcc").stat().st_mode & 0o077 == 0
+
+
+def test_a_module_stays_its_files_whatever_the_suffix(model, cli):
+    Path("model.bin").write_bytes(Path("model.pt").read_bytes())
+    assert cli("convert model.bin")[0] == 0
+    tcc.load("model.tcc").save("model.tcc")
+    assert "converted from 'model.bin'" in cli("convert model.pt")[2]
+    tcc.compile("model.bin").save("model.tcc")
+    assert "made from 'model.bin'" in cli("convert model.pt")[2]
+
+
+def test_an_export_that_lacks_its_end_is_called_cut_short(model, cli):
+    torch.export.save(torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),)), "cut.pt2")
+    Path("cut.pt2").write_bytes(Path("cut.pt2").read_bytes()[:-100])
+    assert "cut short" in cli("convert cut.pt2")[2]

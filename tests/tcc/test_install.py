@@ -16,7 +16,7 @@ PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 WITH_NUMPY_ALONE = """
 import sys
-sys.modules.update(dict.fromkeys(["torch", "typer", "rich", "filelock"]))
+sys.modules.update(dict.fromkeys(["torch", "typer", "rich", "filelock", "ml_dtypes"]))
 import numpy, tcc
 numpy.save("loaded.npy", tcc.load("model.tcc")(numpy.load("x.npy")))
 """

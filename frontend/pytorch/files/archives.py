@@ -79,6 +79,9 @@ def _entries(path: Path) -> dict[str, str]:
         with path.open("rb") as file:
             start = file.read(len(_ZIP_START) + len(_MOBILE_MARK))
         with zipfile.ZipFile(path) as archive:
+            # Where the end is cut off, an archive that this one holds is found in its place.
+            if min((entry.header_offset for entry in archive.infolist()), default=0):
+                raise zipfile.BadZipFile
             if (name := archive.testzip()) is not None:
                 raise TccError(
                     f"'{path}' is damaged: {name!r} does not match its checksum.\nCopy, download or save it again."

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tcc.frontend.pytorch import trees
-from tcc.frontend.pytorch.effects.footprints import Footprint, covers
+from tcc.frontend.pytorch.effects.state.footprints import Footprint, covers
 from tcc.frontend.pytorch.equivalence import same_function
 from tcc.frontend.pytorch.sizes.declaration import Narrowed
 from tcc.frontend.pytorch.sources import Source

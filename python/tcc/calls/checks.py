@@ -27,7 +27,7 @@ def check_inputs(manifest: dict[str, Any], layouts: Sequence[Layout], device: st
                 specs[size["input"]],
                 layouts[size["input"]],
                 f" with {size['name']} " + (f"at least {low}" if high is None else f"from {low} to {high}"),
-                "Compile it with a wider range in dynamic_shapes.",
+                "Compile it with a wider range in dynamic_shapes: the model itself, if this was its export.",
             )
     for spec, layout in zip(specs, layouts, strict=True):
         for dim, extent in zip(spec["shape"], layout.shape, strict=True):

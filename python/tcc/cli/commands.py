@@ -2,6 +2,7 @@
 
 import copy
 import time
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -90,6 +91,7 @@ def convert(
         lowering = lowering_options(precision, calibration, keep)
         module = file.compile(target=target, cpu=cpu, arch=arch, winograd=winograd, progress=step, **lowering)
         step("saving")
+        bundle = replace(module.bundle, sources=(model, *file.other_files()))
         if standalone:
             from tcc.saved.standalone import save_standalone
 
@@ -98,9 +100,9 @@ def convert(
                 # A lowered module is not meant to match the model closely, so its copy in C is held to itself.
                 spare_args, spare_kwargs = copy.deepcopy((args, kwargs))
                 expected = module.context()(*spare_args, **spare_kwargs)
-            save_standalone(module.bundle, output, args, kwargs, expected, model)
+            save_standalone(bundle, output, args, kwargs, expected, model)
         else:
-            write_bundle(module.bundle, output, origin=model)
+            write_bundle(bundle, output, origin=model)
     say(f"wrote {output} in {time.perf_counter() - start:.1f} s")
     show_summary(module)
 

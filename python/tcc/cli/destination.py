@@ -1,12 +1,12 @@
 """Where `tcc convert` saves when it is not told. model.pt and model.onnx both lead to model.tcc."""
 
+import zipfile
 from pathlib import Path
 
+from tcc.frontend.onnx import is_onnx
 from tcc.relay_ir.errors import TccError
 from tcc.saved.reading import MANIFEST, recorded_origin
 from tcc.saved.writing import check_destination
-
-_MODEL_SUFFIXES = (".onnx", ".pt", ".pt2", ".pth", ".ts", ".torchscript", ".jit")
 
 
 def choose_destination(model: Path, output: Path | None) -> Path:
@@ -17,7 +17,9 @@ def choose_destination(model: Path, output: Path | None) -> Path:
         if origin := recorded_origin(folder):
             fault = None if origin == model.name else f"was converted from '{origin}'"
         else:
-            others = [x for x in map(folder.with_suffix, _MODEL_SUFFIXES) if x.is_file() and not x.samefile(model)]
+            others = [
+                x for x in folder.parent.iterdir() if x.stem == folder.stem and _is_model(x) and not x.samefile(model)
+            ]
             fault = f"may have been made from '{others[0].name}'" if others else None
         if fault:
             raise TccError(
@@ -25,3 +27,7 @@ def choose_destination(model: Path, output: Path | None) -> Path:
                 "Name another folder with -o, or name this one with -o to replace it."
             )
     return folder
+
+
+def _is_model(path: Path) -> bool:
+    return path.is_file() and (is_onnx(path) or (zipfile.is_zipfile(path) and path.suffix not in (".npz", ".zip")))

@@ -7,7 +7,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -31,8 +31,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise TccError(f"cannot write '{path}': {error.strerror}.\nCheck its folder and the free space.") from error
 
 
-def write_folder(destination: Path, contents: Mapping[str, Any], source: Path | None = None) -> None:
-    """It keeps the permissions of the folder that it replaces, and is closed to those who cannot read `source`."""
+def write_folder(destination: Path, contents: Mapping[str, Any], sources: Iterable[Path] = ()) -> None:
+    """It keeps the permissions of the folder that it replaces, and is closed to those who cannot read `sources`."""
     prefix = f".tcc-{hashlib.sha256(os.fsencode(destination.name)).hexdigest()[:8]}-"
     destination.parent.mkdir(parents=True, exist_ok=True)
     # First, because what killed saves left may be the reason why the disk is full.
@@ -48,7 +48,7 @@ def write_folder(destination: Path, contents: Mapping[str, Any], source: Path | 
             if destination.exists():
                 _flush(new)
             _inherit(new, destination)
-            if source:
+            for source in filter(Path.exists, sources):
                 restrict(new, source)
             _move(new, destination)
     _remove_abandoned(destination.parent, prefix)

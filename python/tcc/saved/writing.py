@@ -10,7 +10,17 @@ from typing import Any
 import tcc
 from tcc.relay_ir.errors import TccError
 from tcc.saved.folders import write_folder
-from tcc.saved.reading import FORMAT, MANIFEST, VERSION, WEIGHTS, Folder, StrPath, open_folder, read_manifest
+from tcc.saved.reading import (
+    FORMAT,
+    MANIFEST,
+    VERSION,
+    WEIGHTS,
+    Folder,
+    StrPath,
+    open_folder,
+    read_manifest,
+    recorded_origin,
+)
 from tcc.store import Bundle, checksum_of, json_checksum
 from tcc.weights import map_weights, piece_checksums
 
@@ -35,11 +45,11 @@ def write_bundle(
     manifest: dict[str, Any] = {"format": FORMAT, "version": VERSION, "writer": f"tcc {tcc.__version__}"}
     manifest |= {"module": bundle.manifest, "files": listing, "products": list(products)}
     manifest["extras"] = {name: checksum_of(content) for name, content in (extras or {}).items()}
-    manifest["origin"] = origin and _origin_name(origin, Path(path))
+    manifest["origin"] = _origin_name(origin, Path(path)) if origin else _kept_origin(bundle, Path(path))
     contents |= extras or {}
     contents[MANIFEST] = json.dumps(manifest | {"sha256": json_checksum(manifest)}, indent=1).encode()
     try:
-        write_folder(Path(path).resolve(), contents, origin)
+        write_folder(Path(path).resolve(), contents, bundle.sources)
     except OSError as error:
         raise TccError(
             f"cannot write '{path}': {error.strerror}.\nCheck its permissions and the free space."
@@ -49,6 +59,11 @@ def write_bundle(
 def _origin_name(model: Path, folder: Path) -> str:
     """It tells the files beside the folder from all others, and gives away no path."""
     return model.name if model.parent.resolve() == folder.parent.resolve() else f".../{model.name}"
+
+
+def _kept_origin(bundle: Bundle, folder: Path) -> str | None:
+    """A module that is saved where it was loaded from is still that file's."""
+    return recorded_origin(folder) if folder.resolve() in bundle.sources and (folder / MANIFEST).exists() else None
 
 
 def check_destination(path: StrPath) -> None:

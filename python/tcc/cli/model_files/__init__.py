@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tcc.input_shapes import InputShape
@@ -25,6 +26,9 @@ class ModelFile(Protocol):
     def compile(self, **options: Any) -> Module: ...
 
     def capture(self) -> "Entry": ...
+
+    def other_files(self) -> list[Path]:
+        """Those that hold some of its weights."""
 
     def like(self, saved: Module, shapes: list[InputShape] | None) -> "ModelFile":
         """The same model, with example inputs that a module saved from it takes."""

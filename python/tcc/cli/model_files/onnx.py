@@ -13,7 +13,7 @@ from tcc.cli.arrays import made_up_inputs
 from tcc.cli.model_files import Race, Step
 from tcc.frontend.onnx.elements import numpy_type
 from tcc.frontend.onnx.importer import model_inputs
-from tcc.frontend.onnx.loading import read_model
+from tcc.frontend.onnx.loading import data_files, read_model
 from tcc.input_shapes import InputShape, example_shapes, match_names
 from tcc.module import Module
 from tcc.relay_ir.errors import TccError
@@ -34,6 +34,9 @@ class OnnxFile:
 
     def capture(self) -> Entry:
         return compiler.capture_model(*self._open())[0]
+
+    def other_files(self) -> list[Path]:
+        return data_files(self.path)
 
     def like(self, saved: Module, shapes: list[InputShape] | None) -> "OnnxFile":
         arrays = zip(saved.inputs, made_up_inputs(saved, shapes), strict=True)

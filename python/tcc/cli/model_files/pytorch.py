@@ -44,6 +44,9 @@ class TorchFile:
     def capture(self) -> Entry:
         return compiler.capture_model(self.archive, self.examples, self.dynamic_shapes)[0]
 
+    def other_files(self) -> list[Path]:
+        return []
+
     def like(self, saved: Module, shapes: list[InputShape] | None) -> "TorchFile":
         return TorchFile(self.archive, as_example_inputs(self.archive, _inputs_for(saved, self.archive, shapes)), None)
 

@@ -15,7 +15,7 @@ import torch
 from tcc.frontend.pytorch.effects import holders
 from tcc.frontend.pytorch.effects.heap import ABSENT, Heap, Place
 from tcc.frontend.pytorch.effects.holders import is_a
-from tcc.frontend.pytorch.effects.states import Box, Edit, Leaf, Node, State
+from tcc.frontend.pytorch.effects.state.states import Box, Edit, Leaf, Node, State
 from tcc.frontend.pytorch.effects.unknown import Origins, Unknown, kind_of, origins_of
 from tcc.relay_ir.graph import TensorType
 

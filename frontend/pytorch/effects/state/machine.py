@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from tcc.frontend.pytorch.effects.footprints import Footprint, footprint
-from tcc.frontend.pytorch.effects.phases import Phases, Relearnt, Route
-from tcc.frontend.pytorch.effects.sized_caches import is_cache_at_any_size
-from tcc.frontend.pytorch.effects.states import Leaf
-from tcc.frontend.pytorch.effects.widening import Phase, Slot, Spot
+from tcc.frontend.pytorch.effects.state.footprints import Footprint, footprint
+from tcc.frontend.pytorch.effects.state.phases import Phases, Relearnt, Route
+from tcc.frontend.pytorch.effects.state.sized_caches import is_cache_at_any_size
+from tcc.frontend.pytorch.effects.state.states import Leaf
+from tcc.frontend.pytorch.effects.state.widening import Phase, Slot, Spot
 from tcc.frontend.pytorch.equivalence import same_function
 from tcc.frontend.pytorch.hooks import global_hooks
 from tcc.frontend.pytorch.tensors import to_array

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from tcc.frontend.pytorch.effects import holders
-from tcc.frontend.pytorch.effects.states import Freezer, Leaf, State
+from tcc.frontend.pytorch.effects.state.states import Freezer, Leaf, State
+from tcc.frontend.pytorch.effects.state.widening import Forgotten, Phase, Slot, Spot, Widening
 from tcc.frontend.pytorch.effects.unknown import Unknown
 from tcc.frontend.pytorch.effects.watcher import Run, Watcher, text_error
-from tcc.frontend.pytorch.effects.widening import Forgotten, Phase, Slot, Spot, Widening
 from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC
 from tcc.frontend.pytorch.tracing.run import Outcome, Recording, Trace
 from tcc.frontend.pytorch.tracing.storage import Cell, is_dense
@@ -270,5 +270,5 @@ def _is_worth_trying(run: Run, number: int, first: Run) -> bool:
 def unknowable_error(deed: str) -> TccError:
     return TccError(
         f"the model {deed}, and its results may depend on that.\n"
-        "Pass the value as an input, or for a random number use torch.rand or its kin."
+        "Pass the value as a tensor input, or for a random number use torch.rand or its kin."
     )

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from tcc.frontend.pytorch.effects.widening import Again, Built, Kept, Pattern, Phase
+from tcc.frontend.pytorch.effects.state.widening import Again, Built, Kept, Pattern, Phase
 
 Footprint = dict[tuple[Any, ...], list[Hashable] | None]
 """For each path, the values that it takes from phase to phase. None if the trace serves any value."""

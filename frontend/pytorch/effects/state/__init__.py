@@ -1,0 +1,1 @@
+"""Turns what calls leave in Python objects into the state of a module."""
