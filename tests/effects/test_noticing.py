@@ -156,6 +156,8 @@ LAYOUTS = {
     "contiguous": lambda x: x.contiguous().sub_(0.5) * 2,
     "reshape": lambda x: (x.reshape(-1).zero_(), x * 2)[1],
     "an intermediate": lambda x: ((y := x * 2).flatten().add_(1), y)[1],
+    "an intermediate that is read": lambda x: ((y := x * 2).flatten()[:5].add_(1), y.t() * 1)[1],
+    "a copy of a copy": lambda x: ((y := (x * 2).reshape(3, 4)).flatten().add_(1), y)[1],
     "a question": lambda x: x * x.is_contiguous(),
     "as_strided": lambda x: x.as_strided((2,), (1,)) * 2,
 }

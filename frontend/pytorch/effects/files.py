@@ -12,12 +12,12 @@ from tcc.frontend.pytorch.effects.ownership import asking_frame
 from tcc.relay_ir.errors import TccError
 
 _opened: ContextVar[dict[str, set[str]] | None] = ContextVar("opened", default=None)
+_OPENERS = ("open", "read_text", "read_bytes", "write_text", "write_bytes", "loadtxt", "savetxt")
 _USES = {os.O_RDONLY: {"read"}, os.O_WRONLY: {"write"}, os.O_RDWR: {"read", "write"}}
 
 
 @contextmanager
 def refusing_state_in_files() -> Iterator[None]:
-    _listen()
     token = _opened.set({})
     try:
         yield
@@ -25,9 +25,14 @@ def refusing_state_in_files() -> Iterator[None]:
         _opened.reset(token)
 
 
+def expect(names: frozenset[str]) -> None:
+    """Of code about to run. The hook slows the whole process and cannot be removed, so it waits for a cause."""
+    if not names.isdisjoint(_OPENERS):
+        _listen()
+
+
 @cache
 def _listen() -> None:
-    """Python has no way to remove such a hook."""
     sys.addaudithook(_audit)
 
 

@@ -21,10 +21,9 @@ from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 
 from tcc.frontend.aten.table import Refusal
-from tcc.frontend.pytorch.effects import bytecode
+from tcc.frontend.pytorch.effects import bytecode, files
 from tcc.frontend.pytorch.effects.bytecode import Fate
 from tcc.frontend.pytorch.effects.disguises import BUILTINS, disguised, tensors_disguised
-from tcc.frontend.pytorch.effects.files import refusing_state_in_files
 from tcc.frontend.pytorch.effects.heap import Heap
 from tcc.frontend.pytorch.effects.holders import is_a
 from tcc.frontend.pytorch.effects.ownership import asking_frame, is_model_frame
@@ -136,7 +135,7 @@ class Watcher:
             gc.disable()
             sys.settrace(self._entered)
             try:
-                with refusing_state_in_files():
+                with files.refusing_state_in_files():
                     return function(*args, **kwargs)
             finally:
                 sys.settrace(outer)
@@ -267,6 +266,7 @@ class Watcher:
         return self._inside
 
     def _meet(self, facts: bytecode.Facts, scope: dict[str, Any]) -> None:
+        files.expect(facts.names)
         self.names |= facts.names
         self.loaded |= facts.loaded
         self.compared |= facts.compared

@@ -74,7 +74,7 @@ class Tracer(TorchDispatchMode):
         self.handles: dict[int, Handle] = {}
         self.checks = Checks(sizes, locate)
         self.in_branches: set[int] = set()  # the keys of the handles that were made in one
-        self.layouts = Layouts(self.handle, sizes)
+        self.layouts = Layouts(self.handle, self.handles, sizes)
         self._lifted: dict[int, tuple[torch.Tensor, Handle]] = {}
         self._calls = 0
         self._active: list[Any] = []  # the operators being decomposed, outermost first

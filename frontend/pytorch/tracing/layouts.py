@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,17 +17,22 @@ _VIEW_OR_COPY = frozenset(("contiguous", "reshape", "reshape_as", "flatten", "ra
 
 
 class Layouts:
-    def __init__(self, handle: Callable[[torch.Tensor], Handle], sizes: Sizes) -> None:
+    def __init__(self, handle: Callable[[torch.Tensor], Handle], handles: Mapping[int, Handle], sizes: Sizes) -> None:
         self.copies = Copies(sizes)
         self.may_matter = False
         self.compacted: set[Cell] = set()
         """The storage of which `contiguous` gave a view."""
-        self._handle = handle
+        self._handle, self._handles = handle, handles
         self._before: dict[Cell, Value] = {}
+        self._pairs: list[tuple[Cell, Cell]] = []  # the storage of each source, and of what may be its copy
+        self._heirs: dict[Cell, set[int]] = {}  # the ids of the last such result in a storage, and of its views
+        self._reused: set[Cell] = set()  # the sources that the model went on using beside the result
 
     def notice(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         name = getattr(func, "__name__", "").partition(".")[0]
         self.may_matter |= name in _QUESTIONS and not _is_asked_by_the_tracer()
+        if self._heirs:
+            self._follow([*args, *kwargs.values()], result)
         has_format = kwargs.get("memory_format") not in (None, torch.preserve_format) and name != "clone"
         if (
             (name in _VIEW_OR_COPY or has_format)
@@ -38,13 +43,28 @@ class Layouts:
             self.copies.note(name, kwargs, self._handle(args[0]), new)
             for cell in (old, new):
                 self._before.setdefault(cell, cell.value)
+            self._pairs.append((old, new))
+            self._heirs[old] = {id(result)} - {id(args[0])}
             if old is new and (name == "contiguous" or has_format):
                 self.compacted.add(old)
 
-    def settle(self) -> None:
-        """At the end of a call. A view and a copy differ only to one who writes."""
-        self.may_matter |= any(cell.value != value for cell, value in self._before.items())
-        self._before = {}
+    def _follow(self, used: Sequence[Any], made: Any) -> None:
+        for tensor in _flat(used):
+            if (handle := self._handles.get(id(tensor))) and (heirs := self._heirs.get(handle.cell)) is not None:
+                heirs.update(map(id, _flat([made]))) if id(tensor) in heirs else self._reused.add(handle.cell)
+
+    def settle(self, returned: Sequence[Any], outer: Collection[Cell], keeps_any: Callable[[], bool]) -> None:
+        """At the end of a call. A view and a copy differ only if one is written to, and the source is still seen."""
+        self._follow(returned, None)
+        written = [pair[0] for pair in self._pairs if any(cell.value != self._before[cell] for cell in pair)]
+        self.may_matter |= any(cell in self._reused or cell in outer for cell in written) or (
+            bool(written) and keeps_any()
+        )
+        self._before, self._pairs, self._heirs, self._reused = {}, [], {}, set()
+
+
+def _flat(values: Sequence[Any]) -> list[Any]:
+    return [part for value in values for part in (value if type(value) in (list, tuple) else [value])]
 
 
 def _is_asked_by_the_tracer() -> bool:
