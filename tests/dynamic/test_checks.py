@@ -67,6 +67,8 @@ CHECKS = {
     "unread_maximum": ("x[x > 0.5].max()", "out of range"),
     "in_cond": ("x = torch.cond(x[0] > 0, lambda x: x[x.long()], lambda x: x + 1, (x,))", "out of range"),
 }
+if torch.__version__ < "2.12":
+    del CHECKS["quantile"]  # its decomposition reads `q` there, so the operator is refused
 
 
 def assert_rejects_as_eager(module, function, message, bad=BAD):
