@@ -229,7 +229,7 @@ def test_convert_replaces_only_the_module_of_the_same_file(model, cli):
     status, _, err = cli("convert model.pt2")
     assert (status, "converted from 'model.pt'" in err) == (1, True)
     assert cli("convert model.pt2 -o model.tcc")[0] == 0
-    tcc.load("model.tcc").save("model.tcc")  # which records no file
+    tcc.compile("model.pt").save("model.tcc")  # which records no file
     status, _, err = cli("convert model.pt2")
     assert (status, "may have been made from 'model.pt'" in err) == (1, True)
     Path("model.pt").unlink()
