@@ -85,6 +85,7 @@ def test_an_export_brings_its_guards(model, good, bad, strict):
         Interpreted(program, torch.randn(bad))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 cannot export this model")
 def test_guards_find_nested_and_variadic_inputs():
     class Nested(nn.Module):
         def forward(self, named, *rest, **options):
