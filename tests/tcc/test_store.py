@@ -9,6 +9,7 @@ import pickle
 import shutil
 import stat
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -244,3 +245,12 @@ def test_a_module_for_a_better_cpu_saves_but_does_not_run(built, saved, monkeypa
     for use in (lambda: tcc.load(saved), lambda: module(X)):
         with pytest.raises(tcc.TccError, match=f"this CPU lacks {lacking}.\n.*--cpu"):
             use()
+
+
+def test_saves_side_by_side_all_succeed_and_leave_no_litter(tmp_path):
+    def save(number):
+        folders.write_folder(tmp_path / f"m{number // 8}", {"file": b"content"})
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(save, range(400)))
+    assert [path.read_bytes() for path in tmp_path.glob("*/*")] == [b"content"] * 50

@@ -76,7 +76,12 @@ def _move(new: Path, destination: Path) -> None:
     try:
         exchange(new, destination)
     except FileNotFoundError:
-        new.rename(destination)
+        try:
+            new.rename(destination)
+        except OSError as error:
+            if error.errno != errno.ENOTEMPTY:
+                raise
+            _move(new, destination)  # another save has just made it
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
@@ -96,6 +101,7 @@ def _remove_abandoned(parent: Path, prefix: str) -> None:
     for private in parent.glob(f"{prefix}*"):
         with contextlib.suppress(OSError):
             if any(entry.name != "lock" for entry in private.iterdir()):
-                with (private / "lock").open("a") as lock:
+                # Making the lock anew would stop a save that is just clearing up from removing its folder.
+                with contextlib.suppress(FileNotFoundError), (private / "lock").open("r+") as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(private)
