@@ -468,3 +468,11 @@ def test_a_file_may_be_read_or_written_but_not_both(tmp_path):
     with pytest.raises(tcc.TccError, match="both reads and writes"):
         Interpreted(lambda x: x * count.write_text(count.read_text() + "0"), torch.ones(3))
     assert count.read_text() == "2"
+
+
+def test_a_cache_by_dynamic_size_is_refused_only_beside_state():
+    setup, axes = "self.n, self.f = 0, functools.lru_cache(lambda size: size + self.n)", ({0: Dim("n")},)
+    model = make(setup, "return x * self.f(x.shape[0])")
+    assert_same_calls(Interpreted(model, torch.ones(4), axes), model, [torch.ones(2), torch.ones(5)])
+    with pytest.raises(tcc.TccError, match="Remove that cache"):
+        Interpreted(make(setup, "self.n += 1\nreturn x * self.f(x.shape[0])"), torch.ones(4), axes)

@@ -97,6 +97,7 @@ def _cached(watcher: Watcher, function: Any) -> Any:
         if not watcher.is_tracing:
             return function(*args, **kwargs)
         if _is_traced((args, kwargs)):
+            watcher.run.bypassed = function.__name__
             return function.__wrapped__(*args, **kwargs)
         with watcher.paused(), _disable_current_modes(), torch._C.DisableTorchFunction():
             result = function(*args, **kwargs)

@@ -77,6 +77,8 @@ class Run:
     numbers: dict[Any, Any] = field(default_factory=dict)
     """The spot that each symbol for a number in the state comes from."""
     decided: dict[Any, bool] = field(default_factory=dict)
+    bypassed: str | None = None
+    """A cached function that was run although its cache may have had the answer."""
     seeded: set[int] = field(default_factory=set)
     seeds_torch_at: str | None = None
     appended: Fiction | None = None

@@ -227,6 +227,11 @@ class Phases:
                 if not fiction.origins:
                     raise text_error(fiction.where)
                 self.need(fiction.origins)
+            if is_stateful and route.run.bypassed:
+                raise TccError(
+                    f"the model keeps state, and calls the cached function {route.run.bypassed} with a value that is "
+                    "not known until it runs, so the cache may hold an answer from another state.\nRemove that cache."
+                )
             after = self.widening.phase(route.state)
             for spot, leaf in (*after.kept, *((slot.spot, leaf) for slot, leaf in after.slots.items())):
                 lender = route.lenders.get(leaf.cell, spot) if leaf.cell else spot
