@@ -23,7 +23,6 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from tcc.frontend.pytorch.effects import holders
 from tcc.frontend.pytorch.effects.holders import is_a
 from tcc.frontend.pytorch.effects.ownership import is_library
 from tcc.frontend.pytorch.effects.unknown import Unknown
@@ -113,7 +112,7 @@ def _cached(watcher: Watcher, function: Any) -> Any:
 
 def _is_traced(tree: Any) -> bool:
     leaves = [x for leaf in tree_leaves(tree) for x in (leaf if is_a(leaf, torch.Size) else [leaf])]
-    return any(holders.is_a(leaf, (FakeTensor, Unknown, *SYMBOLIC)) for leaf in leaves)
+    return any(is_a(leaf, (FakeTensor, Unknown, *SYMBOLIC)) for leaf in leaves)
 
 
 class _Queue:

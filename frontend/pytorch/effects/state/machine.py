@@ -35,7 +35,7 @@ def traced_entry(trace: Trace) -> tuple[Entry, Footprint] | None:
         # They stand for what the TorchScript objects hold.
         trace.watcher.heap.seen |= {id(layer._c): layer._c for layer in source.module.modules()}
     with trace.watcher.watching(source.variables, source.module, source.eager, source.function, *global_hooks()):
-        phases = Phases(trace, trace.watcher)
+        phases = Phases(trace)
         while True:
             routes = phases.explore()
             try:
@@ -101,7 +101,7 @@ class _Machine:
             return self.phases.inputs[slot]
         leaf = after.slots[slot]
         if leaf.value is None and leaf.sort is torch.Tensor:
-            return leaf.content or self.trace.tracer.outside.constant(leaf.thing)
+            return self.trace.tracer.outside.constant(leaf.thing)
         return reshape(as_value(leaf.value or leaf.thing, slot.type.dtype), slot.type.shape)
 
     def _carried(self, slot: Slot, new: Value) -> Carried:

@@ -12,7 +12,7 @@ from tcc.frontend.pytorch.effects import holders
 from tcc.frontend.pytorch.effects.state.states import Freezer, Leaf, State
 from tcc.frontend.pytorch.effects.state.widening import Forgotten, Phase, Slot, Spot, Widening
 from tcc.frontend.pytorch.effects.unknown import Unknown
-from tcc.frontend.pytorch.effects.watcher import Run, Watcher, text_error
+from tcc.frontend.pytorch.effects.watcher import Run, text_error
 from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC
 from tcc.frontend.pytorch.tracing.run import Outcome, Recording, Trace
 from tcc.frontend.pytorch.tracing.storage import Cell, is_dense
@@ -47,9 +47,9 @@ class Route:
 
 
 class Phases:
-    def __init__(self, trace: Trace, watcher: Watcher) -> None:
-        self.trace, self.tracer, self.watcher = trace, trace.tracer, watcher
-        self.widening = Widening(watcher.heap, Freezer(watcher.heap, trace.tracer, set()).node)
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.tracer, self.watcher = trace, trace.tracer, trace.watcher
+        self.widening = Widening(self.watcher.heap, Freezer(self.watcher.heap, self.tracer, set()).node)
         self.inputs: dict[Slot, Value] = {}
         self._layouts: dict[Slot, torch.Tensor] = {}
         self._routes: dict[Phase, list[Route]] = {}
