@@ -144,7 +144,9 @@ class _Batch:
         return interpreted(entry, self._run)
 
     def _run(self, graph: Graph, arrays: Arrays) -> Arrays:
-        return self._module.run_entry(self._entries[graph].name, *arrays) if self._module else interpret(graph, arrays)
+        return (
+            self._module.methods[self._entries[graph].name].run(*arrays) if self._module else interpret(graph, arrays)
+        )
 
 
 def _judge_batch(cases: Sequence[TestCase]) -> dict[str, Outcome]:

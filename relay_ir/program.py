@@ -113,6 +113,8 @@ class State:
     """The role of an input that persists in a context, dense and row-major. Entries share it by sharing this object."""
 
     first: np.ndarray
+    key: Any = None
+    """Tells what it holds, so that the states of entries that were captured apart can be matched."""
 
 
 @dataclass(frozen=True)

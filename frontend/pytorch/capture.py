@@ -1,5 +1,7 @@
 """Captures a PyTorch model as an entry: traces it until what a trace finds agrees with what it began by assuming."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +16,7 @@ from tcc.frontend.pytorch.sources import Source
 from tcc.frontend.pytorch.tracing.run import Trace, named_arguments
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
 from tcc.relay_ir.passes.demand import demand_conditions
-from tcc.relay_ir.program import Condition, Entry
+from tcc.relay_ir.program import Condition, Entry, State
 from tcc.relay_ir.symbolic import Symbol, free
 
 _MOST_TRACES = 16
@@ -22,7 +24,37 @@ _MOST_TRACES = 16
 
 def capture(source: Source) -> Entry:
     """Changes neither the model nor its example inputs."""
-    return place_exits(demand_conditions(widened(with_demands(_settle(source), _settle), _settle)))
+    return _finish(_settle(source))
+
+
+def capture_methods(sources: Mapping[str, Source]) -> list[Entry]:
+    """Entries that share their state. If any method changes something, each is traced among all the others."""
+    with suppress(TccError):
+        alone = [_settle(source) for source in sources.values()]
+        if not any(each.footprint or each.entry.state for each in alone):
+            return [replace(_finish(each), name=name) for name, each in zip(sources, alone, strict=True)]
+    together = [
+        _settle(replace(source, methods=tuple(None if each is source else each for each in sources.values())))
+        for source in sources.values()
+    ]
+    entries = [replace(_finish(each), name=name) for name, each in zip(sources, together, strict=True)]
+    states = [{role.key: role for role in entry.input_roles if isinstance(role, State)} for entry in entries]
+    is_kept_in_python = any(each.keys() - settled.state for each, settled in zip(states, together, strict=True))
+    if any(each.keys() != states[0].keys() for each in states) or (
+        is_kept_in_python and any(each.footprint != together[0].footprint for each in together)
+    ):
+        raise TccError(
+            "one method leaves for another something that follows its dynamic sizes.\n"
+            "Keep that in a buffer of fixed shape, or leave those axes out of dynamic_shapes."
+        )
+    return [
+        replace(entry, input_roles=tuple(states[0][x.key] if isinstance(x, State) else x for x in entry.input_roles))
+        for entry in entries
+    ]
+
+
+def _finish(settled: Settled) -> Entry:
+    return place_exits(demand_conditions(widened(with_demands(settled, _settle), _settle)))
 
 
 def _settle(source: Source) -> Settled:

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from tcc.frontend.pytorch import fx, hooks, trees
 from tcc.frontend.pytorch.files.archives import Archive, read_archive
 from tcc.frontend.pytorch.script.inputs import inputs_from_file, inputs_from_graph
+from tcc.frontend.pytorch.script.state import Attributes
 from tcc.frontend.pytorch.script.walker import ScriptWalker
 from tcc.frontend.pytorch.sizes import contracts
 from tcc.frontend.pytorch.tensors import from_array
@@ -44,6 +45,8 @@ class Source:
     """For TorchScript, the attributes that `function` may change, which it keeps apart from the module's."""
     keeps_twins: bool = False
     """Whether a tensor that the example holds twice is one input."""
+    methods: "tuple[Source | None, ...]" = (None,)
+    """All that may be called on the same state, in any order. None is this one."""
 
 
 def open_source(model: Any, example_inputs: Any = None, dynamic_shapes: Any = None) -> Source:
@@ -74,6 +77,29 @@ def inspect_model(model: Any, example_inputs: Any = None) -> tuple[Source, bool]
     return (source, False) if inputs is None else (replace(source, args=inputs[0], kwargs=inputs[1]), True)
 
 
+def open_methods(model: Any, examples: Mapping[str, Any], dynamic_shapes: Mapping[str, Any]) -> dict[str, Source]:
+    """`forward` is the model's own call, with its hooks."""
+    if isinstance(model, str | os.PathLike):
+        model = read_archive(model).model
+    sources: dict[str, Source] = {}
+    attributes = Attributes(model) if isinstance(model, torch.jit.ScriptModule) else None
+    for name, example in examples.items():
+        is_call = name == "forward" and isinstance(model, nn.Module | torch.export.ExportedProgram)
+        if not is_call and not callable(getattr(model, name, None)):
+            raise TccError(
+                f"the {type(model).__name__} has no method '{name}'.\n"
+                "Name the model's own methods. TorchScript keeps only those that are exported or traced."
+            )
+        inputs = () if example is None else example
+        if attributes and model._c._has_method(name):
+            source, (args, kwargs) = _open_script(model, split_inputs(inputs), None, name, attributes)  # type: ignore[misc]
+            source = replace(source, args=args, kwargs=kwargs)
+        else:
+            source = open_source(model if is_call else getattr(model, name), inputs)
+        sources[name] = replace(source, dynamic_shapes=dynamic_shapes.get(name, source.dynamic_shapes))
+    return sources
+
+
 def split_inputs(example_inputs: Any) -> Inputs:
     """The positional and keyword arguments meant by a tensor, a tuple or list of arguments, or a dict of keywords."""
     if isinstance(example_inputs, Mapping):
@@ -85,16 +111,23 @@ def split_inputs(example_inputs: Any) -> Inputs:
     return tree_map_only(np.ndarray, from_array, inputs)
 
 
-def _open_script(model: Any, inputs: Inputs | None, traced: tuple[Any, ...] | None) -> tuple[Source, Inputs | None]:
-    walker = ScriptWalker(model)
+def _open_script(
+    model: Any,
+    inputs: Inputs | None,
+    traced: tuple[Any, ...] | None,
+    name: str = "forward",
+    attributes: Attributes | None = None,
+) -> tuple[Source, Inputs | None]:
+    walker = ScriptWalker(model, name, attributes)
     if inputs is not None:
         walker.bind(*inputs)
     elif (args := inputs_from_file(model, traced) if traced else inputs_from_graph(model, walker)) is not None:
         inputs = args, {}
     module = model if isinstance(model, nn.Module) else None
     parameters = tuple(argument.name for argument in walker.arguments if not argument.kwarg_only)
-    function = walker if module is None else _with_hooks(walker, module)
-    return Source(function, model, module, (), {}, parameters, None, variables=walker.attributes.variables), inputs
+    function = walker if module is None or name != "forward" else _with_hooks(walker, module)
+    eager = model if name == "forward" else getattr(model, name)
+    return Source(function, eager, module, (), {}, parameters, None, variables=walker.attributes.variables), inputs
 
 
 def _with_hooks(walker: ScriptWalker, module: nn.Module) -> Callable[..., Any]:

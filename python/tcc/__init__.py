@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tcc.compiler import compile
+    from tcc.compiler import compile, compile_methods
     from tcc.frontend.pytorch.decompositions.custom import define_operator
     from tcc.module import Module, load
     from tcc.relay_ir.errors import TccError, UnsupportedOpError
@@ -19,6 +19,7 @@ __all__ = [
     "TccError",
     "UnsupportedOpError",
     "compile",
+    "compile_methods",
     "define_operator",
     "load",
     "verify_model",
@@ -31,6 +32,7 @@ _HOMES = {
     "TccError": "tcc.relay_ir.errors",
     "UnsupportedOpError": "tcc.relay_ir.errors",
     "compile": "tcc.compiler",
+    "compile_methods": "tcc.compiler",
     "define_operator": "tcc.frontend.pytorch.decompositions.custom",
     "load": "tcc.module",
     "verify_model": "tcc.verify.models",

@@ -3,16 +3,18 @@
 import gc
 import logging
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, fields
 from typing import Any
 
 from tcc.cache import cached
 from tcc.codegen.artifact import Artifact
 from tcc.codegen.target import Target
 from tcc.frontend.onnx import is_onnx
-from tcc.module import Module, check_threads, open_module
+from tcc.module import Module, check_threads, is_free_name, open_module
 from tcc.precision import Lowering, check_lowering
+from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.limits import check_graph
 from tcc.relay_ir.passes import optimize
 from tcc.relay_ir.program import Entry, Program
@@ -50,17 +52,85 @@ def compile(
     Without `winograd`, 3×3 convolutions are slower, and round a little less.
     `progress` is called with the name of each step as it starts.
     """
-    lowering = check_lowering(precision, calibration, keep_float32)
-    step = progress or _quiet
-    threads = check_threads(threads)
+    options = Options(target, precision, calibration, keep_float32, threads, cpu, arch, winograd, progress)
+
+    def capture() -> tuple[Sequence[Entry], str]:
+        entry, device = capture_model(model, example_inputs, dynamic_shapes)
+        return [entry], device
+
+    return compile_captured(capture, options)
+
+
+def compile_methods(
+    model: Any, example_inputs: Mapping[str, Any], *, dynamic_shapes: Mapping[str, Any] | None = None, **options: Any
+) -> Module:
+    """Compile several methods of a model into one module, which has one copy of the weights and one state.
+
+    `example_inputs` and `dynamic_shapes` have an item for each method, by its name. `options` are those of `compile`.
+    """
+    _check_methods(model, example_inputs, shapes := {} if dynamic_shapes is None else dynamic_shapes)
+    examples = dict(sorted(example_inputs.items(), key=lambda item: item[0] != "forward"))
+
+    def capture() -> tuple[Sequence[Entry], str]:
+        from tcc.frontend.pytorch.capture import capture_methods
+        from tcc.frontend.pytorch.sources import open_methods
+
+        sources = open_methods(model, examples, shapes)
+        with capturing_pytorch(depth=3):
+            return capture_methods(sources), _device_of(*sources.values())
+
+    return compile_captured(capture, Options.of(options))
+
+
+def _check_methods(model: Any, examples: Any, dynamic_shapes: Any) -> None:
+    if is_onnx(model):
+        raise TccError("an ONNX model has no methods.\nCompile it with tcc.compile.")
+    if not isinstance(examples, Mapping) or not examples:
+        raise TccError('no methods are named.\nPass a dict of the example inputs of each, as in {"encode": x}.')
+    if not isinstance(dynamic_shapes, Mapping) or dynamic_shapes.keys() - examples.keys():
+        raise TccError(f"dynamic_shapes does not fit the methods.\nPass a dict with keys among {list(examples)}.")
+    for name in examples:
+        if not isinstance(name, str) or not name.isidentifier() or not is_free_name(name):
+            raise TccError(
+                f"a compiled module cannot have a method {name!r}, which is private, not a name, or one of its own.\n"
+                "Give the model a method of another name that calls it."
+            )
+
+
+@dataclass(frozen=True)
+class Options:
+    """Those of `compile` that do not describe the model."""
+
+    target: str | None = None
+    precision: str | None = None
+    calibration: Iterable[Any] | None = None
+    keep_float32: str | Sequence[str] | None = None
+    threads: int | None = None
+    cpu: str | None = None
+    arch: str | None = None
+    winograd: bool = True
+    progress: Progress | None = None
+
+    @staticmethod
+    def of(keywords: Mapping[str, Any]) -> "Options":
+        known = [field.name for field in fields(Options)]
+        if unknown := keywords.keys() - known:
+            raise TccError(f"there is no option '{min(unknown)}'.\nThe options are {', '.join(known)}.")
+        return Options(**keywords)
+
+
+def compile_captured(capture: Callable[[], tuple[Sequence[Entry], str]], options: Options) -> Module:
+    """`capture` gives the entries, and the type of device that their inputs are on."""
+    lowering = check_lowering(options.precision, options.calibration, options.keep_float32)
+    step, threads = options.progress or _quiet, check_threads(options.threads)
     # Options and tools are checked before any time is spent on the model, whose device may yet change the target.
-    chosen = find_target(target, cpu, arch, winograd)
+    target = find_target(options.target, options.cpu, options.arch, options.winograd)
     step("capturing the model")
     with _collecting_only_new_objects():
-        entry, device = capture_model(model, example_inputs, dynamic_shapes)
-        if not target and device not in ("cpu", chosen.device_type):
-            chosen = find_target(FOR_DEVICE[device].name, cpu, arch, winograd)
-        return _compile([entry], chosen, threads, lowering, step)
+        entries, device = capture()
+        if not options.target and device not in ("cpu", target.device_type):
+            target = find_target(FOR_DEVICE[device].name, options.cpu, options.arch, options.winograd)
+        return _compile(entries, target, threads, lowering, step)
 
 
 @contextmanager
@@ -132,20 +202,32 @@ def _capture_onnx(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple
 
 
 def _capture_pytorch(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[Entry, str]:
-    from torch.utils._pytree import tree_leaves
-
-    from tcc.frontend.pytorch import training
     from tcc.frontend.pytorch.capture import capture
     from tcc.frontend.pytorch.sources import open_source
 
     source = open_source(model, example_inputs, dynamic_shapes)
-    on_gpu = any(getattr(leaf, "is_cuda", False) for leaf in tree_leaves((source.args, source.kwargs)))
+    with capturing_pytorch(depth=5):
+        return capture(source), _device_of(source)
+
+
+def _device_of(*sources: Any) -> str:
+    from torch.utils._pytree import tree_leaves
+
+    leaves = tree_leaves([(source.args, source.kwargs) for source in sources])
+    return "cuda" if any(getattr(leaf, "is_cuda", False) for leaf in leaves) else "cpu"
+
+
+@contextmanager
+def capturing_pytorch(depth: int) -> Iterator[None]:
+    """`depth` counts the frames below the user's, at whose line a warning points."""
+    from tcc.frontend.pytorch import training
+
     # torch logs a traceback when shapes do not fit, and then raises the error that capture explains.
     logger = logging.getLogger("torch._subclasses.fake_tensor")
     logger.addFilter(without_tracebacks := lambda record: not record.exc_info)
     with training.noticing() as trained:
         try:
-            return capture(source), "cuda" if on_gpu else "cpu"
+            yield
         finally:
             logger.removeFilter(without_tracebacks)
             # After a refusal too, of which the mode may be the cause.
@@ -153,5 +235,5 @@ def _capture_pytorch(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tu
                 warnings.warn(
                     f"the model has dropout or batch norm in training mode ({trained[0]}), and is compiled that way. "
                     "For inference, call model.eval() first.",
-                    stacklevel=4,
+                    stacklevel=depth + 3,
                 )

@@ -37,15 +37,13 @@ class KernelTime(NamedTuple):
     seconds: float
 
 
-class Module:
-    """Made by `tcc.compile` and `tcc.load`. Calls from several threads take turns; `context` lets them overlap."""
+class Method:
+    """One way to call a module. All of a module's share its weights and state."""
 
-    def __init__(self, bundle: Bundle, library: Library | None, threads: int | None) -> None:
-        """`library` is None for a module that was built for another machine."""
-        self.bundle, self._manifest, self._library, self._threads = bundle, bundle.manifest, library, threads
-        self._arguments, self._arrange = Arguments(bundle.manifest), builder(bundle.manifest["returns"])
-        self._runners = _runners(bundle.manifest, Context(library, bundle.weights, threads)) if library else {}
-        self._runner = self._runners.get(bundle.manifest["name"])
+    def __init__(self, manifest: dict[str, Any], runner: Runner | None) -> None:
+        """`manifest` has the keys of this method's entry."""
+        self._manifest, self._runner = manifest, runner
+        self._arguments, self._arrange = Arguments(manifest), builder(manifest["returns"])
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         runner = self._runner or self._runnable()
@@ -59,16 +57,61 @@ class Module:
         """Call with one tensor for each of `inputs`, and get one for each of `outputs`, written into `out` if given."""
         return self._runnable().run(tensors, out)
 
-    def run_entry(self, name: str, *tensors: Any) -> list[Any]:
-        """Like `run`, for any entry of the program. All share this module's weights and state."""
-        self._runnable()
-        if name not in self._runners:
-            raise TccError(f"this module has no entry {name!r}.\nChoose one of: {', '.join(self._runners)}.")
-        return self._runners[name].run(tensors)
-
     def accepts(self, *tensors: Any) -> bool:
         """Whether `run` would take these tensors: their dtypes, their sizes and the conditions on them."""
         return self._runnable().accepts(tensors)
+
+    @property
+    def inputs(self) -> list[TensorSpec]:
+        return list(map(_spec, self._manifest["inputs"]))
+
+    @property
+    def outputs(self) -> list[TensorSpec]:
+        return list(map(_spec, self._manifest["results"]))
+
+    @property
+    def example_shapes(self) -> list[tuple[int, ...]]:
+        """The shape that each of `inputs` had in the example."""
+        return [evaluate_all(spec["shape"], self._example_sizes()) for spec in self._manifest["inputs"]]
+
+    def __repr__(self) -> str:
+        return f"<tcc method {self._manifest['name']}{self._show_call()}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TccError("a method cannot be pickled apart from its module.\nPickle the module.")
+
+    def _show_call(self) -> str:
+        inputs, outputs = (", ".join(map(_show, specs)) for specs in (self.inputs, self.outputs))
+        return f"({inputs}) -> ({outputs})"
+
+    def _example_sizes(self) -> dict[str, int]:
+        return {size["name"]: size["example"] for size in self._manifest["sizes"]}
+
+    def _runnable(self) -> Runner:
+        if self._runner is None:
+            raise _unsuitable_cpu(self._manifest)
+        return self._runner
+
+
+class Module(Method):
+    """Made by `tcc.compile` and `tcc.load`. Calls from several threads take turns; `context` lets them overlap.
+
+    Calling it runs the first of its methods.
+    """
+
+    def __init__(self, bundle: Bundle, library: Library | None, threads: int | None) -> None:
+        """`library` is None for a module that was built for another machine."""
+        manifest, self.bundle, self._library, self._threads = bundle.manifest, bundle, library, threads
+        self._runners = _runners(manifest, Context(library, bundle.weights, threads)) if library else {}
+        super().__init__(manifest, self._runners.get(manifest["name"]))
+        self.methods = {
+            entry["name"]: Method(manifest | entry, self._runners.get(entry["name"]))
+            for entry in (manifest, *manifest["other_entries"])
+        }
+        vars(self).update({name: method for name, method in self.methods.items() if is_free_name(name)})
+
+    def run_entry(self, name: str, *tensors: Any) -> list[Any]:
+        return self.methods[name].run(*tensors)
 
     def profile(self, *tensors: Any, calls: int = 20) -> list[KernelTime]:
         """The median time of each of `kernels` over calls of `run`. They use a context of their own."""
@@ -98,22 +141,9 @@ class Module:
         write_bundle(self.bundle, path)
 
     @property
-    def inputs(self) -> list[TensorSpec]:
-        return list(map(_spec, self._manifest["inputs"]))
-
-    @property
-    def outputs(self) -> list[TensorSpec]:
-        return list(map(_spec, self._manifest["results"]))
-
-    @property
     def kernels(self) -> list[Kernel]:
         """Each launch, in order."""
         return [Kernel(**k | {"layers": tuple(k["layers"])}) for k in self._manifest["kernels"]]
-
-    @property
-    def example_shapes(self) -> list[tuple[int, ...]]:
-        """The shape that each of `inputs` had in the example."""
-        return [evaluate_all(spec["shape"], self._example_sizes()) for spec in self._manifest["inputs"]]
 
     @property
     def arena_bytes(self) -> int:
@@ -163,20 +193,17 @@ class Module:
         return self.bundle.files[IR].decode()
 
     def __repr__(self) -> str:
-        inputs, outputs = (", ".join(map(_show, specs)) for specs in (self.inputs, self.outputs))
-        return f"<tcc.Module for {self.target}: ({inputs}) -> ({outputs})>"
+        calls = [f"{name * (len(self.methods) > 1)}{each._show_call()}" for name, each in self.methods.items()]
+        return f"<tcc.Module for {self.target}: {'; '.join(calls)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = self._runner.context.get_state() if self._runner else None
         return _unpickle, (self.bundle, self._threads, state, zlib.crc32(state or b""))
 
-    def _example_sizes(self) -> dict[str, int]:
-        return {size["name"]: size["example"] for size in self._manifest["sizes"]}
 
-    def _runnable(self) -> Runner:
-        if self._runner is None:
-            raise _unsuitable_cpu(self._manifest)
-        return self._runner
+def is_free_name(name: str) -> bool:
+    """Whether a module can have a method of this name beside its own members."""
+    return not (hasattr(Module, name) or name in ("bundle", "methods") or name.startswith("_"))
 
 
 def _runners(manifest: dict[str, Any], context: Context) -> dict[str, Runner]:

@@ -33,32 +33,25 @@ class Memo(nn.Module):
         return y, flags.nonzero(), flags + 1
 
 
-def entries_of(model):
-    """The front end makes each entry's state afresh, so the parts that start alike are made one here."""
+def compiled(model, **options):
     rows, x = {0: Dim("rows")}, torch.randn(8, WIDTH)
-    examples = {"note": ((x,), [rows]), "ask": ((torch.ones(5), x), [{0: Dim("count")}, rows])}
-    shared, entries = {}, []
-    for name, example in examples.items():
-        entry = capture_model(getattr(model, name), *example)[0]
-        roles = [shared.setdefault(x.first[0], x) if isinstance(x, State) else x for x in entry.input_roles]
-        entries.append(replace(entry, name=name, input_roles=tuple(roles)))
-    assert len(shared) == 2
-    return entries
+    shapes = {"note": [rows], "ask": [{0: Dim("count")}, rows]}
+    return tcc.compile_methods(model, {"note": x, "ask": (torch.ones(5), x)}, dynamic_shapes=shapes, **options)
 
 
 def check_rounds(module, model):
     for rows in (8, 3):
         x, flags = torch.randn(rows, WIDTH), torch.arange(rows + 4.0) % 3
         assert_close(module(x), model.note(x))
-        assert_close(module.run_entry("ask", flags, x), list(model.ask(flags, x)))
-        assert_close(module.run_entry("note", x), [model.note(x)])
+        assert_close(module.ask(flags, x=x), model.ask(flags, x))
+        assert_close(module.methods["note"].run(x), [model.note(x)])
 
 
 @pytest.mark.parametrize("target", ["c", "cuda-sim"])
 def test_entries_share_weights_and_state(target, tmp_path):
     model = Memo()
     fresh = pickle.dumps(model)
-    module = compile_program(*entries_of(model), target=target)
+    module = compiled(model, target=target)
     assert module.weights_bytes == model.layer.weight.nbytes + model.scale.nbytes
     check_rounds(module, model)
     check_rounds(pickle.loads(pickle.dumps(module)), model)
@@ -75,8 +68,6 @@ def test_entries_share_weights_and_state(target, tmp_path):
     for number in (-1, 2):
         with pytest.raises(tcc.TccError, match="no such entry"):
             context.library.check(context.function(number)(context.handle, None, None, None))
-    with pytest.raises(tcc.TccError, match="Choose one of: note, ask"):
-        module.run_entry("forward")
 
 
 @pytest.mark.parametrize(
@@ -92,13 +83,13 @@ def test_entries_that_would_each_pack_a_weight_in_their_own_way_share_one_copy(l
     module = compile_program(*entries)
     assert module.weights_bytes == compile_program(entries[0]).weights_bytes
     for name, x in inputs.items():
-        assert_close(module.run_entry(name, x), [layer(x)], rtol=1e-4, atol=1e-4)
+        assert_close(module.methods[name].run(x), [layer(x)], rtol=1e-4, atol=1e-4)
 
 
 def test_entries_must_have_their_own_names_and_agree_on_state():
-    note, ask = entries_of(Memo())
+    note = capture_model(Memo().note, torch.randn(8, WIDTH), None)[0]
     with pytest.raises(InvalidGraphError, match="distinct names"):
-        Program((note, replace(ask, name="note")))
+        Program((note, note))
     with pytest.raises(InvalidGraphError, match="is read as"):
         Program((replace(note, input_roles=(*note.input_roles[:-1], State(np.zeros(3)))),))
 

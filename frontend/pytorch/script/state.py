@@ -1,6 +1,5 @@
 """The attributes of a TorchScript model. Assignments go to Python dicts, where they are state like any other."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +8,10 @@ from tcc.frontend.pytorch.effects.holders import script_variables
 
 
 class Attributes:
-    def __init__(self, modules: Sequence[Any]) -> None:
+    def __init__(self, model: Any) -> None:
+        modules: list[Any] = (
+            [layer._c for layer in model.modules()] if isinstance(model, torch.jit.ScriptModule) else []
+        )
         self.variables = {each: {name: each.getattr(name) for name in script_variables(each)} for each in modules}
 
     def get(self, owner: Any, name: str) -> Any:

@@ -41,20 +41,19 @@ _PYTHON_TYPES: dict[str, Any] = {
 class ScriptWalker:
     """A traced, scripted or frozen module or function as a Python callable with the same signature."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, name: str = "forward", attributes: Attributes | None = None) -> None:
         is_module = isinstance(model, torch.jit.ScriptModule)
-        if is_module and not model._c._has_method("forward"):
+        if is_module and not model._c._has_method(name):
             raise TccError("this TorchScript module has no forward method.\nTrace or script a module that has one.")
-        method = model._c._get_method("forward") if is_module else model
+        method = model._c._get_method(name) if is_module else model
         self.graph = method.inlined_graph
         self.arguments = method.schema.arguments[is_module:]
         self._owner = [model._c] if is_module else []
         self._body = _prepare(self.graph)
-        self._before = [
-            _prepare(hook.inlined_graph) for owner in self._owner for hook in owner._get_forward_pre_hooks()
-        ]
-        self._after = [_prepare(hook.inlined_graph) for owner in self._owner for hook in owner._get_forward_hooks()]
-        self.attributes = Attributes([layer._c for layer in model.modules()] if is_module else [])
+        hooked = self._owner if name == "forward" else []
+        self._before = [_prepare(hook.inlined_graph) for owner in hooked for hook in owner._get_forward_pre_hooks()]
+        self._after = [_prepare(hook.inlined_graph) for owner in hooked for hook in owner._get_forward_hooks()]
+        self.attributes = attributes or Attributes(model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self.bind(args, kwargs)

@@ -1,5 +1,6 @@
 """Runs of a model under one tracer, from its arguments to an entry."""
 
+import copy
 import inspect
 import traceback
 from collections.abc import Collection, Mapping, Sequence
@@ -19,7 +20,7 @@ from tcc.frontend.pytorch.locations import Layers, model_line
 from tcc.frontend.pytorch.sizes.declaration import Declaration
 from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC, Sizes
 from tcc.frontend.pytorch.sources import Source
-from tcc.frontend.pytorch.tensors import check_plain, ir_dtype, overlap, overlaps_itself, to_array
+from tcc.frontend.pytorch.tensors import check_plain, identity, ir_dtype, overlap, overlaps_itself, to_array
 from tcc.frontend.pytorch.tracing.calls import Escape
 from tcc.frontend.pytorch.tracing.control import Control
 from tcc.frontend.pytorch.tracing.dispatch import Tracer
@@ -85,6 +86,7 @@ class Carried(NamedTuple):
     input: Value
     first: np.ndarray
     new: Value
+    key: Any = None
 
 
 class Trace:
@@ -94,12 +96,22 @@ class Trace:
     """
 
     def __init__(self, source: Source, declaration: Declaration, written: Collection[Any]) -> None:
-        self.source, self.declaration = source, declaration
         self.sizes, self.outside = Sizes(), Outside(written)
         self.watcher = Watcher(self.sizes)
         self.tracer = Tracer(self.sizes, self.outside, Layers(source.module).locate)
         self.control = Control(self.tracer)
         self.unforeseen: set[Any] = set()
+        self._take(source, declaration)
+
+    def sibling(self, source: Source) -> "Trace":
+        """Runs another method under the same tracer, at the sizes of its example."""
+        other, declaration = copy.copy(self), Declaration(frozenset())
+        declaration.read(named_arguments(source), None)
+        other._take(source, declaration)
+        return other
+
+    def _take(self, source: Source, declaration: Declaration) -> None:
+        self.source, self.declaration = source, declaration
         self.examples: dict[str, torch.Tensor] = {}
         self.inputs: dict[str, tuple[Value, Handle]] = {}
         self._twins: dict[str, str] = {}
@@ -216,8 +228,8 @@ class Trace:
                 "the model writes in place to a result of a branch or a loop, or to a tensor that may be that result, "
                 "and then uses the other.\nMake one of the two a clone()."
             )
-        given, firsts = len(self.inputs), [to_array(lifted.real) for lifted in self.outside.state]
-        roles: list[Role | State] = [*[Role.ARGUMENT] * given, *map(State, [*firsts, *(x.first for x in carried)])]
+        given, own = len(self.inputs), [State(to_array(x.real), identity(x.real)) for x in self.outside.state]
+        roles: list[Role | State] = [*[Role.ARGUMENT] * given, *own, *(State(x.first, x.key) for x in carried)]
         if self.tracer.seed in graph.users:
             roles.insert(given, Role.SEED)
             graph = replace(graph, inputs=(*graph.inputs[:given], self.tracer.seed, *graph.inputs[given:]))

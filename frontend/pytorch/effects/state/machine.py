@@ -1,5 +1,6 @@
 """Makes one entry of a model's phases. Its state holds what a later call reads, and if need be the phase."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tcc.frontend.aten.checks import check
 from tcc.frontend.pytorch.effects.state.footprints import Footprint, footprint
 from tcc.frontend.pytorch.effects.state.phases import Phases, Relearnt, Route
 from tcc.frontend.pytorch.effects.state.sized_caches import is_cache_at_any_size
@@ -34,7 +36,9 @@ def traced_entry(trace: Trace) -> tuple[Entry, Footprint] | None:
     if source.variables is not None and source.module is not None:
         # They stand for what the TorchScript objects hold.
         trace.watcher.heap.seen |= {id(layer._c): layer._c for layer in source.module.modules()}
-    with trace.watcher.watching(source.variables, source.module, source.eager, source.function, *global_hooks()):
+    methods = [each or source for each in source.methods]
+    roots = [root for each in methods for root in (each.variables, each.module, each.eager, each.function)]
+    with trace.watcher.watching(*roots, *global_hooks()):
         phases = Phases(trace)
         while True:
             routes = phases.explore()
@@ -52,17 +56,22 @@ class _Machine:
         self.live: list[Slot] = []
 
     def entry(self) -> Entry:
+        for method in self.phases.methods:
+            if not _of(method, self.all):
+                raise self.phases.failures[method, self.first]
         self._check_sized_caches()
         self._check_own_examples()
         self._find_live(with_questions=False)
-        entry = self._entry_of(self.all[0])
-        is_uniform = all(same_function(entry, self._entry_of(route)) for route in self.all[1:])
+        entries = {method: self._entry_of(_of(method, self.all)[0]) for method in self.phases.methods}
+        later = [route for method in entries for route in _of(method, self.all)[1:]]
+        is_uniform = all(_of(method, routes) for method in entries for routes in self.routes.values())
+        is_uniform = is_uniform and all(same_function(entries[route.trace], self._entry_of(route)) for route in later)
         self.phases.check(self.routes, bool(self.live) or not is_uniform)
         if is_uniform:
-            return entry
+            return entries[self.trace]
         self._find_live(with_questions=True)
-        for routes in self.routes.values():
-            self._check_guesses(routes, 0)
+        for method, routes in itertools.product(entries, self.routes.values()):
+            self._check_guesses(_of(method, routes), 0)
         return self._switched()
 
     def _check_own_examples(self) -> None:
@@ -105,11 +114,11 @@ class _Machine:
         return reshape(as_value(leaf.value or leaf.thing, slot.type.dtype), slot.type.shape)
 
     def _carried(self, slot: Slot, new: Value) -> Carried:
-        return Carried(self.phases.inputs[slot], _first_value(slot, self.first.slots.get(slot)), new)
+        return Carried(self.phases.inputs[slot], _first_value(slot, self.first.slots.get(slot)), new, slot)
 
     def _entry_of(self, route: Route, *more: Carried) -> Entry:
         carried = [self._carried(slot, self._new_value(slot, self.after[id(route)])) for slot in self.live]
-        return self.trace.entry(route.recording, [*carried, *more], self._unused)
+        return route.trace.entry(route.recording, [*carried, *more], self._unused)
 
     def _check_guesses(self, routes: list[Route], depth: int) -> None:
         """A choice on an unknown value must make no difference."""
@@ -140,7 +149,7 @@ class _Machine:
 
         def follow(phase: Phase, route: Route) -> list[Any]:
             answers = [question.answer for question in route.run.questions]
-            outcome, again = self.phases.call(phase, answers, self.live, counts)
+            outcome, again = self.phases.call(trace, phase, answers, self.live, counts)
             after, known = self.phases.widening.phase(again.state), self.after[id(route)]
             # A cache that this run has filled is a new object, and its phase was found with another.
             values = [self._new_value(slot, after if slot in known.slots else known) for slot in self.live]
@@ -156,20 +165,28 @@ class _Machine:
             condition = routes[0].run.questions[depth].value
             return no() if condition is None else self._branch(condition, yes, no)
 
-        def from_phase(number: int) -> Any:
-            here = partial(within, order[number], self.routes[order[number]])
-            if number == len(order) - 1:
+        def from_phase(phase: Phase, *rest: Phase) -> Any:
+            here = partial(within, phase, _of(trace, self.routes[phase]))
+            if not rest:
                 return here()
-            return self._branch(reshape(counter, ()).eq(number), here, partial(from_phase, number + 1))
+            return self._branch(reshape(counter, ()).eq(order.index(phase)), here, partial(from_phase, *rest))
 
+        with trace.tracer.checks.collecting():
+            for number, phase in enumerate(order):
+                if error := self.phases.failures.get((trace, phase)):
+                    kind, cause = type(error.__cause__ or error), str(error.__cause__).partition("\n")[0]
+                    message = f"this method fails in the model's present state ({cause}); call another one first"
+                    check(~reshape(counter, ()).eq(number), message, kind)
         try:
-            leaves = from_phase(0)
+            leaves = from_phase(*(phase for phase in order if _of(trace, self.routes[phase])))
             if len({outcome.form for outcome in outcomes}) > 1:
                 raise ControlFlowError
         except ControlFlowError:
             raise self.phases.error(self._spots(), "its results then differ in shape, dtype or structure") from None
         carried = [self._carried(slot, store.read()) for slot, store in zip(self.live, stores, strict=False)]
-        carried += [Carried(counter, np.zeros(1, np.int64), stores[-1].read())] * (len(order) > 1)
+        carried += [Carried(counter, np.zeros(1, np.int64), stores[-1].read(), ("phase", len(order)))] * (
+            len(order) > 1
+        )
         return trace.entry(trace.end(outcomes[0]._replace(leaves=leaves)), carried)
 
     def _branch(self, condition: Value, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
@@ -182,6 +199,10 @@ class _Machine:
 
     def _spots(self) -> set[Spot]:
         return {spot for phase in self.routes for spot in self.phases.suspects(phase)}
+
+
+def _of(method: Trace, routes: Sequence[Route]) -> list[Route]:
+    return [route for route in routes if route.trace is method]
 
 
 def _split(routes: Sequence[Route], depth: int) -> list[list[Route]]:

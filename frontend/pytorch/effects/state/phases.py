@@ -35,6 +35,7 @@ class Relearnt(Exception):
 class Route:
     """One way through a call: from a phase, by some answers to the model's questions, to the state that it leaves."""
 
+    trace: Trace
     run: Run
     state: State
     recording: Recording = field(init=False)
@@ -49,6 +50,9 @@ class Route:
 class Phases:
     def __init__(self, trace: Trace) -> None:
         self.trace, self.tracer, self.watcher = trace, trace.tracer, trace.watcher
+        self.methods = [trace if source is None else trace.sibling(source) for source in trace.source.methods]
+        self.failures: dict[tuple[Trace, Phase], TccError] = {}
+        """A method may fail until another has been called."""
         self.widening = Widening(self.watcher.heap, Freezer(self.watcher.heap, self.tracer, set()).node)
         self.inputs: dict[Slot, Value] = {}
         self._layouts: dict[Slot, torch.Tensor] = {}
@@ -69,22 +73,25 @@ class Phases:
         while waiting and not self.trace.unforeseen:
             if (phase := waiting.pop(0)) in found:
                 continue
-            if sum(map(_count, found.values())) >= MOST_ROUTES or self._runs > _MOST_RUNS:
+            count = len(self.methods)
+            if sum(map(_count, found.values())) >= MOST_ROUTES * count or self._runs > _MOST_RUNS * count:
                 raise self.error(self.suspects(phase), "it takes too many values, and the results may depend on them")
             if phase not in self._routes:
-                self._routes[phase] = self._trace_routes(phase)
+                self._routes[phase] = [route for each in self.methods for route in self._trace_routes(each, phase)]
                 raise Relearnt
             found[phase] = self._routes[phase]
             waiting += [self.widening.phase(route.state) for route in found[phase]]
         return found
 
-    def _trace_routes(self, phase: Phase) -> list[Route]:
+    def _trace_routes(self, trace: Trace, phase: Phase) -> list[Route]:
         routes, waiting = list[Route](), [list[bool]()]
         while waiting:
             if _count(routes) == MOST_ROUTES:
                 self._blame(phase, routes[-1].run, TccError("it makes too many choices on it"))
             answers = waiting.pop()
-            routes.append(route := self._trace_route(phase, answers))
+            if not (route := self._trace_route(trace, phase, answers)):
+                return []
+            routes.append(route)
             given = [question.answer for question in route.run.questions]
             worth = [n for n in range(len(answers), len(given)) if _is_worth_trying(route.run, n, routes[0].run)]
             waiting += [[*given[:n], True] for n in worth]
@@ -97,19 +104,23 @@ class Phases:
                 raise unknowable_error("draws a random number in Python")
         return routes
 
-    def _trace_route(self, phase: Phase, answers: Sequence[bool]) -> Route:
+    def _trace_route(self, trace: Trace, phase: Phase, answers: Sequence[bool]) -> Route | None:
         try:
-            self.trace.begin()
-            outcome, route = self.call(phase, answers)
-            route.recording = self.trace.end(outcome)
+            trace.begin()
+            outcome, route = self.call(trace, phase, answers)
+            route.recording = trace.end(outcome)
         except TccError as error:
             self._runs += 1
+            if len(self.methods) > 1 and _fails_whatever_the_data(self.watcher.run, error):
+                self.failures[trace, phase] = error
+                return None
             self._blame(phase, self.watcher.run, error)
             raise
         return route
 
     def call(
         self,
+        trace: Trace,
         phase: Phase,
         answers: Sequence[bool],
         slots: Sequence[Slot] | None = None,
@@ -150,13 +161,13 @@ class Phases:
 
         self.tracer.checks.kept = kept
         try:
-            outcome = self.trace.call()
+            outcome = trace.call()
         finally:
             self.tracer.checks.kept = dict
         freezer = Freezer(self.watcher.heap, self.tracer, set(run.numbers))
-        route = Route(run, freezer.state())
+        route = Route(trace, run, freezer.state())
         route.overwritten = {spot for cell, spot in given.items() if cell.value != before[cell]}
-        route.lenders = dict.fromkeys(self.trace.outer_cells) | given
+        route.lenders = dict.fromkeys(trace.outer_cells) | given
         route.shared = {cell for cell, n in Counter(x.cell for x in freezer.leaves if x.cell).items() if n > 1}
         return outcome, route
 
@@ -258,6 +269,12 @@ class Phases:
         whole = {Spot((number,), object) for number, order, _ in phase.changes if self.widening.is_restless(number)}
         suspects = self.widening.fixed or self.widening.needed or whole or changed
         return set(suspects) or {Spot((number,), object) for number, _, _ in phase.changes}
+
+
+def _fails_whatever_the_data(run: Run, error: TccError) -> bool:
+    is_plain = isinstance(error.__cause__, AttributeError | TypeError | AssertionError | ValueError | LookupError)
+    is_plain |= type(error.__cause__) is RuntimeError
+    return is_plain and not (run.touched or run.questions or (run.numbers and run.failure))
 
 
 def _count(routes: Sequence[Route]) -> int:
