@@ -1,0 +1,1 @@
+"""Captures the models of the transformers library that generate tokens. Nothing else in tcc knows that library."""
