@@ -27,6 +27,11 @@ def capture(source: Source) -> Entry:
     return _finish(_settle(source))
 
 
+def capture_internal(source: Source) -> Entry:
+    """For an entry that tcc itself calls, and only ever with distinct, contiguous tensors."""
+    return place_exits(demand_conditions(widened(_settle(source), _settle)))
+
+
 def capture_methods(sources: Mapping[str, Source]) -> list[Entry]:
     """Entries that share their state. If any method changes something, each is traced among all the others."""
     with suppress(TccError):

@@ -1,1 +1,1 @@
-"""Captures the models of the transformers library that generate tokens. Nothing else in tcc knows that library."""
+"""All that tcc knows of the transformers library: how to load its models, and how to capture those that generate."""
