@@ -9,7 +9,7 @@ import torch
 from torch.export import Dim
 from transformers import cache_utils
 
-from tcc.frontend.pytorch.capture import capture
+from tcc.frontend.pytorch.capture import capture_internal
 from tcc.frontend.pytorch.sources import Source
 from tcc.frontend.transformers.caches import cache_over, tensors_of, with_source
 from tcc.frontend.transformers.interfaces import prepared
@@ -28,15 +28,16 @@ def capture_generator(
     batch, ids = Dim("batch", min=1), torch.zeros(_BATCH, 1, dtype=torch.int64)
     accepted = inspect.signature(model.forward).parameters
     options = {"use_cache": True, "return_dict": True} | ({"logits_to_keep": 1} if "logits_to_keep" in accepted else {})
-    entries, memories, axes, source = [], {}, {}, {}
+    entries, axes, source = [], {}, {}
+    memories: dict[str, torch.Tensor] = {}
     with prepared(model):
         if model.config.is_encoder_decoder:
             if model.main_input_name == "input_ids":
                 source = {name: ids.new_ones(_BATCH, _SOURCE) for name in ("input_ids", "attention_mask")}
-                shapes = dict.fromkeys(source, {0: batch, 1: Dim("source", min=1)})
+                shapes = {name: {0: batch, 1: Dim("source", min=1)} for name in source}
             else:
                 source = {model.main_input_name: torch.zeros(_BATCH, text.num_mel_bins, 2 * text.max_source_positions)}
-                shapes = dict.fromkeys(source, {0: batch})
+                shapes = {name: {0: batch} for name in source}
             masks = len(source) - 1
 
             def start(*given: Any) -> Any:
@@ -89,14 +90,11 @@ def capture_generator(
         "caches": [{"dtype": dtype, "shape": [*x.shape[1:-2], None, x.shape[-1]]} for x in stores.values()],
         "max_length": max_length,
         "vocabulary": entries[-1].signature.results[0].shape[-1],
-        "generation_config": model._prepare_generation_config(None)[0].to_dict(),
         "model_type": model.config.model_type,
-        "padding": True,
-        "chunks": True,
-        "reuse": True,
+        "unsafe": {},
     }
 
 
 def _entry(name: str, model: Any, function: Callable[..., Any], arguments: dict[str, Any], axes: Any) -> Entry:
     source = Source(function, function, model, tuple(arguments.values()), {}, tuple(arguments), axes)
-    return replace(capture(source, is_internal=True), name=name)
+    return replace(capture_internal(source), name=name)

@@ -24,7 +24,7 @@ def prepared(model: Any) -> Iterator[None]:
             if module.training:
                 stack.callback(setattr, module, "training", True)
                 module.training = False
-        configs = {id(x): x for each in model.modules() if isinstance(x := getattr(each, "config", 0), PreTrainedConfig)}
+        configs = {id(x): x for m in model.modules() if isinstance(x := getattr(m, "config", 0), PreTrainedConfig)}
         for config in configs.values():
             if config._attn_implementation not in ("sdpa", "eager", None):
                 plain = "sdpa" if model._supports_sdpa else "eager"
@@ -57,11 +57,12 @@ def _mask(*, attention_mask: Any = None, **kwargs: Any) -> Any:
         return masking_utils.sdpa_mask(attention_mask=attention_mask, **kwargs)
     if attention_mask is None and kwargs.get("allow_is_bidirectional_skip") and kwargs.get("local_size") is None:
         return None
-    mask = masking_utils.sdpa_mask(**kwargs | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+    kwargs |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    mask: Any = masking_utils.sdpa_mask(**kwargs)
     if attention_mask is None:
         return mask
     length, offset = kwargs["kv_length"], kwargs.get("kv_offset", 0)
-    padding = masking_utils.prepare_padding_mask(attention_mask, length, offset)
+    padding: Any = masking_utils.prepare_padding_mask(attention_mask, length, offset)
     return mask & padding.narrow(1, offset, length)[:, None, None].bool()
 
 

@@ -101,7 +101,8 @@ class _Search:
         """Splits the case's region, by whether each of the symbols is 1."""
         for symbol in symbols:
             rest = [each for each in symbols if each not in (symbol, *case.ones, *case.others)]
-            if symbol in case.ones or not _may_exclude(case.conditions, symbol, rest):
+            asked = [each for each in case.conditions if each not in self._fixed]  # no trace lifts the others
+            if symbol in case.ones or not _may_exclude(asked, symbol, rest):
                 continue
             ones = _with_equals((*case.ones, symbol), case.conditions)
             if set(ones).isdisjoint(case.others) and (conditions := self._conditions_at(ones)) is not None:
