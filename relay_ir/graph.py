@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -217,13 +217,33 @@ def placeholder(label: str, dtype: DType, shape: Sequence[Dim], strides: Sequenc
     return Input(label, TensorType(dtype, tuple(shape)), dense_strides(shape) if strides is None else tuple(strides))()
 
 
+class Contents(Protocol):
+    """An array, or a formula for one (`formulas.py`)."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    def transpose(self, axes: Sequence[int], /) -> Contents: ...
+    def __array__(self) -> np.ndarray: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Constant(Op):
-    array: np.ndarray
+    contents: Contents
     order: tuple[int, ...] | None = None  # of the axes in memory, if that is not row-major
 
+    @property
+    def array(self) -> np.ndarray:
+        """A formula is computed whole, each time."""
+        return np.asarray(self.contents)
+
     def infer(self) -> TensorType:
-        return TensorType(DType(self.array.dtype.name), self.array.shape)
+        return TensorType(DType(self.contents.dtype.name), self.contents.shape)
 
     def evaluate(self) -> np.ndarray:
         return self.array
@@ -242,8 +262,8 @@ class Scalar(Op):
         return self.term
 
 
-def constant(array: np.ndarray) -> Value:
-    return Constant(array)()
+def constant(contents: Contents) -> Value:
+    return Constant(contents)()
 
 
 def as_value(x: Value | Number | Expr, dtype: DType = INT64) -> Value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,13 @@ Sizes = Mapping[Symbol, int]
 _INDEX_OPS = {"//": np.floor_divide, "%": np.mod, "min": np.minimum, "max": np.maximum}
 
 
-def interpret(graph: Graph, inputs: Sequence[np.ndarray], sizes: Sizes | None = None) -> list[np.ndarray]:
-    """The graph's outputs. Symbols that are whole dimensions of an input need not be given in `sizes`."""
+def interpret(
+    graph: Graph, inputs: Sequence[np.ndarray], sizes: Sizes | None = None, step: Callable[..., Any] | None = None
+) -> list[np.ndarray]:
+    """The graph's outputs. Symbols that are whole dimensions of an input need not be given in `sizes`.
+
+    `step` takes the place of `evaluate`.
+    """
     values = dict(zip(graph.inputs, inputs, strict=True))
     known = dict(sizes or {})
     for value, array in values.items():
@@ -32,7 +37,8 @@ def interpret(graph: Graph, inputs: Sequence[np.ndarray], sizes: Sizes | None = 
     remaining = {value: len(users) for value, users in graph.users.items()}
     for node in graph.nodes:
         if not isinstance(node.op, Input):
-            values.update(zip(node.results, evaluate(node, [values[x] for x in node.operands], known), strict=True))
+            results = (step or evaluate)(node, [values[x] for x in node.operands], known)
+            values.update(zip(node.results, results, strict=True))
         if isinstance(node.op, Measure):
             known[node.op.symbol] = int(values[Value(node)])
         for operand in node.operands:
@@ -70,9 +76,15 @@ def evaluate(node: Node, arrays: Sequence[np.ndarray], sizes: Sizes) -> list[np.
         ]
         term = substitute(op.element(counters("i", shape), *operands), sizes)
         axes = [counter(f"i{axis}", size) for axis, size in enumerate(concrete)]
-        axes += dict.fromkeys(c for part in walk([term]) if part.op == "reduce" for c in part.operands[2:])
-        result = _Grid(axes, list(arrays)).term(term)
-        return [np.broadcast_to(result.reshape(result.shape[: len(shape)]), concrete)]
+        return [evaluate_term(term, axes, arrays)]
+
+
+def evaluate_term(term: Term, axes: Sequence[Symbol], arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """The term at each value of the counters. A load names one of the arrays by its number."""
+    reduced = dict.fromkeys(c for part in walk([term]) if part.op == "reduce" for c in part.operands[2:])
+    with np.errstate(all="ignore"):
+        result = _Grid([*axes, *reduced], list(arrays)).term(term)
+    return np.broadcast_to(result.reshape(result.shape[: len(axes)]), [typical(axis.extent) for axis in axes])
 
 
 class _Grid:

@@ -39,4 +39,4 @@ def _attributes(node: Node) -> list[str]:
     if isinstance(node.op, Elementwise) or node.op.regions:
         return []
     fields = [field.name for field in dataclasses.fields(node.op)]  # type: ignore[arg-type]
-    return [f"{name}={getattr(node.op, name)}" for name in fields if name not in ("array", "shape", "dtype")]
+    return [f"{name}={getattr(node.op, name)}" for name in fields if name not in ("contents", "shape", "dtype")]

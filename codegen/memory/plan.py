@@ -237,8 +237,8 @@ class _Region:
     def _place(self, value: Value) -> Place:
         if value not in self.places:
             assert isinstance(value.op, Constant)
-            array = value.op.array.transpose(self.layouts.order(value))
-            home = Allocation("weights", self.plan.storage.add_weights(array), array.nbytes)
+            contents = value.op.contents.transpose(self.layouts.order(value))
+            home = Allocation("weights", self.plan.storage.add_weights(contents), contents.nbytes)
             self.places[value] = Place.strided(home, value.shape, self._strides(value))
         return self.places[value]
 

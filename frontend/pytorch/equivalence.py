@@ -9,10 +9,9 @@ from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from tcc.frontend.pytorch.exits import stated_checks
 from tcc.relay_ir.dtypes import DType
+from tcc.relay_ir.formulas import Keys
 from tcc.relay_ir.graph import Constant, Graph, Input, Node, Op, Operand, TensorType, Value
 from tcc.relay_ir.identities import simplified
 from tcc.relay_ir.indexing import Index, Shape, counters, flatten_index, position, unflatten_index
@@ -25,7 +24,6 @@ from tcc.relay_ir.terms import Term, load, scalar, walk
 
 _MOST_OPERANDS = 16
 _LARGEST_FORMULA = 32
-_GLIMPSE = 16
 
 
 def same_function(a: Entry, b: Entry, sizes: Mapping[Symbol, Dim] | None = None) -> bool:
@@ -37,7 +35,7 @@ def same_function(a: Entry, b: Entry, sizes: Mapping[Symbol, Dim] | None = None)
     fixed = {symbol.name: size for symbol, size in (sizes or {}).items()}
     known: dict[str, Dim] = {symbol.name: fixed.get(symbol.name, symbol) for symbol in a.sizes}
     bindings = {each: known[each.name] for each in (*a.sizes, *b.sizes) if known.get(each.name, each) is not each}
-    arrays = _Arrays()
+    arrays = Keys()
     for by_element in (True,) if sizes else (False, True):
         forms = _Forms(bindings, arrays, by_element)
         if forms.entry(a) == forms.entry(b):
@@ -60,28 +58,10 @@ class _Form:
         return Operand(self.term.dtype, self.shape, self.read)
 
 
-class _Arrays:
-    """Gives one key to the arrays whose elements, in row-major order, have the same bits."""
-
-    def __init__(self) -> None:
-        self._alike: dict[Hashable, list[np.ndarray]] = {}
-        self._keys: dict[int, Hashable] = {}
-
-    def key(self, array: np.ndarray) -> Hashable:
-        if id(array) not in self._keys:
-            bits = array.reshape(-1).view(f"u{array.itemsize}")
-            glimpse = array.dtype, array.size, bits[:_GLIMPSE].tobytes()
-            alike = self._alike.setdefault(glimpse, [])
-            number = next((n for n, other in enumerate(alike) if np.array_equal(bits, other)), len(alike))
-            alike[number : number + 1] = [bits]
-            self._keys[id(array)] = glimpse, number
-        return self._keys[id(array)]
-
-
 class _Forms:
     """Without `by_element`, no operator is looked into, which is quick and is enough for graphs that are alike."""
 
-    def __init__(self, bindings: Mapping[Symbol, Dim], arrays: _Arrays, by_element: bool) -> None:
+    def __init__(self, bindings: Mapping[Symbol, Dim], arrays: Keys, by_element: bool) -> None:
         self._bindings, self._arrays, self._by_element = dict(bindings), arrays, by_element
         self._numbers: dict[Hashable, int] = {}
         self._first_measures: dict[Hashable, Symbol] = {}
@@ -142,9 +122,9 @@ class _Forms:
         if isinstance(op, Input):
             return self._opaque(places.get(node, node), types)
         if isinstance(op, Constant):
-            if self._by_element and op.array.size == 1:
+            if self._by_element and op.contents.size == 1:
                 return [_Form(types[0].shape, scalar(op.array.item(), types[0].dtype))]
-            return self._opaque(self._arrays.key(op.array), types)
+            return self._opaque(self._arrays.key(op.contents), types)
         if isinstance(op, Measure):
             demands = {simplified(demand) for demand in self._attribute(op.demands, depth)}
             return self._opaque((Measure, operands, frozenset(demands - {scalar(True, DType.BOOL)})), types)

@@ -23,14 +23,16 @@ def check_plain(tensor: torch.Tensor) -> None:
         raise Refusal("a nested tensor" if tensor.is_nested else f"the layout {tensor.layout}")
 
 
-def to_array(tensor: torch.Tensor) -> np.ndarray:
-    """A dense row-major copy."""
+def to_array(tensor: torch.Tensor, may_share: bool = False) -> np.ndarray:
+    """A dense row-major copy. With `may_share`, it is the tensor's own memory, read-only, if that is so laid out."""
     dtype = ir_dtype(tensor.dtype)
     tensor = tensor.detach().cpu().resolve_neg()
     bits = tensor.view(torch.int16) if dtype is DType.BFLOAT16 else tensor
     if dtype is DType.BOOL:
         return np.array(bits.numpy().view(np.uint8) != 0, order="C")  # any byte but 0 is true
-    return bits.numpy().copy(order="C").view(dtype.numpy)
+    array = (bits.numpy() if may_share and bits.is_contiguous() else bits.numpy().copy(order="C")).view(dtype.numpy)
+    array.flags.writeable = not may_share
+    return array
 
 
 def from_array(array: np.ndarray) -> torch.Tensor:

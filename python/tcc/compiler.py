@@ -4,12 +4,16 @@ import gc
 import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, fields
 from typing import Any
 
-from tcc.cache import cached
+import numpy as np
+
+from tcc.cache import cached, folder
 from tcc.codegen.artifact import Artifact
+from tcc.codegen.memory.storage import Storage
 from tcc.codegen.target import Target
 from tcc.frontend.onnx import is_onnx
 from tcc.module import Module, check_threads, is_free_name, open_module
@@ -22,9 +26,10 @@ from tcc.relay_ir.text import format_program
 from tcc.saved.manifest import describe
 from tcc.store import IR, Bundle, library_name
 from tcc.targets import FOR_DEVICE, find_target
-from tcc.weights import pack_weights
+from tcc.weights import pack_weights, spill_weights
 
 Progress = Callable[[str], None]
+_MOST_BYTES_IN_MEMORY = 3 << 29  # of weights, which there get huge pages; more are mapped from a file
 
 
 def compile(
@@ -177,17 +182,27 @@ def build_here(entry: Entry, threads: int | None = None) -> Module:
 def build_module(
     program: Program, artifact: Artifact, target: Target, threads: int | None = None, precision: str | None = None
 ) -> Module:
-    library = target.build(artifact, cached)
+    with ThreadPoolExecutor(1) as pool:
+        building = pool.submit(target.build, artifact, cached)
+        weights, text = _pack(artifact.storage), format_program(program)
+    library = building.result()
     code = library.read_bytes()
     manifest = {"library": library_name(code), "precision": precision, **describe(program, artifact, target)}
     files = {
         library_name(code): code,
         target.source_name: artifact.source.encode(),
-        IR: format_program(program).encode(),
+        IR: text.encode(),
         **target.runtime_files(),
     }
-    weights = pack_weights(artifact.storage.weights.items(), artifact.storage.weights_bytes)
     return open_module(Bundle(manifest, files, weights), library, threads)
+
+
+def _pack(storage: Storage) -> np.ndarray:
+    if storage.weights_bytes > _MOST_BYTES_IN_MEMORY:
+        with suppress(OSError):  # memory will do, if the disk is full
+            folder().mkdir(0o700, parents=True, exist_ok=True)
+            return spill_weights(storage.pieces(), storage.weights_bytes, folder())
+    return pack_weights(storage.pieces(), storage.weights_bytes)
 
 
 def capture_model(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[Entry, str]:

@@ -3,14 +3,17 @@
 import contextlib
 import mmap
 import os
+import tempfile
 import threading
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from tcc.calls.tensors import array_address
+from tcc.relay_ir.pages import release
 
 _HUGE_PAGE = 2 << 20
 PIECE_BYTES = 16 << 20
@@ -24,6 +27,23 @@ def pack_weights(arrays: Iterable[tuple[int, np.ndarray]], size: int) -> np.ndar
         block[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
     block.flags.writeable = False
     return block
+
+
+def spill_weights(arrays: Iterable[tuple[int, np.ndarray]], size: int, folder: Path) -> np.ndarray:
+    """The same block, mapped from a nameless file in the folder. It takes no memory until it is read."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for offset, array in arrays:
+            file.seek(offset)
+            file.write(array.ravel().view(np.uint8).data)
+        file.truncate(size)
+        return map_weights(file, size)
+
+
+def read_once(weights: np.ndarray) -> Iterator[memoryview]:
+    """Its pieces. If it is mapped from a file, each leaves memory again."""
+    for start in range(0, weights.size, PIECE_BYTES):
+        yield (piece := weights[start : start + PIECE_BYTES]).data
+        release(piece)
 
 
 def map_weights(file: BinaryIO, size: int) -> np.ndarray:

@@ -11,12 +11,13 @@ import numpy as np
 
 from tcc.relay_ir.dtypes import FLOAT16, FLOAT32, DType, Format
 from tcc.relay_ir.errors import TccError
-from tcc.relay_ir.graph import Constant, Elementwise, Graph, Node, Value, constant
+from tcc.relay_ir.formulas import pieces
+from tcc.relay_ir.graph import Constant, Contents, Elementwise, Graph, Node, Value
 from tcc.relay_ir.ops.control import If, While
 from tcc.relay_ir.ops.linear import Conv, Matmul, is_channelwise
 from tcc.relay_ir.ops.movement import Gather
 from tcc.relay_ir.ops.views import select
-from tcc.relay_ir.passes.fold_constants import fold_constants
+from tcc.relay_ir.passes.fold_constants import cast_constant, fold_constants
 from tcc.relay_ir.passes.precision_int8 import Quantizer, Range, suits_int8
 from tcc.relay_ir.passes.rewrite import rewrite
 
@@ -97,13 +98,13 @@ def lower_precision(
     `switches` holds a bool for each of `precision.layers`, which picks its lowered form at run time.
     """
     numbers, dtype = {node: number for number, node in enumerate(precision.layers(graph))}, precision.format.dtype
-    ranges, quantizer, halved = ranges or {}, precision.quantizer(), functools.cache(_halved)
+    ranges, quantizer, halved = ranges or {}, precision.quantizer(), functools.cache(cast_constant)
     residuals = _residuals(graph, ranges) if switches is None else {}
 
     def lowered(old: Node, new: Node) -> Value:
         weights = weights_of(new)
         assert weights and isinstance(weights.op, Constant)
-        _check(weights.op.array, dtype, old)
+        _check(weights.op.contents, dtype, old)
         if precision.format.group:
             return quantizer.layer(new, ranges.get(old))
         if isinstance(new.op, Gather):
@@ -133,11 +134,6 @@ def _rounds(node: Node, precision: Precision) -> bool:
     return is_native and all(x.dtype is FLOAT32 for x in node.operands[:3])
 
 
-def _halved(weights: Value, dtype: DType) -> Value:
-    assert isinstance(weights.op, Constant)
-    return constant(weights.op.array.astype(dtype.numpy))
-
-
 def _residuals(graph: Graph, ranges: Mapping[Node, Range]) -> dict[Value, Range]:
     """Inputs of convolutions that otherwise are only added to something. Their codes can be all that is stored."""
     found = {}
@@ -149,8 +145,8 @@ def _residuals(graph: Graph, ranges: Mapping[Node, Range]) -> dict[Value, Range]
     return found
 
 
-def _check(weights: np.ndarray, dtype: DType, node: Node) -> None:
-    largest = np.float32(max(abs(weights.max(initial=0)), abs(weights.min(initial=0))))
+def _check(weights: Contents, dtype: DType, node: Node) -> None:
+    largest = np.float32(np.abs([(x.max(initial=0), x.min(initial=0)) for x in pieces(weights)]).max())
     layer = f"layer '{node.location}'" if node.location else f"a {node.op.name}"
     if not np.isfinite(largest):
         raise TccError(

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from tcc.relay_ir.dtypes import FLOAT32, INT32, UINT8, Format
+from tcc.relay_ir.formulas import blocks
 from tcc.relay_ir.graph import Constant, Node, Value, as_value, constant
 from tcc.relay_ir.ops.linear import Conv, Matmul, is_channelwise
 from tcc.relay_ir.ops.movement import Gather
@@ -91,24 +93,32 @@ def _quantize_weights(weights: Value, kind: str, stored: Format, small_pairs: bo
     """Language models add a nearly constant weight times a huge activation to every logit, which would use up the
     range of both. Such offsets are multiplied apart, in float32, and each input is scaled to what remains of them."""
     assert isinstance(weights.op, Constant)
-    array = weights.op.array.astype(np.float32, copy=False)
+    contents, rank = weights.op.contents, weights.rank
+
+    def floats(axis: int) -> Iterator[np.ndarray]:
+        return (block.astype(np.float32, copy=False) for block in blocks(contents, axis))
+
+    def rounded(parts: Iterator[np.ndarray], axis: int, summed: tuple[int, ...], pairs: bool) -> tuple[Value, Value]:
+        codes, scales = zip(*(_symmetric(part, summed, stored, pairs) for part in parts), strict=True)
+        return constant(np.concatenate(codes, axis)), constant(np.concatenate(scales, axis)).widened()
+
     if kind != "matmul":
-        return _Weights(*_symmetric(array, tuple(range(1, array.ndim)), stored, small_pairs and kind == "conv"))
-    if array.ndim == 2 and array.shape[1] >= _FEWEST_OUTPUTS:
+        return _Weights(*rounded(floats(0), 0, tuple(range(1, rank)), small_pairs and kind == "conv"))
+    if rank == 2 and (outputs := contents.shape[1]) >= _FEWEST_OUTPUTS:
         with np.errstate(all="ignore"):
-            means = array.mean(1, keepdims=True)
-            rest = array - means
-            spreads = np.sqrt(np.einsum("kn,kn->k", rest, rest) / array.shape[1])[:, None]
+            means = np.sum([x.sum(1, keepdims=True) for x in floats(1)], 0) / np.float32(outputs)
+            squares = sum(np.einsum("kn,kn->k", rest, rest) for rest in (x - means for x in floats(1)))
+            spreads = np.sqrt(squares / np.float32(outputs))[:, None]
         if (np.abs(means) > _OFFSET_RATIO * spreads).any() and np.isfinite(spreads).all() and spreads.any():
             spreads = np.maximum(spreads / spreads.max(), np.float32(2**-20))
-            rest /= spreads
-            return _Weights(
-                *_symmetric(rest, (0,), stored, small_pairs), constant(spreads[:, 0]), constant(means[:, 0])
-            )
-    return _Weights(*_symmetric(array, (array.ndim - 2,), stored, small_pairs))
+            rests = ((x - means) / spreads for x in floats(1))
+            return _Weights(*rounded(rests, 1, (0,), small_pairs), constant(spreads[:, 0]), constant(means[:, 0]))
+    return _Weights(*rounded(floats(rank - 1), rank - 1, (rank - 2,), small_pairs))
 
 
-def _symmetric(array: np.ndarray, axes: tuple[int, ...], stored: Format, small_pairs: bool) -> tuple[Value, Value]:
+def _symmetric(
+    array: np.ndarray, axes: tuple[int, ...], stored: Format, small_pairs: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """Codes, and a scale for each sum over `axes`. Rounding adds at most 1 to a pair along the first of those."""
 
     def magnitude(x: np.ndarray) -> np.ndarray:
@@ -122,7 +132,7 @@ def _symmetric(array: np.ndarray, axes: tuple[int, ...], stored: Format, small_p
         largest = np.maximum(largest, np.where(np.isfinite(pairs), pairs, 0))
     scales = np.maximum(largest / stored.largest_code, np.float32(_SMALLEST_SCALE)).astype(stored.scale.numpy)
     steps = array / scales
-    return constant(np.rint(steps, out=steps).astype(stored.dtype.numpy)), constant(scales).widened()
+    return np.rint(steps, out=steps).astype(stored.dtype.numpy), scales
 
 
 def _quantize_input(x: Value, bounds: Range | None, axes: tuple[int, ...]) -> tuple[Value, Value]:

@@ -124,14 +124,14 @@ def no_exchange(a, b):
 
 
 @pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
-@pytest.mark.parametrize("step", ["write_bytes", "rename"])
+@pytest.mark.parametrize("step", ["open", "rename"])
 def test_a_save_that_fails_leaves_the_previous_module_whole(step, failure, built, saved, monkeypatch):
     real = getattr(Path, step)
 
-    def failing(path, argument):
-        if path.name in ("weights.bin", "new"):
+    def failing(path, *args, **kwargs):
+        if path.name == "new" or path.parts[-2:] == ("new", "weights.bin"):
             raise failure
-        return real(path, argument)
+        return real(path, *args, **kwargs)
 
     monkeypatch.setattr(folders, "exchange", no_exchange)
     built[0].save(saved)

@@ -41,7 +41,7 @@ def best_sizes(graph: Graph, cpu: Cpu, allowed_sizes: dict[Node, list[int]]) -> 
                 growth = node.operands[1].typical_numel * 4 * ((size + 2) ** 2 - positions) // 9
                 offers.append(((fewer - cycles) / growth, node.serial, size, before, node, growth))
                 before, positions, cycles = size, (size + 2) ** 2, fewer
-    weights = sum(node.op.array.nbytes for node in graph.nodes if isinstance(node.op, Constant))
+    weights = sum(node.op.contents.nbytes for node in graph.nodes if isinstance(node.op, Constant))
     allowed, chosen = max(_MOST_GROWTH_BYTES, weights // 2), dict[Node, int]()
     for _, _, size, before, node, growth in sorted(offers) * 2:  # twice, for a step that ranks above the one before it
         if growth <= allowed and chosen.get(node, 1) == before:

@@ -11,6 +11,7 @@ from tcc.frontend.aten.table import Refusal
 from tcc.frontend.pytorch.tensors import check_plain, identity, ir_dtype, overlaps_array, to_array
 from tcc.frontend.pytorch.tracing.storage import Handle
 from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.formulas import SMALL_ELEMENTS
 from tcc.relay_ir.graph import Value, as_value, constant, placeholder
 
 
@@ -22,7 +23,10 @@ class Lifted:
 
 
 class Outside:
-    """Copies each into the graph on first sight. Those that an earlier trace saw written become state."""
+    """Puts each into the graph on first sight. Those that an earlier trace saw written become state.
+
+    A large one is not copied until the module's weights are packed.
+    """
 
     def __init__(self, written: Collection[Any]) -> None:
         self.written = written
@@ -48,6 +52,8 @@ class Outside:
         if key not in self.lifted:
             if key in self.written:
                 value = placeholder(f"state{len(self.state)}", ir_dtype(real.dtype), real.shape)
+            elif real.numel() > SMALL_ELEMENTS:
+                value = constant(to_array(real, may_share=True))
             else:
                 value = self.constant(real)
             self.lifted[key] = Lifted(real, stand_for(real, value), value)

@@ -32,7 +32,10 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_folder(destination: Path, contents: Mapping[str, Any], sources: Iterable[Path] = ()) -> None:
-    """It keeps the permissions of the folder that it replaces, and is closed to those who cannot read `sources`."""
+    """It keeps the permissions of the folder that it replaces, and is closed to those who cannot read `sources`.
+
+    A file's content is bytes, or an iterator of its pieces.
+    """
     prefix = f".tcc-{hashlib.sha256(os.fsencode(destination.name)).hexdigest()[:8]}-"
     destination.parent.mkdir(parents=True, exist_ok=True)
     # First, because what killed saves left may be the reason why the disk is full.
@@ -44,7 +47,8 @@ def write_folder(destination: Path, contents: Mapping[str, Any], sources: Iterab
             fcntl.flock(lock, fcntl.LOCK_EX)
             new.mkdir()
             for name, content in contents.items():
-                (new / name).write_bytes(content)
+                with (new / name).open("wb") as file:
+                    file.writelines(content if isinstance(content, Iterator) else [content])
             if destination.exists():
                 _flush(new)
             _inherit(new, destination)

@@ -1,11 +1,15 @@
 """Writes a module as a folder, in the place of nothing but what tcc wrote."""
 
+import hashlib
 import json
 import os
 import stat
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 import tcc
 from tcc.relay_ir.errors import TccError
@@ -22,7 +26,7 @@ from tcc.saved.reading import (
     recorded_origin,
 )
 from tcc.store import Bundle, checksum_of, json_checksum
-from tcc.weights import map_weights, piece_checksums
+from tcc.weights import map_weights, read_once
 
 _BUILT_START = b"\x7fELF"
 
@@ -39,9 +43,9 @@ def write_bundle(
     `origin` is the model file that the module was converted from.
     """
     check_destination(path)
-    contents: dict[str, Any] = {**bundle.files, WEIGHTS: bundle.weights}
+    contents: dict[str, Any] = dict(bundle.files)
     listing = {name: {"bytes": len(content), "sha256": checksum_of(content)} for name, content in contents.items()}
-    listing[WEIGHTS]["crc32"] = piece_checksums(bundle.weights)
+    listing[WEIGHTS], contents[WEIGHTS] = _listed(bundle.weights), read_once(bundle.weights)
     manifest: dict[str, Any] = {"format": FORMAT, "version": VERSION, "writer": f"tcc {tcc.__version__}"}
     manifest |= {"module": bundle.manifest, "files": listing, "products": list(products)}
     manifest["extras"] = {name: checksum_of(content) for name, content in (extras or {}).items()}
@@ -54,6 +58,15 @@ def write_bundle(
         raise TccError(
             f"cannot write '{path}': {error.strerror}.\nCheck its permissions and the free space."
         ) from error
+
+
+def _listed(weights: np.ndarray) -> dict[str, Any]:
+    """What the manifest says of a file that may be larger than memory."""
+    whole, checksums = hashlib.sha256(), []
+    for piece in read_once(weights):
+        whole.update(piece)
+        checksums.append(zlib.crc32(piece))
+    return {"bytes": weights.size, "sha256": whole.hexdigest(), "crc32": checksums}
 
 
 def _origin_name(model: Path, folder: Path) -> str:
@@ -94,11 +107,11 @@ def _users_file(path: StrPath, folder: Folder) -> str | None:
 
     def is_ours(name: str) -> bool:
         try:
-            if not stat.S_ISREG((status := os.lstat(name, dir_fd=folder.handle)).st_mode):
+            if not stat.S_ISREG(os.lstat(name, dir_fd=folder.handle).st_mode):
                 return False
             with folder.open(name) as file:
                 if name in checksums:
-                    return checksum_of(map_weights(file, status.st_size)) == checksums[name]
+                    return _listed(map_weights(file, os.fstat(file.fileno()).st_size))["sha256"] == checksums[name]
                 return name == MANIFEST or (name in products and file.read(len(_BUILT_START)) == _BUILT_START)
         except (OSError, TccError):
             return False
