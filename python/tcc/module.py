@@ -128,6 +128,10 @@ class Module(Method):
         """A module that shares this one's code and weights, but has fresh state and its own memory and threads."""
         return Module(self.bundle, self._library, check_threads(threads) or self._threads)
 
+    def with_bundle(self, bundle: Bundle) -> "Module":
+        """A fresh module with this one's code, for a bundle that only adds to this one's."""
+        return Module(bundle, self._library, self._threads)
+
     def reset(self) -> None:
         """Give the state that the model updates its first value again."""
         self._runnable().context.reset()
@@ -213,15 +217,8 @@ def _runners(manifest: dict[str, Any], context: Context) -> dict[str, Runner]:
     return {entry["name"]: kind(entry, context, number) for number, entry in enumerate(entries)}
 
 
-def load(path: StrPath, *, threads: int | None = None) -> Module:
-    """Open a folder that `Module.save` or `tcc convert` wrote. It holds machine code, so it must be trusted."""
-    module = open_saved(path, check_threads(threads))
-    module._runnable()
-    return module
-
-
 def open_saved(path: StrPath, threads: int | None) -> Module:
-    """Unlike `load`, this also opens a module that can only be looked at here."""
+    """Unlike `tcc.load`, this also opens a module that can only be looked at here."""
     bundle = replace(read_bundle(path, threads), sources=(Path(path).resolve(), Path(path, WEIGHTS).resolve()))
     with reading_manifest(path):
         module = open_module(bundle, Path(path, bundle.manifest["library"]), threads)

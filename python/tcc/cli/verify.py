@@ -9,7 +9,7 @@ from tcc.cli.opening import is_saved, open_file, refuse_build_options
 from tcc.cli.options import Calibration, Keep, ModelOrModule, Precision, Shapes, Target, parse_shapes
 from tcc.cli.precision import lowering_options, show_accuracy
 from tcc.cli.terminal import progress, report, say
-from tcc.module import load
+from tcc.loading import load
 from tcc.saved.reading import check_checksums
 
 

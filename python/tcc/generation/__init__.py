@@ -1,0 +1,1 @@
+"""Generates tokens with a compiled model. All but compiling needs only numpy."""

@@ -1,0 +1,184 @@
+"""What a model has read so far: the memory of its caches, and the tokens that they stand for.
+
+Ctrl-C may come at any point. So `_length` is zero for as long as the rest is not in order, and then nothing is reused.
+"""
+
+import math
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tcc.calls.tensors import array_address, item_bytes
+from tcc.generation.inputs import Prompt
+from tcc.generation.steps import Held, Steps
+from tcc.relay_ir.errors import TccError
+
+CHUNK = 512
+"""The tokens of a prompt that one step reads. It bounds the working memory, and the wait for Ctrl-C."""
+_GRAIN = 64  # of the capacity in tokens, and of addresses in bytes
+
+
+class _Kind(NamedTuple):
+    """The caches of one kind share an array [caches, rows, ...], so that one copy serves all the layers."""
+
+    dtype: str
+    shape: tuple[int | None, ...]
+
+    def part(self, rows: Any, first: int, last: int) -> tuple[Any, ...]:
+        return (slice(None), rows, *(slice(first, last) if n is None else slice(None) for n in self.shape))
+
+
+_TOKENS = _Kind("tokens", (None,))
+"""Ids, positions and mask, which are grown and reordered along with the caches."""
+
+
+class Cache:
+    def __init__(self, steps: Steps) -> None:
+        self._steps, description = steps, steps.description
+        self._kinds = [_Kind(each["dtype"], tuple(each["shape"])) for each in description["caches"]]
+        self._max_length: int = description["max_length"]
+        self._is_recurrent = any(None not in kind.shape for kind in self._kinds)
+        self.is_divisible = "chunks" not in description["unsafe"]
+        """Whether a token's logits are the same whatever else is read in the same step."""
+        self._length = self._capacity = 0
+        self._arrays: dict[_Kind, np.ndarray] = {}
+        self._source: list[np.ndarray] | None = None
+        self._encoded: list[np.ndarray] = []
+        self._after_prompt: tuple[int, np.ndarray] | None = None
+        self.origins = np.arange(0)
+        """For each row, the row of the prompt that it continues."""
+
+    def start(self, prompt: Prompt) -> np.ndarray:
+        """Read a prompt, but for what it shares with the tokens that are held. Gives the logits that follow it."""
+        self._encode(prompt.source)
+        tokens = np.stack([prompt.ids, prompt.positions(), prompt.mask])
+        _, count, length = tokens.shape
+        (kept, rows), known, logits = self._shared(tokens), self._after_prompt, None
+        self._after_prompt = None
+        if kept == length and known and known[0] == length:
+            # Another kernel would round otherwise, and the same call must give the same tokens.
+            logits = known[1][self.origins[rows]]
+        elif kept == length:
+            kept -= 1
+        if not kept or (self._is_recurrent and kept < self._length):
+            self._begin(count, length)
+        else:
+            self._length = kept
+            self.select(rows)
+            self.origins = np.arange(count)
+        self._reserve(length)
+        while self._length < length:
+            rest = tokens[:, :, self._length :]
+            logits = self._read(rest[:, :, :CHUNK] if self.is_divisible else rest)
+        assert logits is not None
+        self._after_prompt = length, logits.copy()
+        return logits
+
+    def advance(self, ids: np.ndarray) -> np.ndarray:
+        """Read one more token in each row, and give the logits that follow."""
+        self._reserve(self._length + 1)
+        tokens = self._arrays[_TOKENS][:, : len(ids), self._length - 1 : self._length] + 1
+        tokens[0, :, 0], tokens[2] = ids, 1
+        return self._read(tokens)
+
+    def select(self, rows: np.ndarray) -> None:
+        """Go on with these rows, in this order. Rows are copied only from the first token in which they differ."""
+        length, self._length = self._length, 0
+        tokens, origins = self._arrays[_TOKENS], self.origins[rows]
+        is_alike = np.array_equal(origins, self.origins)
+        if len(rows) > tokens.shape[1]:
+            self._allocate(len(rows), self._capacity, rows, length)
+        elif len(moved := np.flatnonzero(rows != np.arange(len(rows)))):
+            first = 0
+            if is_alike:
+                differs = (tokens[:, moved, :length] != tokens[:, rows[moved], :length]).any((0, 1))
+                first = int(differs.argmax()) if differs.any() else length
+            for kind, array in self._arrays.items():
+                array[kind.part(moved, first, length)] = array[kind.part(rows[moved], first, length)]
+        if not is_alike:
+            self.origins = origins
+            self._hold([x[origins] for x in self._encoded])
+        self._length = length
+
+    def _encode(self, source: list[np.ndarray]) -> None:
+        if self._source is None or not all(map(np.array_equal, source, self._source)):
+            self._length, self._source = 0, None
+            self._encoded = self._steps.encode(source) if source else []
+            self._source = [x.copy() for x in source]
+
+    def _shared(self, tokens: np.ndarray) -> tuple[int, np.ndarray]:
+        """The longest prefix that every row of a prompt has in common with a row that is held, and those rows."""
+        _, count, length = tokens.shape
+        kept, rows = min(self._length, length) * self.is_divisible, np.arange(count)
+        for row in range(count):
+            if not kept:
+                break
+            held = self._arrays[_TOKENS][:, : len(self.origins), :kept]
+            lengths = np.logical_and.accumulate((held == tokens[:, row, None, :kept]).all(0), axis=1).sum(1)
+            if self._encoded:
+                lengths *= self.origins == row
+            rows[row] = lengths.argmax()
+            kept = int(lengths[rows[row]])
+        return kept, rows
+
+    def _begin(self, count: int, length: int) -> None:
+        self._length, self._arrays, self._held = 0, {}, Held([])
+        self.origins = np.arange(count)
+        self._allocate(count, self._roomy(length), self.origins, 0)
+        self._hold(self._encoded)
+
+    def _reserve(self, length: int) -> None:
+        if length > self._capacity:
+            kept, self._length = self._length, 0
+            self._allocate(len(self.origins), self._roomy(length), slice(len(self.origins)), kept)
+            self._hold(self._memory)
+            self._length = kept
+
+    def _roomy(self, length: int) -> int:
+        return min((length + length // 2) // _GRAIN * _GRAIN + 2 * _GRAIN, self._max_length)
+
+    def _allocate(self, count: int, capacity: int, rows: Any, length: int) -> None:
+        """New arrays of zeros, but for the first `length` tokens of these rows."""
+        for kind, caches in {_TOKENS: 3, **Counter(self._kinds)}.items():
+            dtype = np.dtype(np.int64 if kind is _TOKENS else f"u{item_bytes(kind.dtype)}")
+            shape = (count, *(capacity if n is None else n for n in kind.shape))
+            size = math.prod(shape) * dtype.itemsize
+            block = _zeros(caches * (pitch := size + -size % _GRAIN))
+            array = block.reshape(caches, pitch)[:, :size].view(dtype).reshape(caches, *shape)
+            if length:
+                array[kind.part(slice(None), 0, length)] = self._arrays[kind][kind.part(rows, 0, length)]
+            self._arrays[kind] = array
+        self._capacity = capacity
+
+    def _hold(self, memory: list[np.ndarray]) -> None:
+        layers = {kind: iter(array[:, : len(self.origins)]) for kind, array in self._arrays.items()}
+        self._memory, self._held = memory, Held([*memory, *(next(layers[kind]) for kind in self._kinds)])
+
+    def _read(self, tokens: np.ndarray) -> np.ndarray:
+        """Read these tokens, or the first alone if no step takes them all."""
+        (_, rows, count), length = tokens.shape, self._length
+        held = self._arrays[_TOKENS][:, :rows, : length + count]
+        held[:, :, length:] = tokens
+        if self._is_recurrent:  # any other cache is written only past its length
+            self._length = 0
+        logits = self._steps.step(tokens[0].copy(), tokens[1].copy(), held[2].copy(), self._held)
+        self._length = length if logits is None else length + count
+        if logits is not None:
+            return logits
+        if count > 1 and self.is_divisible:
+            return self._read(tokens[:, :, :1])
+        raise TccError(
+            f"the compiled model cannot read {count} tokens after {length}, in a batch of {rows}: its code takes "
+            "another way at these sizes.\nUse a shorter text or a smaller batch."
+        )
+
+
+def _zeros(size: int) -> np.ndarray:
+    try:
+        block = np.zeros(size + _GRAIN, np.uint8)
+    except MemoryError as error:
+        raise TccError(
+            f"there is no room for a cache of {size >> 20} MB.\nUse a shorter text, a smaller batch or fewer beams."
+        ) from error
+    return block[-array_address(block) % _GRAIN :][:size]

@@ -1,0 +1,60 @@
+"""The way from a model of the transformers library to a generator."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from tcc.compiler import Options, capturing_pytorch, compile_captured
+from tcc.generation.generator import Generator
+from tcc.generation.steps import check_steps
+from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.program import Entry
+
+_CACHE_DTYPES = ("float32", "float16", "bfloat16")
+
+
+def compile_generator(
+    model: Any,
+    *,
+    max_length: int | None = None,
+    cache_dtype: Any = None,
+    trust_remote_code: bool = False,
+    **options: Any,
+) -> Generator:
+    """Compile a transformers model that generates, or the one of that name or folder.
+
+    `max_length` is the most tokens of a prompt and its continuation, by default all that the model allows.
+    `cache_dtype` is that of the cached keys and values: by default float32, or 16 bits under a lower `precision`.
+    `options` are those of `tcc.compile`. Each item of `calibration` is token ids, or a dict of `generate`'s inputs.
+    """
+    chosen = Options.of(options)
+    description: dict[str, Any] = {"files": [], "unsafe": {}}
+    if max_length is not None and not (isinstance(max_length, int | np.integer) and max_length > 1):
+        raise TccError(f"max_length is {max_length!r}.\nPass a whole number from 2, or None for the model's own.")
+    dtype = str(cache_dtype or {None: "float32", "bf16": "bfloat16"}.get(chosen.precision, "float16"))
+    if (dtype := dtype.removeprefix("torch.")) not in _CACHE_DTYPES:
+        raise TccError(f"cache_dtype is {cache_dtype!r}.\nChoose one of {', '.join(_CACHE_DTYPES)}.")
+    if not find_spec("transformers"):
+        raise TccError("compiling a generator needs the transformers library.\nRun `pip install transformers`.")
+
+    def capture() -> tuple[Sequence[Entry], str]:
+        import torch
+
+        from tcc.frontend.transformers.capture import capture_generator
+        from tcc.frontend.transformers.conventions import conventions_of
+        from tcc.frontend.transformers.pretrained import load_model
+
+        opened = load_model(model, trust_remote_code) if isinstance(model, str | os.PathLike) else model
+        conventions = conventions_of(opened)
+        with capturing_pytorch(depth=3):
+            entries, described = capture_generator(opened, max_length and int(max_length), getattr(torch, dtype))
+        description.update(described | conventions)
+        return entries, "cuda" if opened.device.type == "cuda" else "cpu"
+
+    module = compile_captured(capture, chosen)
+    check_steps(manifest := module.bundle.manifest | {"generator": description})
+    return Generator(module.with_bundle(replace(module.bundle, manifest=manifest)))

@@ -1,0 +1,93 @@
+"""Calls a generator's entries. A step has new sizes at each token, so it is called with no plan, by addresses."""
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tcc.calls.dims import evaluate, evaluate_all
+from tcc.calls.tensors import Ints, array_address, draw_seed
+from tcc.module import Module
+from tcc.relay_ir.errors import IndexOutOfRangeError, InvalidGraphError, TccError
+from tcc.relay_ir.symbolic import holds
+
+ENCODE = "encode"
+
+
+def entries_of(manifest: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each entry's part of the manifest, in the order of their numbers."""
+    return {entry["name"]: entry for entry in (manifest, *manifest["other_entries"])}
+
+
+class Held:
+    """The arguments that stay the same from one step to the next: the encoder's results and the caches."""
+
+    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
+        self.arrays, self.shapes = arrays, [array.shape for array in arrays]
+        self.addresses = struct.pack(f"{len(arrays)}P", *map(array_address, arrays))
+        self.suits: set[str] = set()
+        """The steps whose shapes these have been seen to have."""
+
+
+class Steps:
+    def __init__(self, module: Module, description: dict[str, Any]) -> None:
+        self.module, self.description = module, description
+        self.context, self._entries = module._runnable().context, entries_of(module.bundle.manifest)
+        self._functions = {name: self.context.function(number) for number, name in enumerate(self._entries)}
+
+    def encode(self, source: Sequence[np.ndarray]) -> list[np.ndarray]:
+        try:
+            return [np.ascontiguousarray(x) for x in self.module.methods[ENCODE].run(*source)]
+        except IndexOutOfRangeError as error:
+            raise TccError(
+                "the encoder's input has an id outside its vocabulary, or is longer than the model allows.\n"
+                "Use the model's own tokenizer, with truncation."
+            ) from error
+
+    def step(self, ids: np.ndarray, positions: np.ndarray, mask: np.ndarray, held: Held) -> np.ndarray | None:
+        """The last token's logits, or None if no entry takes these sizes. All the arrays are contiguous."""
+        shapes = [ids.shape, positions.shape, mask.shape, *held.shapes]
+        for name in self.description["steps"]:
+            checked = shapes[:3] if name in held.suits else shapes
+            if (sizes := _sizes(self._entries[name], shapes, checked)) is not None:
+                held.suits.add(name)
+                return self.run(name, sizes, (ids, positions, mask), held)
+        return None
+
+    def run(self, name: str, sizes: dict[str, int], fresh: Sequence[np.ndarray], held: Held) -> np.ndarray:
+        logits = np.empty((len(fresh[0]), self.description["vocabulary"]), np.float32)
+        inputs = struct.pack("3P", *map(array_address, fresh)) + held.addresses
+        if self._entries[name]["seeded"]:
+            inputs += struct.pack("P", array_address(_seed := draw_seed()))
+        packed, outputs = struct.pack(f"{len(sizes)}q", *sizes.values()), struct.pack("P", array_address(logits))
+        if status := self._functions[name](self.context.handle, packed, inputs, outputs):
+            self.context.library.check(status)
+        return logits
+
+
+def _sizes(entry: dict[str, Any], shapes: Sequence[Ints], checked: Sequence[Ints]) -> dict[str, int] | None:
+    """The value of each dynamic size, if the entry serves them."""
+    sizes = {x["name"]: (shapes[x["input"]][x["axis"]] - x["offset"]) // x["scale"] for x in entry["sizes"]}
+    for size, value in zip(entry["sizes"], sizes.values(), strict=True):
+        if value < size["min"] or (size["max"] is not None and value > evaluate(size["max"], sizes)):
+            return None
+    if any(evaluate_all(spec["shape"], sizes) != shape for spec, shape in zip(entry["inputs"], checked, strict=False)):
+        return None
+    return sizes if all(holds(evaluate(x["dim"], sizes), x["relation"], {}) for x in entry["conditions"]) else None
+
+
+def check_steps(manifest: dict[str, Any]) -> None:
+    """Raise unless each step takes contiguous tensors and gives only logits, as calling by address assumes."""
+    description, entries = manifest["generator"], entries_of(manifest)
+    for entry in map(entries.__getitem__, description["steps"]):
+        sizes = {size["name"]: size["example"] for size in entry["sizes"]}
+        batch, result = evaluate(entry["inputs"][0]["shape"][0], sizes), entry["results"][0]
+        buffers = [(x["dtype"], math.prod(evaluate_all(x["shape"], sizes))) for x in entry["buffers"]]
+        if entry["data_sizes"] or result["offset"] or buffers != [("float32", batch * description["vocabulary"])]:
+            raise InvalidGraphError(f"the step '{entry['name']}' gives more than the last token's logits")
+        for spec in (*entry["inputs"], result):
+            shape, strides = evaluate_all(spec["shape"], sizes), evaluate_all(spec["strides"], sizes)
+            if any(n > 1 and strides[axis] != math.prod(shape[axis + 1 :]) for axis, n in enumerate(shape)):
+                raise InvalidGraphError(f"'{spec['name']}' of the step '{entry['name']}' is not contiguous")
