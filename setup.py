@@ -21,7 +21,7 @@ setup(
     package_dir=LAYERS,
     packages=[*LAYERS, *(f"{name}.{sub}" for name, folder in LAYERS.items() for sub in find_packages(folder))],
     package_data={"": ["**/*.h", "**/*.c", "**/*.cuh", "**/*.cpp", "py.typed"]},
-    install_requires=["filelock", "ml-dtypes", "numpy", "rich", "torch>=2.11,<2.15", "typer"],
+    install_requires=["filelock", "ml-dtypes", "networkx", "numpy", "rich", "torch>=2.11,<2.15", "typer"],
     extras_require={
         "dev": [
             "build",

@@ -41,6 +41,7 @@ MISTAKEN = (
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
 )
 """These expect what the specification does not, as docs/onnx.md explains. They still count."""
+_DRAWN = ("test_bernoulli", "test_training_dropout")  # they expect the numbers that numpy happened to draw
 _BATCH = 100
 _START, _END = "<!-- node tests: start -->", "<!-- node tests: end -->"
 
@@ -55,7 +56,7 @@ def node_tests() -> list[TestCase]:
     with warnings.catch_warnings():
         # The cases compute their expected values as they load, and some overflow on purpose.
         warnings.simplefilter("ignore")
-        return load_model_tests(kind="node")
+        return [case for case in load_model_tests(kind="node") if not case.name.startswith(_DRAWN)]
 
 
 def interpreted(program: Entry, run: Callable[[Graph, Arrays], Arrays] = interpret) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ import onnx
 from tcc.frontend.assumptions import Assumptions, collecting
 from tcc.frontend.onnx.elements import from_array, stored
 from tcc.frontend.onnx.folding import folding
-from tcc.frontend.onnx.inputs import make_inputs
+from tcc.frontend.onnx.inputs import cache_axes, make_inputs
 from tcc.frontend.onnx.loading import Source, read_model
 from tcc.frontend.onnx.operators import check_operators, functions_of, opsets_of
 from tcc.frontend.onnx.translation import Scope, Subgraph
@@ -37,7 +37,7 @@ def import_onnx(
     model, constants = read_model(model_or_path), constants or {}
     check_operators(model)
     declared = [x for x in model_inputs(model) if x.name not in constants]
-    arguments, symbols = make_inputs(declared, sizes or {}, dynamic_shapes)
+    arguments, symbols = make_inputs(declared, sizes or {}, dynamic_shapes, cache_axes(model.graph))
     main = _main_graph(model)
     assumed: Assumptions = {}
     with folding(), collecting(assumed):
@@ -53,7 +53,8 @@ def import_onnx(
     )
     graph = Graph(tuple(x for _, x in inputs), tuple(x for _, x in outputs))
     graph = replace(graph, measures=_assumed_measures(graph, signature.conditions))
-    return demand_conditions(Entry.pure(graph, replace(signature, gives_arrays=True), tuple(symbols)))
+    entry = Entry.pure(graph, replace(signature, gives_arrays=True), tuple(symbols))
+    return main.scope.randomness.supply(demand_conditions(entry))
 
 
 def _assumed_measures(graph: Graph, conditions: Sequence[Condition]) -> tuple[Value, ...]:

@@ -1,5 +1,6 @@
 """Reads an ONNX file and the tensors in it, those in external files too."""
 
+import copy
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -11,13 +12,14 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import numpy_helper
 
 from tcc.frontend.onnx.external_data import read_external
+from tcc.frontend.onnx.ordering import Owner, is_in_order, sort_nodes
 from tcc.relay_ir.errors import TccError
 
 Source = onnx.ModelProto | str | os.PathLike[str]
 
 
 def read_model(source: Source) -> onnx.ModelProto:
-    """The model, with its external data read in. A model that is already in memory is returned as it is."""
+    """The model, with its external data read in and its nodes in order. One that is given is never changed."""
     if isinstance(source, onnx.ModelProto):
         model, path, subject = source, None, "the model"
     else:
@@ -27,6 +29,10 @@ def read_model(source: Source) -> onnx.ModelProto:
     if not _has_valid_text(model):
         raise TccError(f"{subject} is damaged: a name in it is not UTF-8.\nCopy or export it again.")
     read_external((x for x in _tensors(model) if x.data_location == onnx.TensorProto.EXTERNAL), path)
+    if not all(map(is_in_order, _owners(model))):
+        model = model if path else copy.deepcopy(model)
+        for owner in reversed(_owners(model)):  # inner graphs first, since sorting copies them
+            sort_nodes(owner)
     return model
 
 
@@ -49,15 +55,19 @@ def _has_valid_text(model: onnx.ModelProto) -> bool:
     """Protobuf gives bytes for a string that it cannot decode."""
     ports = (*model.graph.input, *model.graph.output)
     texts = [*(x.name for x in ports), *(d.dim_param for x in ports for d in x.type.tensor_type.shape.dim)]
-    texts += (text for node in _nodes(model) for text in (node.op_type, node.domain, node.name, *node.output))
+    texts += (text for node in all_nodes(model) for text in (node.op_type, node.domain, node.name, *node.output))
     texts += (entry.value for tensor in _tensors(model) for entry in tensor.external_data)
     return all(isinstance(text, str) for text in texts)
 
 
-def _nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    defaults = (a.g for function in model.functions for a in function.attribute_proto)
-    outer = [node for owner in (model.graph, *model.functions, *defaults) for node in owner.node]
-    return outer + [node for graph in subgraphs(outer) for node in graph.node]
+def _owners(model: onnx.ModelProto) -> list[Owner]:
+    defaults = (a.g for function in model.functions for a in function.attribute_proto if a.HasField("g"))
+    outer: list[Owner] = [model.graph, *model.functions, *defaults]
+    return [*outer, *subgraphs(node for owner in outer for node in owner.node)]
+
+
+def all_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return [node for owner in _owners(model) for node in owner.node]
 
 
 def subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
@@ -70,7 +80,7 @@ def subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    attributes = [a for node in _nodes(model) for a in node.attribute]
+    attributes = [a for node in all_nodes(model) for a in node.attribute]
     attributes += (a for function in model.functions for a in function.attribute_proto)
     for graph in (model.graph, *(a.g for a in attributes if a.HasField("g"))):
         yield from graph.initializer

@@ -10,7 +10,7 @@ from onnx import defs, helper
 import tcc.frontend.onnx.rules  # noqa: F401
 from tcc.frontend.onnx.elements import Narrow, format_of, stored
 from tcc.frontend.onnx.loading import subgraphs
-from tcc.frontend.onnx.registry import RULES
+from tcc.frontend.onnx.registry import MICROSOFT, RULES, UNOFFICIAL, Rule
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
 from tcc.relay_ir.graph import Value
 
@@ -19,7 +19,6 @@ Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
 
 # Before this, operators broadcast by attributes, and take shapes from them.
 _OLDEST_OPSET = 7
-_DRAWS_RANDOM_NUMBERS = ("Bernoulli",)
 
 
 def domain_of(name: str) -> str:
@@ -48,13 +47,21 @@ def find_schema(domain: str, name: str, opset: int) -> defs.OpSchema | None:
     if not defs.has(name, opset, domain):
         return None
     schema: Any = defs.get_schema(name, opset, domain)
-    has_body = (schema.has_function or schema.has_context_dependent_function) and name not in _DRAWS_RANDOM_NUMBERS
+    has_body = schema.has_function or schema.has_context_dependent_function
     return schema if full_name(domain, name) in RULES or has_body else None
+
+
+@cache
+def find_extension(domain: str, name: str, opset: int | None) -> Rule | None:
+    """The rule for an operator that ONNX Runtime adds."""
+    is_official = not domain and (opset is None or defs.has(name, opset))
+    return None if is_official or domain not in ("", MICROSOFT) else RULES.get(f"{domain or UNOFFICIAL}.{name}")
 
 
 def supported_operators() -> list[str]:
     schemas = defs.get_all_schemas()
-    return sorted(full_name(s.domain, s.name) for s in schemas if find_schema(s.domain, s.name, s.since_version))
+    official = {full_name(s.domain, s.name) for s in schemas if find_schema(s.domain, s.name, s.since_version)}
+    return sorted(official | {name.removeprefix(f"{UNOFFICIAL}.") for name in RULES})
 
 
 def check_operators(model: onnx.ModelProto) -> None:
@@ -76,6 +83,9 @@ def check_operators(model: onnx.ModelProto) -> None:
                 if key not in checked:
                     checked.add(key)
                     check(functions[key].node, {**opsets, **opsets_of(functions[key])}, (*callers, key))
+            elif rule := find_extension(domain, node.op_type, opsets.get(domain)):
+                for lack in rule.lacks(node.input, [attribute.name for attribute in node.attribute]):
+                    missing.setdefault(f"{full_name(domain, node.op_type)} (with {lack})", []).append(place_of(node))
             elif problem := _problem(domain, node.op_type, opsets.get(domain)):
                 missing.setdefault(problem, []).append(place_of(node))
 
@@ -88,6 +98,10 @@ def check_operators(model: onnx.ModelProto) -> None:
 def _problem(domain: str, name: str, opset: int | None) -> str | None:
     """How to name the operator in the list of those missing, or None if it is supported."""
     title, versions = full_name(domain, name), defs.C.schema_version_map().get(domain)
+    if domain == MICROSOFT:
+        return title
+    if domain.startswith(f"{MICROSOFT}.nchwc"):
+        return f"{title} (a layout for one processor: save the model at the optimisation level 'extended' or below)"
     if versions is None:
         return f"{title} (of the unknown domain '{domain}')"
     if opset is None:

@@ -1,13 +1,15 @@
 """The table from ONNX operators to their rules.
 
 A rule takes a node's inputs by position, with None for one that is left out, and its attributes by name, with the
-defaults of the model's opset filled in. It may also ask for `opset`, and for `outputs`: which ones the node names.
+defaults of the model's opset filled in. It may also ask for `opset`, for `outputs` (which ones the node names), and
+for `key`, which gives a key for random numbers. An operator that ONNX does not define has no schema but its rule's
+signature, so the defaults are there, and what that does not take is refused.
 A rule for an operator that ONNX defines by a function may return `NotImplemented`, to have that inlined instead.
 """
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,10 +20,33 @@ from tcc.relay_ir.graph import Value
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+MICROSOFT = "com.microsoft"
+UNOFFICIAL = "unofficial"
+"""Stands for the domain of what ONNX Runtime takes in ONNX's own, though the model's opset does not define it."""
+
+
+class UnsupportedFeatureError(Exception):
+    """A valid node asks for something that its rule does not do."""
+
+
+def refuse(features: Mapping[str, Any]) -> None:
+    """Each is described by its key, and is asked for if its value is true."""
+    if asked := [feature for feature, is_asked in features.items() if is_asked]:
+        raise UnsupportedFeatureError(" and ".join(asked))
+
+
 @dataclass(frozen=True)
 class Rule:
     apply: Callable[..., Any]
-    parameters: frozenset[str]
+    parameters: Mapping[str, inspect.Parameter]
+
+    def lacks(self, inputs: Sequence[str], attributes: Sequence[str]) -> list[str]:
+        """What a node has that the signature does not take. A rule that passes options on is judged when it runs."""
+        kinds, kind = [each.kind for each in self.parameters.values()], inspect.Parameter
+        most = len(inputs) if kind.VAR_POSITIONAL in kinds else kinds.count(kind.POSITIONAL_OR_KEYWORD)
+        unknown = [] if kind.VAR_KEYWORD in kinds else [name for name in attributes if name not in self.parameters]
+        extra = [f"the input '{name}'" for name in inputs[most:] if name]
+        return extra + [f"the attribute {name}" for name in unknown]
 
 
 RULES: dict[str, Rule] = {}
@@ -30,7 +55,7 @@ RULES: dict[str, Rule] = {}
 def _register(names: Sequence[str], call: Callable[..., Any]) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         for name in names:
-            RULES[name] = Rule(functools.partial(call, function), frozenset(inspect.signature(function).parameters))
+            RULES[name] = Rule(functools.partial(call, function), inspect.signature(function).parameters)
         return function
 
     return decorate

@@ -9,6 +9,7 @@ from tcc.relay_ir.dtypes import INT64
 from tcc.relay_ir.graph import Value, as_value
 from tcc.relay_ir.indexing import dense_strides
 from tcc.relay_ir.ops.linear import matmul
+from tcc.relay_ir.ops.measures import measure
 from tcc.relay_ir.ops.movement import Copy, Gather, Scatter, stack, take
 from tcc.relay_ir.ops.pointwise import absolute, ceil, clamp, floor, fmod, maximum, primitive, rint
 from tcc.relay_ir.ops.reductions import fold
@@ -105,14 +106,23 @@ def grid_sample_backward(
     return reshape(by_image, x.shape), reshape(by_grid, grid.shape)
 
 
-def _bins(start: Value, end: Value, size: Dim, count: Dim, ratio: int, aligned: bool) -> tuple[Value, Value, Value]:
-    """One axis's samples as [boxes, bins, samples]: each one's coordinate, whether it counts, and their number."""
+def _bins(
+    start: Value, end: Value, size: Dim, count: Dim, ratio: int, aligned: bool, repeats: bool
+) -> tuple[Value, Value, Value]:
+    """One axis's samples as [boxes, bins, samples]: each one's coordinate, whether it counts, and their number.
+
+    With `repeats`, a bin that has fewer samples than the fullest takes its last one again, which no maximum notices.
+    """
     width = (end - start if aligned else maximum(end - start, 1)) / count
     samples = as_value(ratio, width.dtype) if ratio > 0 else ceil(width)
     edge, gap = start + iota(count, 0, 2).cast(width.dtype) * width, width / samples
     # An adaptive grid's samples are over half a pixel apart, so only so many lie on the image.
     first = 0 if ratio > 0 else maximum(floor((-1 - edge) / gap) - 1, 0)
-    number = iota(ratio if ratio > 0 else 2 * size + 6).cast(width.dtype) + first
+    most: Dim = ratio if ratio > 0 else 2 * size + 6
+    if repeats and ratio <= 0:
+        most = measure(clamp(reshape(fold("max", (samples > 1).where(samples, 1), range(3)), ()), 1, most), 2)
+    number = iota(most).cast(width.dtype) + first
+    number = clamp(number, 0, maximum(samples - 1, 0)) if repeats else number
     at = edge + (number + 0.5) * width / samples
     used = (number < samples) & (at >= -1) & (at <= size)
     return used.where(clamp(at, 0, size - 1), 0), used, samples
@@ -121,14 +131,14 @@ def _bins(start: Value, end: Value, size: Dim, count: Dim, ratio: int, aligned: 
 def roi_align(
     x: Value, boxes: Value, scale: float, height: Dim, width: Dim, ratio: int, aligned: bool, combine: str = "add"
 ) -> Value:
-    """A box is its image, left, top, right and bottom. With a fixed ratio, "max" takes the largest weighted pixel."""
+    """A box is its image, left, top, right and bottom. "max" takes the largest weighted pixel."""
     image, *corners = (reshape(select(boxes, 1, n), (boxes.shape[0], 1, 1)) for n in range(5))
     left, top, right, bottom = (corner * scale - 0.5 * aligned for corner in corners)
     image = reshape(image.cast(INT64), boxes.shape[:1])
-    rows, row_used, down = _bins(top, bottom, x.shape[2], height, ratio, aligned)
-    columns, column_used, across = _bins(left, right, x.shape[3], width, ratio, aligned)
+    rows, row_used, down = _bins(top, bottom, x.shape[2], height, ratio, aligned, combine == "max")
+    columns, column_used, across = _bins(left, right, x.shape[3], width, ratio, aligned, combine == "max")
     count = maximum(down * across, 1)
-    if ratio <= 0:
+    if ratio <= 0 and combine == "add":
         by_row, by_column = _shares(rows, row_used, x.shape[2]), _shares(columns, column_used, x.shape[3])
         return matmul(matmul(by_row, take(x, 0, image)), transpose(by_column)) / unsqueeze(count, 3)
 
@@ -142,9 +152,9 @@ def roi_align(
         primitive(combine),
         (
             Gather((0, 2, 3))(source, image, row, column) * (row_weight * column_weight)
-            for row, row_weight in sides(rows, row_used, (boxes.shape[0], 1, height, 1, ratio, 1), x.shape[2])
+            for row, row_weight in sides(rows, row_used, (boxes.shape[0], 1, height, 1, rows.shape[2], 1), x.shape[2])
             for column, column_weight in sides(
-                columns, column_used, (boxes.shape[0], 1, 1, width, 1, ratio), x.shape[3]
+                columns, column_used, (boxes.shape[0], 1, 1, width, 1, columns.shape[2]), x.shape[3]
             )
         ),
     )

@@ -3,13 +3,11 @@
 import math
 from typing import Any
 
-from tcc.frontend.onnx.folding import broadcastable, number_if_known
-from tcc.frontend.onnx.registry import computes, moves, one_of
-from tcc.relay_ir.dtypes import BOOL, FLOAT64, INT64
-from tcc.relay_ir.errors import UnsupportedOpError
+from tcc.frontend.onnx.folding import broadcastable
+from tcc.frontend.onnx.registry import computes, one_of
+from tcc.relay_ir.dtypes import FLOAT64, INT64
 from tcc.relay_ir.graph import Value
 from tcc.relay_ir.ops import pointwise as ops
-from tcc.relay_ir.ops.views import full
 
 computes("Relu")(ops.relu)
 computes("Sigmoid")(ops.sigmoid)
@@ -70,13 +68,3 @@ def gelu(x: Value, *, approximate: str) -> Value:
 @computes("Softsign")
 def softsign(x: Value) -> Value:
     return x / (1 + ops.absolute(x))
-
-
-@moves("Dropout")
-def dropout(
-    x: Value, ratio: Value | float | None = None, training: Value | None = None, *, opset: int, seed: int = 0
-) -> tuple:
-    is_off = training is None or number_if_known(training) in (False,)
-    if not is_off and not (isinstance(ratio, Value) and number_if_known(ratio) == 0):
-        raise UnsupportedOpError({"Dropout (in training mode)": []})
-    return x, full(x.shape, 1, BOOL if opset >= 10 else x.dtype)

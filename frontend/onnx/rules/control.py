@@ -10,6 +10,7 @@ import onnx
 from tcc.frontend.assumptions import is_at_most
 from tcc.frontend.onnx.folding import UnknownValueError, conform, dims, from_dims, number_if_known
 from tcc.frontend.onnx.registry import axis_of, rule
+from tcc.frontend.onnx.rules.early import batched_scan
 from tcc.relay_ir.dtypes import BOOL
 from tcc.relay_ir.errors import InvalidGraphError, TccError
 from tcc.relay_ir.graph import Value, as_value
@@ -131,13 +132,14 @@ def scan(
     body: Body,
     num_scan_inputs: int,
     opset: int,
+    directions: Sequence[int] = (),
     scan_input_axes: Sequence[int] = (),
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
 ) -> tuple:
     if opset < 9:
-        raise ValueError("its form in opset 8 is not supported; use onnx.version_converter to reach opset 11")
+        return batched_scan(inputs[0], _tensors(inputs[1:]), body, num_scan_inputs, directions)
     state, sequences = _tensors(inputs[:-num_scan_inputs]), list[Value]()
     for x, axis, backwards in itertools.zip_longest(inputs[len(state) :], scan_input_axes, scan_input_directions):
         x = move_axis(x, axis_of(axis or 0, x.rank), 0)

@@ -4,13 +4,14 @@ from typing import Any
 
 from tcc.frontend.onnx.elements import dtype_of
 from tcc.frontend.onnx.registry import axes_of, axis_of, computes, one_of, rule
+from tcc.frontend.onnx.rules.shapes import flatten
 from tcc.relay_ir.graph import Value
 from tcc.relay_ir.ops import normalization as ops
 from tcc.relay_ir.ops.pointwise import absolute, power, sqrt
 from tcc.relay_ir.ops.pooling import Window, pool
 from tcc.relay_ir.ops.reductions import fold, var_mean
 from tcc.relay_ir.ops.resampling import repeat_each
-from tcc.relay_ir.ops.views import along, move_axis
+from tcc.relay_ir.ops.views import along, move_axis, reshape
 
 
 def _like(x: Value, *parameters: Value | None) -> list[Any]:
@@ -21,8 +22,9 @@ def _like(x: Value, *parameters: Value | None) -> list[Any]:
 def batch_norm(
     x: Value, *inputs: Value, epsilon: float, momentum: float, training_mode: int = 0, spatial: int = 1
 ) -> tuple[Value, ...]:
-    if not spatial:
-        raise ValueError("statistics for each position are not supported")
+    if not spatial:  # each position has statistics of its own, so it is as good as a channel
+        rows, vectors = flatten(x, axis=1), (along(each, 0, 1) for each in inputs)
+        return (reshape(batch_norm(rows, *vectors, epsilon=epsilon, momentum=momentum)[0], x.shape),)
     scale, bias, *running = _like(wide := x.widened(), *inputs)
     if not training_mode:
         return (ops.batch_norm(wide, scale, bias, running[0], running[1], epsilon).cast(x.dtype),)

@@ -72,17 +72,17 @@ def dequantize_linear(
 
 def _per_row(parameter: Tensor | None) -> Any:
     value = parameter and decode(parameter)
-    return along(value, 0, 2) if value and value.rank == 1 and value.numel != 1 else _per_column(value)
+    return along(value, 0, 2) if value and value.rank == 1 and value.numel != 1 else per_column(value)
 
 
-def _per_column(parameter: Tensor | None) -> Any:
+def per_column(parameter: Tensor | None) -> Any:
     value = parameter and decode(parameter)
     return reshape(value, ()) if value and value.numel == 1 else value
 
 
 @rule("MatMulInteger")
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Value:
-    return matmul(ops.centred(decode(a), _per_row(a_zero)), ops.centred(decode(b), _per_column(b_zero)))
+    return matmul(ops.centred(decode(a), _per_row(a_zero)), ops.centred(decode(b), per_column(b_zero)))
 
 
 @computes("ConvInteger")
@@ -103,7 +103,7 @@ def _requantize(total: Value, factor: Value, zero_point: Tensor) -> Tensor:
 def qlinear_matmul(
     a: Tensor, a_scale: Value, a_zero: Tensor, b: Tensor, b_scale: Value, b_zero: Tensor, scale: Value, zero: Tensor
 ) -> Tensor:
-    factor = _per_row(a_scale) * _per_column(b_scale) / _per_row(scale)
+    factor = _per_row(a_scale) * per_column(b_scale) / _per_row(scale)
     return _requantize(matmul_integer(a, b, a_zero, b_zero), factor, zero)
 
 

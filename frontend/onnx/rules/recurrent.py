@@ -15,6 +15,7 @@ from tcc.relay_ir.ops.movement import stack
 from tcc.relay_ir.ops.recurrent import Activation, gates, gru_gates, lstm_cell, recur
 from tcc.relay_ir.ops.views import full, narrow, permute, select, transpose
 
+Product = Callable[[Value, Value], Value]
 # Each function, with the defaults of the parameters that it takes: alpha, then beta.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "relu": (ops.relu, ()),
@@ -37,11 +38,13 @@ class _Direction:
     weights: Value
     bias: Value
     activations: Sequence[Activation]
+    multiply: Product
 
     def share(self, hidden: Value, first: int, count: int) -> Value:
         """The hidden state's share of some of the gates."""
         start, size = first * hidden.shape[1], count * hidden.shape[1]
-        return matmul(hidden, transpose(narrow(self.weights, 0, start, size))) + narrow(self.bias, 0, start, size)
+        weights = transpose(narrow(self.weights, 0, start, size))
+        return self.multiply(hidden, weights) + narrow(self.bias, 0, start, size)
 
 
 def _functions(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
@@ -71,7 +74,9 @@ def _layer(
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
     clip: float | None = None,
+    products: Callable[[int], Sequence[Product]] = lambda number: (matmul, matmul),
 ) -> tuple[Value, ...]:
+    """`products` says how each direction multiplies its input, and its hidden state, by their weights."""
     x, w, r, bias, lengths, *initial = inputs
     x, initial = (transpose(x, 0, 1), [h and transpose(h, 0, 1) for h in initial]) if layout else (x, initial)
     (_, batch, _), size, each = x.shape, r.shape[2], len(default_activations)
@@ -82,10 +87,12 @@ def _layer(
 
     def run(number: int, reverse: bool) -> list[Value]:
         biases = gates(select(bias, 0, number) if bias else full((2 * w.shape[1],), 0, x.dtype), 2)
-        shares = matmul(x, transpose(select(w, 0, number))) + biases[0]
+        of_input, of_hidden = products(number)
+        shares = of_input(x, transpose(select(w, 0, number))) + biases[0]
         own = functions[number * each :][:each]
         # An LSTM's third function reads its memory, which is not clipped.
-        side = _Direction(number, select(r, 0, number), biases[1], [*(_clipped(f, clip) for f in own[:2]), *own[2:]])
+        own = [*(_clipped(f, clip) for f in own[:2]), *own[2:]]
+        side = _Direction(number, select(r, 0, number), biases[1], own, of_hidden)
         first = [conform(select(h, 0, number), 0, batch) if h else full((batch, size), 0, x.dtype) for h in initial]
         return recur(partial(cell, side), shares, first, reverse, lengths and conform(lengths, 0, batch))
 

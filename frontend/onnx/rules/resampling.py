@@ -23,6 +23,8 @@ _ROUNDINGS = {
     "floor": floor,
     "ceil": ceil,
 }
+# Opset 10 leaves the rounding open. ONNX Runtime rounds up along an axis that shrinks, and otherwise down.
+_INWARDS = "by the scale"
 _KEEP_SIZE_MEANS_IDENTITY = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
 _MOST_PIXELS_IN_FLOAT32 = 2**23  # whose centres it can still tell apart
 
@@ -129,7 +131,8 @@ def _resize(
     for place, (n, axis) in enumerate(zip(chosen, plan, strict=True)):
         if axis.new == axis.old and axis.scale in (None, 1) and transformation in _KEEP_SIZE_MEANS_IDENTITY:
             continue
-        if mode == "nearest" and (times := _repeats(axis, transformation, nearest_mode)):
+        rounding = nearest_mode if nearest_mode != _INWARDS else "ceil" if (axis.scale or 1) < 1 else "floor"
+        if mode == "nearest" and (times := _repeats(axis, transformation, rounding)):
             x = ops.repeat_each(x, n, times)
             continue
         precision = _precision(axis.old, axis.scale or 1) if mode == "nearest" and sizes is None else FLOAT64
@@ -137,7 +140,7 @@ def _resize(
         at = _coordinates(axis, transformation, precision, ends)
         outside += [along((at < 0) | (at > axis.old - 1), n, x.rank)] * crops
         if mode == "nearest":
-            x = ops.sample(x, n, one_of(nearest_mode, _ROUNDINGS)(at))
+            x = ops.sample(x, n, one_of(rounding, _ROUNDINGS)(at))
             continue
         if blurs := antialias and not is_at_most(axis.old, axis.new):
             found = _stretched_taps(at, axis, cubic)
@@ -168,7 +171,7 @@ def resize(
     x: Value, roi: Value | None = None, scales: Value | None = None, *sizes: Value, opset: int, **options: Any
 ) -> Value:
     if opset < 11:
-        raise ValueError("opset 10 leaves its rounding open; use onnx.version_converter to reach opset 11")
+        return _resize(x, None, roi, nearest_mode=_INWARDS, **options)  # its second input is the scales
     return _resize(x, roi, scales, *sizes, **options)
 
 

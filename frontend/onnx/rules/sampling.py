@@ -44,8 +44,6 @@ def roi_align(
     spatial_scale: float,
     coordinate_transformation_mode: str = "output_half_pixel",
 ) -> Value:
-    if mode == "max" and sampling_ratio <= 0:
-        raise ValueError("the mode 'max' is supported only with a positive sampling_ratio")
     aligned = one_of(coordinate_transformation_mode, {"half_pixel": True, "output_half_pixel": False})
     boxes = concat(along(images.cast(x.dtype), 0, 2), rois, axis=1)
     size, combine = (output_height, output_width), one_of(mode, {"avg": "add", "max": "max"})

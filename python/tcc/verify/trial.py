@@ -39,7 +39,7 @@ class Trial:
         if self.reference.drew_numbers:
             raise AssertionError(
                 "the model does not repeat its own answer: it draws random numbers, and tcc draws other ones than "
-                "PyTorch.\nVerify it with the noise passed in as an input."
+                f"{self.reference.name}.\nVerify it with the noise passed in as an input."
             )
         raise AssertionError(
             "the model does not repeat its own answer: from the same state, the same calls give other results.\n"

@@ -12,6 +12,7 @@ from tcc.onnx_backend import PreparedModel
 def parse(text, opset=21, functions="", **weights):
     """`text` is "(inputs) => (outputs) { nodes }". The keywords become initializers."""
     imports = f'["" : {opset}, "local" : 1]' if functions else f'["" : {opset}]'
+    imports = imports.replace("]", ', "com.microsoft" : 1]') if "com.microsoft" in text else imports
     model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: {imports}> model {text} {functions}")
     model.graph.initializer.extend(numpy_helper.from_array(np.asarray(x), name) for name, x in weights.items())
     return model

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tcc
-from tests.frontend.onnx.models import assert_close, floats, parse, through_interpreter
+from tests.frontend.onnx.models import assert_close, floats, parse, reference, through_interpreter
 
 
 def test_pads_that_are_left_out_are_zeros():
@@ -52,3 +52,23 @@ def test_dropouts_mask_has_the_type_of_its_opset(opset, dtype):
 def test_one_hot_counts_from_the_end_only_where_the_specification_does(opset, index, row):
     model = parse(f"({index.dtype}[1] i) => (y) {{ y = OneHot(i, depth, values) }}", opset, depth=3, values=[0, 1])
     assert through_interpreter(model, np.array([index]))[0].tolist() == [row]
+
+
+@pytest.mark.parametrize("corners", ["half_pixel", "output_half_pixel"])
+def test_roi_align_takes_the_largest_of_as_many_samples_as_each_box_needs(corners):
+    options = f'mode="max", output_height=2, output_width=3, coordinate_transformation_mode="{corners}"'
+    model = parse(f"(float[2, 2, 8, 9] x, float[4, 4] r) => (y) {{ y = RoiAlign<{options}>(x, r, i) }}", i=[1, 0, 1, 0])
+    module = tcc.compile(model)
+    boxes = np.float32([[1, 1, 6, 7], [2.2, 3, 2.9, 3.5], [-9, -30, 5, 40], [0, 0, 8, 2]])
+    for x, r in ((floats(2, 2, 8, 9), boxes), (-np.abs(floats(2, 2, 8, 9)), boxes / 2)):
+        assert_close(module(x, r), reference(model, x, r))
+
+
+def test_nodes_may_come_in_any_order():
+    branch = "g () => (p) { p = Neg(q)  q = Mul(t, t) }"
+    other = "g () => (y) { y = Identity(x) }"  # its own y, not the outer one
+    nodes = f"y = Add(u, x)  u = If(c) <then_branch={branch}, else_branch={other}>  t = Abs(x)"
+    model, x = parse(f"(float[3] x, bool c) => (y) {{ {nodes} }}"), floats(3)
+    before = model.SerializeToString()
+    assert_close(through_interpreter(model, x, np.array(True)), [x - x * x])
+    assert model.SerializeToString() == before

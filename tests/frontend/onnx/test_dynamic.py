@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from torch.export import Dim
 
 import tcc
 from tcc.frontend.onnx.importer import import_onnx
@@ -111,3 +112,21 @@ def test_branch_on_a_size_that_depends_on_data_is_never_frozen_silently():
     assert_close(module(floats(6)), [-floats(6)])
     with pytest.raises(tcc.TccError):
         module(np.zeros(6, np.float32))
+
+
+JOINED = "(float[n] a, float[n] b) => (y) { y = Concat<axis=0>(a, b) }"
+
+
+@pytest.mark.parametrize(
+    ("examples", "dynamic_shapes", "sizes"),
+    [
+        ((3, 5), True, [(4, 6), (0, 2)]),
+        ((3, 5), {"b": {0: "other"}}, [(3, 7)]),
+        ((3, 3), {"a": {0: "one"}, "b": {0: "other"}}, [(2, 7)]),
+        ((3, 5), {"b": {0: Dim("other", min=0, max=64)}}, [(3, 0), (3, 64)]),
+    ],
+)
+def test_sizes_that_share_a_name_may_differ_and_a_cache_may_start_empty(examples, dynamic_shapes, sizes):
+    module = tcc.compile(parse(JOINED), tuple(map(floats, examples)), dynamic_shapes=dynamic_shapes)
+    for a, b in (map(floats, pair) for pair in sizes):
+        assert_close(module(a, b), [np.concatenate([a, b])])

@@ -5,11 +5,10 @@ import pytest
 from benchmarks.onnx_nodes import MISTAKEN, PASSED, REFUSED, judge, node_tests
 
 SHARES = 4
-# Cases that may be refused: strings, randomness, other domains, and rare operators.
+# Cases that may be refused: strings, other domains, and rare operators.
 REFUSABLE = (
     *("test_string", "test_strnorm", "test_regex", "test_equal_string", "test_tfidf", "test_image_decoder"),
-    *("test_bernoulli", "test_training_dropout"),
-    *("test_ai_onnx_ml", "test_adam", "test_adagrad", "test_momentum", "test_nesterov", "test_scan_sum"),
+    *("test_ai_onnx_ml", "test_adam", "test_adagrad", "test_momentum", "test_nesterov"),
     *("test_dequantizepacked", "test_dequantize_packed"),
 )
 

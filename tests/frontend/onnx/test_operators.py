@@ -102,6 +102,44 @@ CASES = [
     node("r = Round(a) y, f, i, c = Unique<axis=1, sorted=0>(r)", (2, 30), outputs="y, f, i, c"),
     node("r = Floor(a) n = NonZero(r) i = Transpose(n) y = GatherND(a, i)", (3, 4, 5)),
     node("y = NonMaxSuppression(a, b, m, o, s)", (2, 30, 4), (2, 3, 30), outputs="y", m=[6], o=TENTH, s=TENTH),
+    *(
+        node(f'y = Resize<mode="{mode}">(a, s) # {s}\n', IMAGE, opset=10, s=np.float32([1, 1, *s]))
+        for mode in ("nearest", "linear")
+        for s in ((2, 3), (0.6, 1.7), (0.5, 0.34))
+    ),
+    node('y = Upsample<mode="linear", scales=[1.0, 1.0, 2.0, 1.5]>(a)', IMAGE, opset=7),
+    node("y = Upsample(a, s)", IMAGE, opset=9, s=np.float32([1, 1, 2.5, 2])),
+    node("y = Pad<pads=[1, 0, 0, 2], value=1.5>(a)", (2, 3), opset=7),
+    node("y = Slice<starts=[1], ends=[-1], axes=[1]>(a)", (2, 5), opset=7),
+    node("y, i = TopK<k=2>(a)", (2, 5), opset=7, outputs="float[] y, int64[] i"),
+    node("y = Scatter<axis=1>(a, i, b)", (2, 4), (2, 1), opset=9, i=[[3], [0]]),
+    node("v = Abs(e) y = BatchNormalization<spatial=0>(a, b, c, d, v)", (2, 3, 4), *[(3, 4)] * 4, opset=7),
+    node("y = ImageScaler<scale=0.5, bias=[1.0, 2.0, 3.0, 4.0]>(a)", IMAGE, opset=7),
+    node("y = Crop<border=[1, 2, 2, 1]>(a)", IMAGE, opset=7),
+    node("y = Crop<border=[1, 2, 0, 0], scale=[3, 2]>(a)", IMAGE, opset=7),
+    node("t = Affine<alpha=2.0, beta=0.5>(a) y = ThresholdedRelu<alpha=0.3>(t)", (9,), opset=7),
+    node("t = ScaledTanh<alpha=2.0, beta=0.5>(a) y = ParametricSoftplus<alpha=0.3, beta=2.0>(t)", (9,), opset=7),
+    node("t = Scale<scale=2.0>(a) y = DynamicSlice(t, s, e)", (9,), opset=9, s=[2], e=[-1]),
+    *(
+        node(f"y = MeanVarianceNormalization<{attributes}>(a)", IMAGE, opset=8)
+        for attributes in ("across_channels=0", "across_channels=1, normalize_variance=0")
+    ),
+    node(
+        "y = MaxRoiPool<pooled_shape=[2, 3], spatial_scale=0.5>(a, r)",
+        IMAGE,
+        r=np.float32([[1, 1, 3, 9, 12], [0, -5, 4, 3, 30], [0, 40, 40, 50, 50]]),
+    ),
+    *(
+        node(
+            f"""s, y = Scan<num_scan_inputs=2, directions=[0, 1], body=g (float[2] t, float[2] u, float[2] v) =>
+                (float[2] w, float[2] r) {{ w = Add(t, u)  r = Mul(w, v) }}>({lengths}, a, b, c)""",
+            *[(3, 2), (3, 4, 2), (3, 4, 2)],
+            opset=8,
+            outputs="float[] s, float[] y",
+            n=[2, 4, 1],
+        )
+        for lengths in ('""', "n")
+    ),
     node("y = Det(a)", (3, 5, 5)),
     node(
         "y = DeformConv<group=2, offset_group=2, strides=[2, 1], pads=[1, 0, 1, 0]>(a, b, c, d, e)",

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,7 @@ def engine_for(
             with np.errstate(all="ignore"):
                 return ReferenceEvaluator(read_model(model)).run(None, dict(inputs))
         except Exception as error:
-            raise TccError(f"ONNX's reference evaluator cannot run the model: {error}.\nCheck the inputs.") from error
+            advice = "Check the inputs." if find_spec("onnxruntime") else "Install onnxruntime, which runs more models."
+            raise TccError(f"ONNX's reference evaluator cannot run the model: {error}.\n{advice}") from error
 
     return "ONNX's reference evaluator", evaluate

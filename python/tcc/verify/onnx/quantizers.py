@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from tcc.frontend.onnx.registry import MICROSOFT
 from tcc.verify.onnx.engines import engine_for
 from tcc.verify.onnx.graphs import describe_input, output_names, with_outputs
 from tcc.verify.quantizers import Codes
@@ -15,6 +16,8 @@ from tcc.verify.quantizers import Codes
 _DYNAMIC = "DynamicQuantizeLinear"
 # The operand that is moved within its tolerance. A product of integers is exact, up to its division by the scale.
 _MOVED = {"QuantizeLinear": 0, _DYNAMIC: 0, "Round": 0, "QLinearMatMul": 6, "QLinearConv": 6}
+_MOVED |= {"QLinearAdd": 6, "QLinearMul": 6, "QGemm": 7, "QLinearWhere": 7, "QLinearConcat": 0}
+_MOVED |= {f"QLinear{name}": 3 for name in ("Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool")}
 
 
 def code_names(model: onnx.ModelProto) -> list[str]:
@@ -42,7 +45,8 @@ def follow(model: onnx.ModelProto, calls: Sequence[Mapping[str, Any]], codes: Co
 
 
 def _quantizers(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    return [node for node in model.graph.node if node.op_type in _MOVED and node.domain in ("", "ai.onnx")]
+    known = (node for node in model.graph.node if node.op_type in _MOVED and node.domain in ("", "ai.onnx", MICROSOFT))
+    return [node for node in known if any(node.input[_MOVED[node.op_type] :][:1])]  # a QGemm may give floats
 
 
 def _rounded(node: onnx.NodeProto) -> list[str]:

@@ -11,33 +11,36 @@ from onnx import ModelProto
 from tcc import compiler
 from tcc.frontend.onnx.elements import as_stored, numpy_type
 from tcc.frontend.onnx.importer import model_inputs
-from tcc.frontend.onnx.loading import Source, read_model
+from tcc.frontend.onnx.loading import Source, all_nodes, read_model
 from tcc.frontend.onnx.operators import place_of
+from tcc.frontend.onnx.registry import RULES
 from tcc.input_shapes import make_arrays
 from tcc.module import Module
 from tcc.onnx_models import name_inputs
 from tcc.verify.comparison import Comparator, Seen
 from tcc.verify.onnx.engines import engine_for
-from tcc.verify.onnx.graphs import alive, in_float64, output_names, table_sizes, with_outputs
+from tcc.verify.onnx.graphs import alive, in_float64, output_names, table_sizes, with_outputs, with_plain_rounding
 from tcc.verify.onnx.quantizers import code_names, follow
 from tcc.verify.quantizers import Codes
 from tcc.verify.reference import Change, Inputs
 
+_RANDOM = {name for name, rule in RULES.items() if "key" in rule.parameters}
+
 
 class OnnxReference:
-    drew_numbers = False
-
     def __init__(
         self, source: Source, inputs: Mapping[str, Any], is_made_up: bool, build: Callable[[str], Module] | None = None
     ) -> None:
-        self.model, self._build = read_model(source), build
+        self._given, self._build = read_model(source), build
+        self.model = with_plain_rounding(self._given)
+        self.drew_numbers = any(node.op_type in _RANDOM for node in all_nodes(self.model))
         inputs = _suited(self.model, inputs) if is_made_up else inputs
         self.example: Inputs = (), dict(inputs)
         self.made_up: Sequence[Any] = _leaves(list(inputs.values())) if is_made_up else []
-        self.name, self._engine = engine_for(source, inputs)
+        self.name, self._engine = engine_for(source if self.model is self._given else self.model, inputs)
 
     def compile(self, target: str) -> Module:
-        return self._build(target) if self._build else compiler.compile(self.model, self.example[1], target=target)
+        return self._build(target) if self._build else compiler.compile(self._given, self.example[1], target=target)
 
     def run(self, calls: Sequence[Inputs], exact: bool = False, codes: Codes | None = None) -> Iterator[Seen]:
         model, feeds = self.model, [inputs for _, inputs in calls]

@@ -1,0 +1,92 @@
+"""Weights of 2, 4 or 8 bits, with a scale and a zero point for each block."""
+
+from tcc.frontend.onnx.elements import Tensor, decode
+from tcc.frontend.onnx.folding import conform
+from tcc.frontend.onnx.registry import MICROSOFT, axis_of, computes, one_of, refuse, rule
+from tcc.frontend.onnx.rules.linear import matmul
+from tcc.frontend.onnx.rules.microsoft.fused import plus
+from tcc.relay_ir.dtypes import INT32, UINT8
+from tcc.relay_ir.graph import Value, as_value
+from tcc.relay_ir.ops.movement import take, wrap_negative
+from tcc.relay_ir.ops.resampling import repeat_each
+from tcc.relay_ir.ops.views import iota, leading, narrow, reshape, transpose, unsqueeze
+from tcc.relay_ir.symbolic import Dim, ceil_div
+
+
+def _unpacked(x: Value, bits: int) -> Value:
+    """The codes in the bytes of the last axis, the low bits first."""
+    each = one_of(bits, {2: 4, 4: 2, 8: 1})
+    codes = (unsqueeze(x, x.rank) >> (iota(each) * bits).cast(UINT8)) & (2**bits - 1)
+    return reshape(codes, (*x.shape[:-1], x.shape[-1] * each))
+
+
+def _dequantized(codes: Value, scales: Value, zeros: Value | int, axis: int, block_size: Dim) -> Value:
+    def spread(x: Value) -> Value:
+        blocks = conform(x, axis, ceil_div(codes.shape[axis], block_size))
+        return narrow(repeat_each(blocks, axis, block_size), axis, 0, codes.shape[axis])
+
+    zeros = spread(zeros.cast(scales.dtype)) if isinstance(zeros, Value) else as_value(zeros, scales.dtype)
+    return (codes.cast(scales.dtype) - zeros) * spread(scales)
+
+
+@computes(f"{MICROSOFT}.MatMulNBits")
+def matmul_n_bits(
+    x: Value,
+    packed: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+    weight_prepacked: int = 0,
+) -> Value:
+    """`accuracy_level` is the least that the model asks for, and float32 is the highest."""
+    refuse({"weight_prepacked": weight_prepacked, "g_idx": groups, "no weights": packed.numel == 0})
+    blocks = ceil_div(K, block_size)
+    codes = narrow(_unpacked(reshape(packed, (N, blocks * block_size * bits // 8)), bits), 1, 0, K)
+    if zeros and zeros.dtype is UINT8:
+        zeros = narrow(_unpacked(reshape(zeros, (N, ceil_div(blocks * bits, 8))), bits), 1, 0, blocks)
+    middle = reshape(zeros, (N, blocks)) if zeros else 2 ** (bits - 1)
+    return plus(matmul(x, transpose(_dequantized(codes, reshape(scales, (N, blocks)), middle, 1, block_size))), bias)
+
+
+@rule(f"{MICROSOFT}.GatherBlockQuantized")
+def gather_blocks(
+    data: Tensor,
+    indices: Value,
+    scales: Value,
+    zeros: Tensor | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    """The rows are picked before they are unpacked, so the table stays small. An index out of range gives zeros."""
+    rank, is_packed = scales.rank, isinstance(data, Value)
+    axis, blocked = axis_of(gather_axis, rank), axis_of(quantize_axis, rank)
+    size = (data if isinstance(data, Value) else data.bits).shape[axis]
+    refuse({"bytes that are packed along the axis to gather": is_packed and bits < 8 and axis == rank - 1})
+    at = reshape(wrap_negative(indices, size), (indices.numel,))
+    inside = (at >= 0) & (at < size)
+    at, block_size = inside.where(at, 0), block_size or 2**31
+
+    def rows(x: Tensor, by: Value) -> Value:
+        if not isinstance(x, Value):
+            return decode(type(x)(take(x.bits, axis, by, trusted=True), x.format))
+        return _unpacked(take(x, axis, by, trusted=True), bits).cast(INT32)
+
+    codes, block = rows(data, at), at / block_size if axis == blocked else at
+    steps = (scales if scales.shape[axis] == 1 else take(scales, axis, block, trusted=True)).widened()
+    middle = leading(rows(zeros, block), steps.shape, axis) if zeros else 2 ** (bits - 1) * is_packed
+    if axis == blocked or steps.shape[blocked] == 1:
+        y = (codes.cast(steps.dtype) - as_value(middle).cast(steps.dtype)) * steps
+    else:
+        y = _dequantized(codes, steps, middle, blocked, block_size)
+    y = reshape(inside, (at.numel, *[1] * (rank - 1 - axis))).where(y, 0).cast(scales.dtype)
+    return reshape(y, (*y.shape[:axis], *indices.shape, *y.shape[axis + 1 :]))
