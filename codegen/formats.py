@@ -41,13 +41,19 @@ def _round_off(bits: Term, places: int) -> Term:
     return (bits + ((1 << places - 1) - 1) + ((bits >> places) & 1)) >> places
 
 
+def _unpack_codes(codes: Term) -> Term:
+    return codes.cast(FLOAT32)
+
+
+_INT8 = Format("int8", INT8, bits=8, unpack=_unpack_codes, group="channel", scale=FLOAT32)
 FORMATS = {
     row.dtype: row
     for row in (
         Format("float32", FLOAT32, bits=32, unpack=lambda x: x),
         Format("bf16", BFLOAT16, bits=16, unpack=_unpack_bfloat16, pack=_pack_bfloat16),
         Format("fp16", FLOAT16, bits=16, unpack=_unpack_float16, pack=_pack_float16),
-        Format("int8", INT8, bits=8, unpack=lambda codes: codes.cast(FLOAT32), group="channel", scale=FLOAT32),
+        _INT8,
+        Format("int4", INT32, bits=4, unpack=_unpack_codes, group=32, scale=UINT16, otherwise=_INT8),
     )
 }
 PRECISIONS = {row.name: row for row in FORMATS.values() if row.bits < FORMATS[FLOAT32].bits}

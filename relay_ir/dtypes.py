@@ -96,10 +96,12 @@ class Format(NamedTuple):
     """What is stored as float32, before any scale."""
     pack: Callable[[Any], Any] = lambda x: x
     """The reverse, for a format without scales, in which kernels may also leave their results."""
-    group: Literal["channel"] | None = None
-    """The weights that share a scale, if they have one: all those of an output channel or of a table's row."""
+    group: Literal["channel"] | int | None = None
+    """The weights that share a scale, if they have one: all those of an output channel or a table's row, or so many."""
     scale: DType = FLOAT32
     """The type of those scales."""
+    otherwise: Any = None
+    """The format of the layers that groups do not suit."""
 
     @property
     def largest_code(self) -> int:

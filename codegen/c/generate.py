@@ -11,6 +11,7 @@ from tcc.codegen.artifact import Artifact, Memory
 from tcc.codegen.c.builder import GIVEN, CpuBuilder
 from tcc.codegen.c.choices import CROWDING_PITCH, HABITS, LINES_PER_PART, MOST_PARTS, STEPS_PER_FUNCTION
 from tcc.codegen.c.choices.convolutions import depthwise_choices
+from tcc.codegen.c.choices.grouped import panel_choices, rounding_choices
 from tcc.codegen.c.choices.lines import line_choices
 from tcc.codegen.c.choices.pointwise import pointwise_choices
 from tcc.codegen.c.choices.products import attention_choices, blocking_choices
@@ -20,6 +21,7 @@ from tcc.codegen.c.prepare import prepare
 from tcc.codegen.c.printer import CPrinter
 from tcc.codegen.c.schedules.attention import schedule_attention
 from tcc.codegen.c.schedules.depthwise import Depthwise, schedule_depthwise
+from tcc.codegen.c.schedules.grouped import BlockMatmul, RoundBlocks, schedule_grouped, schedule_rounding
 from tcc.codegen.c.schedules.matmul import PackedMatmul, schedule_matmul
 from tcc.codegen.c.schedules.pointwise import schedule_nest
 from tcc.codegen.c.schedules.serial import (
@@ -38,6 +40,7 @@ from tcc.codegen.memory.access import Access
 from tcc.codegen.memory.storage import SharedLayouts
 from tcc.codegen.options import Config, Options
 from tcc.codegen.source import Definition, Source
+from tcc.relay_ir.ops.grouped import GroupedMatmul
 from tcc.relay_ir.ops.linear import Attention
 from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.ops.movement import Scatter
@@ -53,6 +56,9 @@ from tcc.relay_ir.symbolic import Dim, maximum
 _Choices = Callable[[Cpu, Access, Any], Sequence[Config]]
 SCHEDULES: dict[type, tuple[_Choices, Callable[[CpuBuilder, Access, Any, Any], None]]] = {
     PackedMatmul: (blocking_choices, schedule_matmul),
+    GroupedMatmul: (panel_choices, schedule_grouped),
+    BlockMatmul: (panel_choices, schedule_grouped),
+    RoundBlocks: (rounding_choices, schedule_rounding),
     Winograd: (block_choices, schedule_winograd),
     Depthwise: (depthwise_choices, schedule_depthwise),
     Attention: (attention_choices, schedule_attention),

@@ -11,16 +11,19 @@ from tcc.codegen.c.choices.products import depth_choices, packing_choices
 from tcc.codegen.c.dots import choose_dot, dot_product, store_shorts
 from tcc.codegen.c.machine import Cpu
 from tcc.codegen.c.schedules.depthwise import Depthwise, Skew
+from tcc.codegen.c.schedules.grouped import in_blocks
 from tcc.codegen.c.schedules.matmul import PackedMatmul, Packing, pack
 from tcc.codegen.c.schedules.serial import Shuffle, Top
 from tcc.codegen.c.schedules.winograd.schedule import Patches, winograd_conv
+from tcc.codegen.c.tables import PanelLookup, matmul_by
 from tcc.codegen.instructions import Instruction
 from tcc.codegen.memory.storage import SharedLayouts
 from tcc.codegen.options import Options
 from tcc.codegen.products import lies_channels_last, unfold_conv, windows
 from tcc.relay_ir.graph import Graph, Node, Value
+from tcc.relay_ir.ops.grouped import GroupedMatmul
 from tcc.relay_ir.ops.linear import Attention, Conv, Matmul, channels_last
-from tcc.relay_ir.ops.movement import Copy, pad
+from tcc.relay_ir.ops.movement import Copy, Lookup, pad
 from tcc.relay_ir.ops.ordering import Sort
 from tcc.relay_ir.ops.random import Sample
 from tcc.relay_ir.ops.reductions import fold
@@ -51,9 +54,25 @@ class _Preparer:
             return dot_product(dot, new, functools.partial(self.product, old, dot))
         if isinstance(op, Matmul | Conv):
             return self.product(old, None, op, *new.operands)
+        if isinstance(op, GroupedMatmul):
+            return in_blocks(op, *new.operands)
+        if isinstance(op, Lookup) and new.operands[0].shape[0] != 1:
+            return self.lookup(*new.operands)
         if isinstance(op, Attention):
             return op(*new.operands[:3], *map(_along_queries, new.operands[3:]))
         return None
+
+    def lookup(self, matrix: Value, indices: Value) -> Value | None:
+        """Packs the matrix as its matmul will, which makes the two copies one."""
+        node = matmul_by(self.graph, matrix)
+        product = self.rule(node, node)
+        assert isinstance(product, Value)
+        made = (x.op for x in Graph((), (product,)).nodes)  # of the old graph, where no other is packed
+        if not (op := next((op for op in made if isinstance(op, PackedMatmul)), None)):
+            return None
+        (depth, columns), tile = matrix.shape, op.tile
+        panels = pack(pad(matrix, [(0, -depth % tile.group), (0, 0)]), tile.columns, tile.group)
+        return PanelLookup(depth, columns, tile.columns, tile.group)(panels, indices)
 
     def product(self, node: Node, dot: Instruction | None, op: Matmul | Conv, x: Value, w: Value) -> Value:
         if isinstance(op, Matmul):

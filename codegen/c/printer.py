@@ -71,7 +71,7 @@ class CPrinter(Printer):
             self.typedefs["functions"] = '#include "tcc_functions.h"'
         if op in self.dots:
             self.typedefs[op] = self.dots[op].definition()
-        if op in self.dots or op == "widen_pairs":
+        if op in self.dots or op.endswith("pairs"):
             self.typedefs["dots"] = '#include "tcc_dots.h"'
             return f"tcc_{op}({', '.join(args)})"
         if op == "extract":

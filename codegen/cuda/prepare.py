@@ -19,7 +19,7 @@ from tcc.relay_ir.dtypes import INT8, INT32, INT64
 from tcc.relay_ir.graph import Constant, Graph, Node, Value
 from tcc.relay_ir.indexing import replaced
 from tcc.relay_ir.ops.linear import Attention, Conv, Matmul, channels_last
-from tcc.relay_ir.ops.movement import Copy, Scatter
+from tcc.relay_ir.ops.movement import Copy, Lookup, Scatter
 from tcc.relay_ir.ops.ordering import Sort
 from tcc.relay_ir.ops.pointwise import exp
 from tcc.relay_ir.ops.reductions import fold
@@ -42,6 +42,8 @@ class _Preparer:
             return narrow_product(MMAS[INT8], new, functools.partial(self.product, old, of_bytes=True))
         if isinstance(op, Matmul | Conv):
             return self.product(old, op, new.operands[0], new.operands[1], of_bytes=False)
+        if isinstance(op, Lookup):
+            return op(_depth_last(new.operands[0]), new.operands[1])
         if isinstance(op, Attention):
             return self.attention(op, *new.operands)
         if isinstance(op, Scatter):

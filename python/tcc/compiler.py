@@ -21,6 +21,7 @@ from tcc.precision import Lowering, check_lowering
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.limits import check_graph
 from tcc.relay_ir.passes import optimize
+from tcc.relay_ir.passes.tie_tables import tie_tables
 from tcc.relay_ir.program import Entry, Program
 from tcc.relay_ir.text import format_program
 from tcc.saved.manifest import describe
@@ -52,8 +53,8 @@ def compile(
     `example_inputs` is a tensor, a tuple or a dict of keyword arguments, needed where the model records no shapes.
     `dynamic_shapes` is as in `torch.export`. `cpu` is the kind of machine to build for, by default this one.
     `arch` is the GPUs to build for, as in "sm_80,sm_90"; by default this machine's, or else those two.
-    `precision` is "bf16", "fp16" or "int8". `calibration`, an iterable of inputs, gives int8 static scales, and
-    `keep_float32` names layers to leave as they are.
+    `precision` is "bf16", "fp16", "int8" or "int4". `calibration`, an iterable of inputs, gives int8 static scales
+    and makes int4 more accurate. `keep_float32` names layers to leave as they are.
     Without `winograd`, 3×3 convolutions are slower, and round a little less.
     `progress` is called with the name of each step as it starts.
     """
@@ -159,10 +160,10 @@ def _compile(
     for entry in entries:
         check_graph(entry.graph)
     step("optimising")
-    entries = list(map(optimize, entries))
+    entries = tie_tables(list(map(optimize, entries)))
     if lowering:
         step(f"lowering the precision to {lowering.name}" if lowering.calibration is None else "calibrating")
-        entries = [lowering.apply(entry, target, lambda probe: build_here(probe, threads)) for entry in entries]
+        entries = lowering.apply(entries, target, lambda *probes: build_here(*probes, threads=threads))
     step("generating code")
     artifact = target.generate(program := Program(tuple(entries)))
     step(f"building {len(artifact.kernels)} kernels")
@@ -173,9 +174,9 @@ def _quiet(step: str) -> None:
     """The progress of a caller who wants none."""
 
 
-def build_here(entry: Entry, threads: int | None = None) -> Module:
-    """A module for this CPU, from an entry that is already optimised."""
-    program, target = Program((entry,)), find_target()
+def build_here(*entries: Entry, threads: int | None = None) -> Module:
+    """A module for this CPU, from entries that are already optimised."""
+    program, target = Program(entries), find_target()
     return build_module(program, target.generate(program), target, threads)
 
 

@@ -102,6 +102,21 @@ class Gather(Op):
 
 
 @dataclass(frozen=True)
+class Lookup(Op):
+    """The columns of a matrix that [M, 1] indices name, as M rows. A target reads them where its matmul does."""
+
+    def infer(self, matrix: TensorType, indices: TensorType) -> TensorType:
+        require(
+            len(matrix.shape) == 2 and indices.dtype.is_integer and indices.shape[1:] == (1,), self, matrix, indices
+        )
+        return TensorType(matrix.dtype, (indices.shape[0], matrix.shape[0]))
+
+    def element(self, index: Index, matrix: Operand, indices: Operand) -> Term:
+        column = checked_index(indices[index[0], 0], matrix.shape[1])
+        return with_checks(matrix[index[1], column], [column])
+
+
+@dataclass(frozen=True)
 class Scatter(Op):
     """The first operand, with updates written along an axis at the given positions, in row-major order.
 

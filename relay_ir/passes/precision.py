@@ -15,11 +15,14 @@ from tcc.relay_ir.formulas import pieces
 from tcc.relay_ir.graph import Constant, Contents, Elementwise, Graph, Node, Value
 from tcc.relay_ir.ops.control import If, While
 from tcc.relay_ir.ops.linear import Conv, Matmul, is_channelwise
-from tcc.relay_ir.ops.movement import Gather
+from tcc.relay_ir.ops.movement import Gather, Lookup
 from tcc.relay_ir.ops.views import select
 from tcc.relay_ir.passes.fold_constants import cast_constant, fold_constants
+from tcc.relay_ir.passes.precision_int4 import Rounder, suits_int4
 from tcc.relay_ir.passes.precision_int8 import Quantizer, Range, suits_int8
 from tcc.relay_ir.passes.rewrite import rewrite
+from tcc.relay_ir.passes.tie_tables import is_table_lookup
+from tcc.relay_ir.symbolic import typical
 
 _NARROWEST_TABLE = 32  # columns; a narrower one is a look-up of numbers rather than of embeddings
 
@@ -42,11 +45,19 @@ class Precision:
         found = [node for node in graph.nodes if (weights := weights_of(node)) and self._narrows(node, weights)]
         return [node for node in found if not self.keeps(node)]
 
+    def is_grouped(self, layer: Node) -> bool:
+        return isinstance(self.format.group, int) and suits_int4(layer, self.format.group)
+
     def quantizer(self) -> Quantizer:
-        return Quantizer(self.format, self.small_pairs)
+        return Quantizer(self.format.otherwise or self.format, self.small_pairs)
+
+    def rounder(self) -> Rounder | None:
+        return Rounder(self.format.group) if isinstance(self.format.group, int) else None
 
     def _narrows(self, node: Node, weights: Value) -> bool:
-        return suits_int8(node, self.format) if self.format.group else weights.dtype is FLOAT32
+        if not self.format.group:
+            return weights.dtype is FLOAT32
+        return self.is_grouped(node) or suits_int8(node, self.format.otherwise or self.format)
 
 
 def is_named(node: Node, pattern: str) -> bool:
@@ -58,9 +69,11 @@ def is_named(node: Node, pattern: str) -> bool:
 def weights_of(node: Node) -> Value | None:
     if isinstance(node.op, Matmul | Conv):
         weights = node.operands[1]
-    elif isinstance(node.op, Gather) and node.op.axes == (0,) and node.operands[0].rank == 2:
+    elif isinstance(node.op, Lookup):
         weights = node.operands[0]
-        if node.operands[1].shape[1] != 1 or weights.typical_numel < _NARROWEST_TABLE * weights.shape[0]:  # type: ignore[operator]
+    elif is_table_lookup(node):
+        weights = node.operands[0]
+        if typical(weights.shape[1]) < _NARROWEST_TABLE:
             return None
     else:
         return None
@@ -91,26 +104,32 @@ def _given(region: Graph, known: Mapping[Value, Value]) -> Graph:
 
 
 def lower_precision(
-    graph: Graph, precision: Precision, ranges: Mapping[Node, Range] | None = None, switches: Value | None = None
+    graph: Graph,
+    precision: Precision,
+    rounder: Rounder | None,
+    ranges: Mapping[Node, Range],
+    switches: Value | None = None,
 ) -> Graph:
-    """A layer with a range for its input gets a static scale.
+    """A layer with a range for its input gets a static scale. `rounder` is the precision's, for all the entries.
 
     `switches` holds a bool for each of `precision.layers`, which picks its lowered form at run time.
     """
     numbers, dtype = {node: number for number, node in enumerate(precision.layers(graph))}, precision.format.dtype
-    ranges, quantizer, halved = ranges or {}, precision.quantizer(), functools.cache(cast_constant)
+    quantizer, halved = precision.quantizer(), functools.cache(lambda weights: cast_constant(weights(), dtype))
     residuals = _residuals(graph, ranges) if switches is None else {}
 
     def lowered(old: Node, new: Node) -> Value:
         weights = weights_of(new)
         assert weights and isinstance(weights.op, Constant)
         _check(weights.op.contents, dtype, old)
+        if rounder and precision.is_grouped(new):
+            return rounder.layer(new)
         if precision.format.group:
             return quantizer.layer(new, ranges.get(old))
-        if isinstance(new.op, Gather):
-            return new.op(halved(weights, dtype), new.operands[1]).widened()
+        if isinstance(new.op, Gather | Lookup):
+            return new.op(halved(weights.op), new.operands[1]).widened()
         x = new.operands[0]
-        return new.op(x.cast(dtype) if _rounds(new, precision) else x, halved(weights, dtype))
+        return new.op(x.cast(dtype) if _rounds(new, precision) else x, halved(weights.op))
 
     def rule(old: Node, new: Node) -> Value | None:
         if old in numbers:
@@ -126,7 +145,7 @@ def lower_precision(
             return new.op(*(x.cast(dtype) for x in new.operands[:3]), *new.operands[3:])
         return None
 
-    return rewrite(graph, rule, functools.partial(lower_precision, precision=precision))
+    return rewrite(graph, rule, functools.partial(lower_precision, precision=precision, rounder=rounder, ranges={}))
 
 
 def _rounds(node: Node, precision: Precision) -> bool:
@@ -137,11 +156,11 @@ def _rounds(node: Node, precision: Precision) -> bool:
 def _residuals(graph: Graph, ranges: Mapping[Node, Range]) -> dict[Value, Range]:
     """Inputs of convolutions that otherwise are only added to something. Their codes can be all that is stored."""
     found = {}
-    for node, bounds in ranges.items():
+    for node in filter(ranges.__contains__, graph.nodes):
         x = node.operands[0]
         others = [user for user in graph.users[x] if not (user and user in ranges and isinstance(user.op, Conv))]
         if x.operands and x.dtype is FLOAT32 and all(user and user.op == Elementwise("add") for user in others):
-            found[x] = bounds
+            found[x] = ranges[node]
     return found
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from tcc.relay_ir.dtypes import FLOAT32, INT32, UINT8, Format
 from tcc.relay_ir.formulas import blocks
-from tcc.relay_ir.graph import Constant, Node, Value, as_value, constant
+from tcc.relay_ir.graph import Constant, Contents, Node, Value, as_value, constant
 from tcc.relay_ir.ops.linear import Conv, Matmul, is_channelwise
-from tcc.relay_ir.ops.movement import Gather
+from tcc.relay_ir.ops.movement import Gather, Lookup
 from tcc.relay_ir.ops.pointwise import absolute, maximum, minimum
 from tcc.relay_ir.ops.quantization import centred, saturate
 from tcc.relay_ir.ops.reductions import fold
@@ -31,6 +31,13 @@ class Range(NamedTuple):
     high: float
 
 
+class Offsets(NamedTuple):
+    """For each step along a matrix's depth. The matrix is `means + spreads * rest`."""
+
+    means: np.ndarray
+    spreads: np.ndarray
+
+
 class _Weights(NamedTuple):
     codes: Value
     scales: Value
@@ -40,7 +47,7 @@ class _Weights(NamedTuple):
 
 def suits_int8(node: Node, stored: Format) -> bool:
     """A depthwise convolution has few weights and no depth, so it would lose accuracy and gain nothing."""
-    if isinstance(node.op, Gather):
+    if isinstance(node.op, Gather | Lookup):
         return True
     shape = node.operands[1].shape
     deepest = 2**31 // (UINT8.highest * stored.largest_code)  # the most products whose sum cannot overflow
@@ -60,9 +67,10 @@ class Quantizer:
 
     def layer(self, node: Node, bounds: Range | None) -> Value:
         op, weights = node.op, self._weights_of(node)
-        if isinstance(op, Gather):
+        if isinstance(op, Gather | Lookup):
             table, indices = node.operands
-            return (self._unpack(op(weights.codes, indices)) * op(weights.scales, indices)).cast(table.dtype)
+            y = self._unpack(op(weights.codes, indices)) * op(weights.scales, indices)
+            return (y * weights.spreads + weights.means if weights.means else y).cast(table.dtype)
         assert isinstance(op, Matmul | Conv)
         x = node.operands[0]
         axes = (x.rank - 1,) if isinstance(op, Matmul) else tuple(range(1, x.rank))
@@ -86,34 +94,41 @@ class Quantizer:
         return self._marks.restored(x, steps.cast(FLOAT32) * scale)
 
     def _weights_of(self, node: Node) -> _Weights:
-        return self._weights(node.operands[0 if isinstance(node.op, Gather) else 1], node.op.name)
+        weights = node.operands[0 if isinstance(node.op, Gather | Lookup) else 1]
+        return self._weights(weights.op, "matmul" if isinstance(node.op, Lookup) else node.op.name)
 
 
-def _quantize_weights(weights: Value, kind: str, stored: Format, small_pairs: bool) -> _Weights:
+def find_offsets(matrix: Contents) -> Offsets | None:
     """Language models add a nearly constant weight times a huge activation to every logit, which would use up the
     range of both. Such offsets are multiplied apart, in float32, and each input is scaled to what remains of them."""
-    assert isinstance(weights.op, Constant)
-    contents, rank = weights.op.contents, weights.rank
+    if len(matrix.shape) != 2 or (outputs := matrix.shape[1]) < _FEWEST_OUTPUTS:
+        return None
+    with np.errstate(all="ignore"):
+        means = np.sum([x.sum(1) for x in _floats(matrix, 1)], 0) / np.float32(outputs)
+        squares = sum(np.einsum("kn,kn->k", rest, rest) for rest in (x - means[:, None] for x in _floats(matrix, 1)))
+        spreads = np.sqrt(squares / np.float32(outputs))
+    if (np.abs(means) > _OFFSET_RATIO * spreads).any() and np.isfinite(spreads).all() and spreads.any():
+        return Offsets(means, np.maximum(spreads / spreads.max(), np.float32(2**-20)))
+    return None
 
-    def floats(axis: int) -> Iterator[np.ndarray]:
-        return (block.astype(np.float32, copy=False) for block in blocks(contents, axis))
+
+def _floats(contents: Contents, axis: int) -> Iterator[np.ndarray]:
+    return (block.astype(np.float32, copy=False) for block in blocks(contents, axis))
+
+
+def _quantize_weights(weights: Constant, kind: str, stored: Format, small_pairs: bool) -> _Weights:
+    contents, rank = weights.contents, len(weights.contents.shape)
 
     def rounded(parts: Iterator[np.ndarray], axis: int, summed: tuple[int, ...], pairs: bool) -> tuple[Value, Value]:
         codes, scales = zip(*(_symmetric(part, summed, stored, pairs) for part in parts), strict=True)
         return constant(np.concatenate(codes, axis)), constant(np.concatenate(scales, axis)).widened()
 
     if kind != "matmul":
-        return _Weights(*rounded(floats(0), 0, tuple(range(1, rank)), small_pairs and kind == "conv"))
-    if rank == 2 and (outputs := contents.shape[1]) >= _FEWEST_OUTPUTS:
-        with np.errstate(all="ignore"):
-            means = np.sum([x.sum(1, keepdims=True) for x in floats(1)], 0) / np.float32(outputs)
-            squares = sum(np.einsum("kn,kn->k", rest, rest) for rest in (x - means for x in floats(1)))
-            spreads = np.sqrt(squares / np.float32(outputs))[:, None]
-        if (np.abs(means) > _OFFSET_RATIO * spreads).any() and np.isfinite(spreads).all() and spreads.any():
-            spreads = np.maximum(spreads / spreads.max(), np.float32(2**-20))
-            rests = ((x - means) / spreads for x in floats(1))
-            return _Weights(*rounded(rests, 1, (0,), small_pairs), constant(spreads[:, 0]), constant(means[:, 0]))
-    return _Weights(*rounded(floats(rank - 1), rank - 1, (rank - 2,), small_pairs))
+        return _Weights(*rounded(_floats(contents, 0), 0, tuple(range(1, rank)), small_pairs and kind == "conv"))
+    if offsets := find_offsets(contents):
+        rests = ((x - offsets.means[:, None]) / offsets.spreads[:, None] for x in _floats(contents, 1))
+        return _Weights(*rounded(rests, 1, (0,), small_pairs), constant(offsets.spreads), constant(offsets.means))
+    return _Weights(*rounded(_floats(contents, rank - 1), rank - 1, (rank - 2,), small_pairs))
 
 
 def _symmetric(

@@ -165,7 +165,7 @@ ROW = torch.ones(1, 4)
 @pytest.mark.parametrize(
     ("options", "weight", "message"),
     [
-        ({"precision": "int4"}, 1, "no precision 'int4'.\nChoose one of bf16, fp16, int8"),
+        ({"precision": "int2"}, 1, "no precision 'int2'.\nChoose one of bf16, fp16, int8"),
         ({"precision": "int8", "calibration": []}, 1, "calibration data is empty"),
         ({"precision": "int8", "calibration": [ROW, torch.ones(1, 5)]}, 1, r"sample 2 does not suit.*\(1, 5\)"),
         ({"precision": "int8", "calibration": [(ROW, ROW)]}, 1, "sample 1 does not suit.*2 were given"),

@@ -11,6 +11,7 @@ typedef int32_t tcc_words __attribute__((vector_size(TCC_VECTOR_BYTES)));
 typedef float tcc_floats __attribute__((vector_size(TCC_VECTOR_BYTES)));
 typedef uint32_t tcc_unsigned_words __attribute__((vector_size(TCC_VECTOR_BYTES)));
 typedef int16_t tcc_shorts __attribute__((vector_size(TCC_VECTOR_BYTES)));
+typedef uint16_t tcc_unsigned_shorts __attribute__((vector_size(TCC_VECTOR_BYTES)));
 typedef int8_t tcc_half_of_bytes __attribute__((vector_size(TCC_VECTOR_BYTES / 2)));
 typedef int16_t tcc_pairs_of_bytes __attribute__((vector_size(TCC_VECTOR_BYTES / 2)));
 
@@ -27,6 +28,38 @@ typedef int16_t tcc_pairs_of_bytes __attribute__((vector_size(TCC_VECTOR_BYTES /
 #define TCC_FIELD_int16(x, bit) TCC_SIGNED_FIELD(x, bit, 16)
 #define TCC_FIELD_uint8(x, bit) ((x) >> (bit) & 255)
 #define TCC_FIELD_bfloat16(x, bit) ((tcc_floats)((tcc_unsigned_words)(x) >> (bit) << 16))
+
+/* Products of bytes so small that their sums fit in 16 bits: `a` unsigned, `b` signed. Each half of a lane sums its own
+   pairs, until the halves are joined. The addition is in assembly so that compilers keep its place among the products. */
+TCC_INLINE tcc_words tcc_pairs(tcc_words a, tcc_words b) {
+#if TCC_AVX
+    return TCC_ASM_2(tcc_words, "vpmaddubsw", a, b);
+#elif TCC_SSE
+    __asm__("pmaddubsw %1, %0" : "+x"(a) : "x"(b));
+    return a;
+#else
+    const tcc_shorts x = (tcc_shorts)a, y = (tcc_shorts)b;
+    return (tcc_words)((x & 255) * ((tcc_shorts)((tcc_unsigned_shorts)y << 8) >> 8) + (x >> 8 & 255) * (y >> 8));
+#endif
+}
+
+TCC_INLINE tcc_words tcc_add_pairs(tcc_words sums, tcc_words a, tcc_words b) {
+#if TCC_AVX
+    __asm__("vpaddw %1, %0, %0" : "+v"(sums) : "v"(tcc_pairs(a, b)));
+    return sums;
+#else
+    return (tcc_words)((tcc_shorts)sums + (tcc_shorts)tcc_pairs(a, b));
+#endif
+}
+
+TCC_INLINE tcc_words tcc_join_pairs(tcc_words sums) {
+#if TCC_AVX
+    __asm__("vpmaddwd %1, %0, %0" : "+v"(sums) : TCC_REGISTER_OR_MEMORY(TCC_SPLAT(tcc_words, 0x10001)));
+    return sums;
+#else
+    return TCC_FIELD_int16(sums, 0) + TCC_FIELD_int16(sums, 16);
+#endif
+}
 
 /* Pairs of int8s as pairs of int16s. */
 TCC_INLINE tcc_words tcc_widen_pairs(tcc_pairs_of_bytes bytes) {

@@ -14,6 +14,7 @@ from tcc.inspection.stages import stages
 from tcc.precision import check_lowering
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.graph import Graph
+from tcc.relay_ir.passes.tie_tables import tie_tables
 from tcc.relay_ir.program import Entry
 from tcc.relay_ir.text import format_graph
 from tcc.saved.folders import replacing
@@ -35,7 +36,7 @@ class Insides:
 
         def lower_precision(graph: Graph) -> Graph:
             assert lowering
-            return lowering.apply(replace(entry, graph=graph), chosen, build_here).graph
+            return lowering.apply(tie_tables([replace(entry, graph=graph)]), chosen, build_here)[0].graph
 
         self._entry = entry
         self._graphs = dict(stages(entry.graph, chosen, [lower_precision] if lowering else []))

@@ -23,7 +23,7 @@ def lowering_options(precision: str | None, calibration: Path | None, keep: list
     options = {"precision": precision, "calibration": None, "keep_float32": keep or None}
     if calibration is None:
         return options
-    from tcc.precision import SampleReader
+    from tcc.calibration import SampleReader
 
     return options | {"calibration": SampleReader(partial(read_samples, calibration))}
 

@@ -12,7 +12,7 @@ from tcc.precision import Lowering
 from tcc.relay_ir.dtypes import BOOL
 from tcc.relay_ir.graph import placeholder
 from tcc.relay_ir.passes import optimize
-from tcc.relay_ir.passes.precision import lower_precision
+from tcc.relay_ir.passes.tie_tables import tie_tables
 from tcc.relay_ir.program import Entry, Role
 from tcc.targets import find_target
 
@@ -59,13 +59,13 @@ def blame_layers(entry: Entry, lowering: Lowering, target: str, sample: Inputs) 
 
     One module for this CPU holds both forms of every layer, and an extra input picks between them.
     """
-    entry = optimize(entry)
-    precision = lowering.precision(entry, find_target(target))
+    (entry,) = tie_tables([optimize(entry)])
+    precision = lowering.precision([entry], find_target(target))
     layers = precision.layers(entry.graph)
     if not layers:
         return []
     switches = placeholder("switches", BOOL, (len(layers),))
-    graph = lower_precision(entry.graph, precision, lowering.ranges(entry, precision, build_here), switches)
+    graph = lowering.lower([entry], precision, build_here, switches)[0].graph
     graph, roles = replace(graph, inputs=(*graph.inputs, switches)), (*entry.input_roles, Role.ARGUMENT)
     module = build_here(replace(entry, graph=graph, input_roles=roles))
     names = np.array([node.location or node.op.name for node in layers])

@@ -1,0 +1,108 @@
+"""Weights in 4 bits: every kernel gives the product of the stated codes, and models stay close while they shrink."""
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import tcc
+from tcc.calibration import Driver
+from tests.precision.test_integer_kernels import build
+
+MACHINES = ["x86-64-v2", "x86-64-v3", "simulated x86-64-v4-vnni", "simulated aarch64", "simulated aarch64-dotprod"]
+
+
+def error(got, wanted):
+    return float((got - wanted).norm() / wanted.norm())
+
+
+def on_a_grid(depth, columns, scale=1.0):
+    """Weights that 4 bits hold exactly: each group spans 0 to 15 steps, or the reverse, of a power of two."""
+    codes = torch.randint(16, (depth, columns))
+    codes[::32], codes[1::32] = 0, 15
+    codes[2:, 0] = torch.where(torch.arange(2, depth) % 32 > 0, 15, 0)  # the largest sums
+    steps = 2.0 ** torch.randint(-6, -2, (-(-depth // 32), columns)).repeat_interleave(32, 0)[:depth]
+    return codes * steps * scale
+
+
+def in_steps(*shape):
+    """Inputs that 8 bits hold exactly, with another scale in each block, and one row at the end of the range."""
+    x = torch.randint(-127, 128, shape).float()
+    x[..., ::32], x[..., 0, :] = 127, -127
+    return x * 4.0 ** torch.randint(-3, 3, (-(-shape[-1] // 32),)).repeat_interleave(32)[: shape[-1]]
+
+
+@pytest.mark.parametrize("machine", [*MACHINES, "cuda-sim"])
+def test_what_the_codes_can_hold_is_multiplied_exactly(monkeypatch, machine):
+    torch.manual_seed(0)
+    weights = [on_a_grid(96, 208), on_a_grid(75, 37, 2.0**40), torch.stack([on_a_grid(64, 16) for _ in range(3)])]
+    inputs = in_steps(11, 96), in_steps(2, 75), in_steps(3, 2, 64)
+    module = build(monkeypatch, machine, lambda *xs: list(map(torch.matmul, xs, weights)), inputs, precision="int4")
+    assert sum("matmul_int4" in kernel.name for kernel in module.kernels) == 3
+    for got, x, w in zip(module(*inputs), inputs, weights, strict=True):
+        assert error(got.double(), x.double() @ w.double()) < 1e-6
+
+
+def test_any_number_of_rows_gives_each_row_the_same_result():
+    torch.manual_seed(0)
+    model, x = nn.Linear(70, 150), torch.randn(23, 70)
+    module = tcc.compile(model, x, precision="int4", dynamic_shapes=({0: Dim.AUTO},))
+    whole = module(x)
+    assert error(whole, model(x)) < 0.07
+    for rows in (0, 1, 2, 3, 4, 5, 6, 9):
+        assert torch.equal(module(x[:rows]), whole[:rows])
+
+
+def test_rounding_beats_the_nearest_symmetric_code_and_an_outlier_harms_only_its_block():
+    torch.manual_seed(0)
+    w, x = torch.randn(256, 128), torch.randn(16, 256)
+    w[:32], w[:, 5], x[:, 3] = 0, 0, 1e6
+    groups = w.reshape(8, 32, 128)
+    steps = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8
+    symmetric = ((groups / steps).round().clamp(-8, 7) * steps).nan_to_num().reshape(w.shape)
+    module = tcc.compile(lambda x: x @ w, x, precision="int4")
+    assert error(module(x), x @ w) < 0.9 * error(x @ symmetric, x @ w)
+    assert not module(x)[:, 5].any() and not module(x * 0).any()
+    assert module.weights_bytes == w.numel() * 4.5 / 8
+
+
+class Pair(nn.Module):
+    """Its inputs lie near a few directions, so calibration has much to gain."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.outer = nn.Linear(72, 64), nn.Linear(64, 48)
+        self.directions = torch.randn(6, 72)
+
+    def sample(self):
+        return torch.randn(40, 6) @ self.directions + 0.05 * torch.randn(40, 72)
+
+    def forward(self, x):
+        return self.outer(self.inner(x))
+
+    def start(self, x):
+        return self.inner(x)
+
+
+@pytest.mark.parametrize("driven", [False, True])
+def test_calibration_cuts_the_error_of_methods_that_share_one_rounding(driven):
+    torch.manual_seed(0)
+    model = Pair()
+    x, samples = model.sample(), [(name, model.sample()) for name in ("forward", "start") * 4]
+
+    def drive(probe):
+        for name, sample in samples:
+            assert error(probe.methods[name](sample), getattr(model, name)(sample)) < 1e-5
+
+    plain = tcc.compile(model, x, precision="int4")
+    calibration = Driver(drive) if driven else samples
+    both = tcc.compile_methods(model, {"forward": x, "start": x}, precision="int4", calibration=calibration)
+    assert error(both(x), model(x)) < 0.3 * error(plain(x), model(x))
+    assert error(both.start(x), model.start(x)) < 0.03
+    assert both.weights_bytes == plain.weights_bytes
+
+
+def test_a_sample_for_several_methods_must_name_one():
+    x = (model := Pair()).sample()
+    with pytest.raises(tcc.TccError, match=r"sample 1 names none of the methods.\n.*'forward', 'start'"):
+        tcc.compile_methods(model, {"forward": x, "start": x}, precision="int4", calibration=[x])
