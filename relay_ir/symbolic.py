@@ -282,6 +282,11 @@ def maximum(a: Dim, b: Dim) -> Dim:
     return b if at_most(a, b) else a if at_most(b, a) else Binary("max", *sorted((a, b), key=digest))
 
 
+def indicator(dim: Dim) -> Dim:
+    """1 where `dim` is at least 0, and else 0."""
+    return maximum(0, minimum(1, dim + 1))
+
+
 def slack(dim: Dim, relation: str) -> Dim:
     """A size that is at least 0 exactly where `dim` is zero ("=="), not zero ("!=") or at least zero (">=")."""
     return dim if relation == ">=" else minimum(dim, -dim) if relation == "==" else maximum(dim, -dim) - 1

@@ -12,21 +12,22 @@ from tcc.codegen.c.machine import Cpu
 from tcc.codegen.c.printer import ELEMENTARY, FUNCTIONS
 from tcc.codegen.formats import FORMATS
 from tcc.codegen.loops.builder import Builder
-from tcc.codegen.loops.ir import VOLATILE, Address, Apply, Atom, Buffer, Function
+from tcc.codegen.loops.ir import VOLATILE, Address, Apply, Atom, Buffer, Function, Point
 from tcc.codegen.memory.access import Write
 from tcc.codegen.memory.plan import aligned
 from tcc.relay_ir.dtypes import BOOL, FLOAT16, FLOAT32, UINT8, DType
 from tcc.relay_ir.indexing import Index, unflatten_index
 from tcc.relay_ir.primitives import PRIMITIVES, identity
 from tcc.relay_ir.spaces import arrange, by_reads, estimate, outer_reductions, substitute_all
-from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, counter, minimum, product, stride_of, substitute
-from tcc.relay_ir.terms import Term, scalar, walk
+from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, counter, maximum, minimum, product, stride_of, substitute
+from tcc.relay_ir.terms import Term, nonnegative, scalar, walk
 
 THREADS = Symbol("call->threads", 1, None, 0)
 
 _FIRST, _LAST = Symbol("first", 0, None, 0), Symbol("last", 0, None, 0)
 _SCRATCH = Buffer("scratch", UINT8, True)
-GIVEN = (THREADS, _FIRST, _LAST, _SCRATCH)
+_SHARED = Buffer("call->shared", UINT8, True)
+GIVEN = (THREADS, _FIRST, _LAST, _SCRATCH, _SHARED)
 """What every kernel has beside its buffers."""
 
 
@@ -52,20 +53,28 @@ class CpuBuilder(Builder):
         self.cpu, self.habits = cpu, habits
         self.helpers = helpers  # functions that kernels share, by name
         self.task_count: Dim = 1
+        self._dealt: Dim = 0  # the tasks of the spaces so far, if there are several
         self.scratch_bytes: Dim = 0
+        self.sequel: CpuBuilder | None = None  # a function that is launched once this one's tasks are done
         self.streamed: frozenset[Buffer] = frozenset()  # too large for the caches, and read from end to end
         self._reductions: list[Term] = []
 
-    def tasks(self, extents: Sequence[Dim], cycles: float) -> Iterator[Index]:
-        """Yields once, inside the loop over this thread's share of a space. `cycles` is the work at one point."""
+    def tasks(self, extents: Sequence[Dim], cycles: float, present: Dim | None = None) -> Iterator[Index]:
+        """Yields once, inside the loop over this thread's share of a space. `cycles` is the work at one point.
+
+        A kernel may have several spaces, if it says of each whether it is `present`, by 1 or 0.
+        """
         points, grain = product(extents), self.habits.grain
         together = max(1, int(grain // max(cycles, 1)))
         fewest = self.habits.fewest_tasks
         if isinstance(points, int) and points < fewest * together and points * cycles < fewest * grain:
             together = max(points, 1)
-        self.task_count = ceil_div(points, together)
-        start, stop = (0, points) if self.task_count == 1 else (_FIRST * together, minimum(_LAST * together, points))
-        with self.loop(stop, "task", start) as task:
+        before, count = self._dealt, ceil_div(points, together)
+        self.task_count = self._dealt = before + count * (1 if present is None else present)
+        start, stop = maximum(_FIRST - before, 0) * together, minimum((_LAST - before) * together, points)
+        if present is None and count == 1:
+            start, stop = 0, points
+        with self.when(nonnegative(0 if present is None else present - 1)), self.loop(stop, "task", start) as task:
             yield unflatten_index(task, extents)
 
     def scratch(self, prefix: str, dtype: DType, count: Dim) -> Buffer:
@@ -73,6 +82,15 @@ class CpuBuilder(Builder):
             buffer = self.pointer(prefix, dtype, Address(_SCRATCH, self.scratch_bytes), written=True)
         self.scratch_bytes += aligned(count * dtype.size)
         return buffer
+
+    def hand_on(self, name: str, dtype: DType, count: Dim) -> tuple[Buffer, CpuBuilder]:
+        """Memory that all tasks share, and the builder of a sequel that reads what they have left in it."""
+        self.sequel, buffer = CpuBuilder(self.cpu, self.habits, self.helpers), Buffer(name, dtype, True)
+        for each in (self, self.sequel):
+            with each.outermost():
+                each.emit(Point(buffer, each.address(Address(_SHARED, self.scratch_bytes))))
+        self.sequel.scratch_bytes = self.scratch_bytes = self.scratch_bytes + aligned(count * dtype.size)
+        return buffer, self.sequel
 
     def helper(self, name: str, define: Callable[[CpuBuilder], Sequence[Buffer | Symbol]]) -> str:
         """Makes sure of a function that kernels share. `define` builds its body, and gives its parameters."""

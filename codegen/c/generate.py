@@ -10,16 +10,17 @@ from typing import Any
 from tcc.codegen.artifact import Artifact, Memory
 from tcc.codegen.c.builder import GIVEN, CpuBuilder
 from tcc.codegen.c.choices import CROWDING_PITCH, HABITS, LINES_PER_PART, MOST_PARTS, STEPS_PER_FUNCTION
+from tcc.codegen.c.choices.attention import attention_choices
 from tcc.codegen.c.choices.convolutions import depthwise_choices
 from tcc.codegen.c.choices.grouped import panel_choices, rounding_choices
 from tcc.codegen.c.choices.lines import line_choices
 from tcc.codegen.c.choices.pointwise import pointwise_choices
-from tcc.codegen.c.choices.products import attention_choices, blocking_choices
+from tcc.codegen.c.choices.products import blocking_choices
 from tcc.codegen.c.choices.winograd import block_choices
 from tcc.codegen.c.machine import Cpu
 from tcc.codegen.c.prepare import prepare
 from tcc.codegen.c.printer import CPrinter
-from tcc.codegen.c.schedules.attention import schedule_attention
+from tcc.codegen.c.schedules.attention.schedule import schedule_attention
 from tcc.codegen.c.schedules.depthwise import Depthwise, schedule_depthwise
 from tcc.codegen.c.schedules.grouped import BlockMatmul, RoundBlocks, schedule_grouped, schedule_rounding
 from tcc.codegen.c.schedules.matmul import PackedMatmul, schedule_matmul
@@ -84,6 +85,11 @@ def generate(program: Program, cpu: Cpu, options: Options) -> Artifact:
 class _Definition(Definition):
     tasks: Dim
     scratch_bytes: Dim
+    sequel: _Definition | None
+
+    @property
+    def functions(self) -> list[_Definition]:
+        return [self, *(self.sequel.functions if self.sequel else ())]
 
 
 class _Source(Source[_Definition]):
@@ -96,8 +102,9 @@ class _Source(Source[_Definition]):
         self.helpers: dict[str, Function] = {}
 
     def launch(self, number: int, definition: _Definition, access: Access) -> str:
-        buffers, tasks = ", ".join(map(self.memory, access.arguments)), self.dim(definition.tasks)
-        launch = f"tcc_launch(call, {number}, {definition.name}, (void *[]){{{buffers}}}, {tasks});"
+        buffers = f"(void *[]){{{', '.join(map(self.memory, access.arguments))}}}"
+        calls = (f"tcc_launch(call, {number}, {x.name}, {buffers}, {self.dim(x.tasks)})" for x in definition.functions)
+        launch = ", ".join(calls) + ";"
         if measured(definition.scratch_bytes):
             return f"tcc_reserve_scratch(call, {self.dim(definition.scratch_bytes)}), {launch}"
         return launch
@@ -111,10 +118,15 @@ class _Source(Source[_Definition]):
             schedule_squares(b, config)
         else:
             schedule_nest(b, config)
+        return self.function(b, access, name, str(config))
+
+    def function(self, b: CpuBuilder, access: Access, name: str, configuration: str = "") -> _Definition:
         buffers = [f"    {self.printer.parameter(x)} = buffers[{n}];" for n, x in enumerate(access.buffers.values())]
         uses = verify(Function(name, (*access.buffers.values(), *GIVEN), b.body), self.printer.sizes, self.helpers)
         body = [*self.declare_sizes(uses.sizes, "call->sizes"), *buffers, *self.printer.block(b.body)]
-        return _Definition(name, body, b.task_count, b.scratch_bytes, configuration=str(config))
+        sequel = self.function(b.sequel, access, f"{name}_sequel") if b.sequel else None
+        scratch_bytes = maximum(b.scratch_bytes, sequel.scratch_bytes) if sequel else b.scratch_bytes
+        return _Definition(name, body, b.task_count, scratch_bytes, sequel, configuration=configuration)
 
     def add_entry(self, prefix: str, arena_bytes: Dim) -> Memory:
         self.host += self.run_function(f"{prefix}run")
@@ -140,13 +152,14 @@ class _Source(Source[_Definition]):
 
     def parts(self) -> list[list[_Definition]]:
         """Runs of kernels of about equal length, which are compiled side by side."""
-        lines = sum(len(definition.body) for definition in self.definitions.values())
+        functions = [function for definition in self.definitions.values() for function in definition.functions]
+        lines = sum(len(function.body) for function in functions)
         count = max(1, min(MOST_PARTS, lines // LINES_PER_PART))
         parts: dict[int, list[_Definition]] = {0: []}
         done = 0
-        for definition in self.definitions.values():
-            parts.setdefault(done * count // lines, []).append(definition)
-            done += len(definition.body)
+        for function in functions:
+            parts.setdefault(done * count // lines, []).append(function)
+            done += len(function.body)
         return list(parts.values())
 
     def text(self) -> tuple[str, int]:
@@ -155,8 +168,9 @@ class _Source(Source[_Definition]):
             verify(helper, helpers=self.helpers)
             parameters = ", ".join(map(self.printer.parameter, helper.parameters))
             lines += ["", f"TCC_HELPER void {helper.name}({parameters}) {{", *self.printer.block(helper.body), "}"]
-        lines += ["", *(f"TCC_KERNEL tcc_kernel {definition.name};" for definition in self.definitions.values())]
-        for number, part in enumerate(parts := self.parts()):
+        parts = self.parts()
+        lines += ["", *(f"TCC_KERNEL tcc_kernel {definition.name};" for part in parts for definition in part)]
+        for number, part in enumerate(parts):
             lines += ["", f"#if TCC_IN_PART({number})"]
             for definition in part:
                 parameters = "tcc_call *call, void *const *buffers, int64_t first, int64_t last, char *scratch"

@@ -295,11 +295,12 @@ def draw_graphs(count: int, seed: int) -> list[Graph]:
 
 
 def compiler(cpu: str | None = None, target: str = "c") -> Compile:
-    def for_wide(function: Callable[..., Any], inputs: tuple[torch.Tensor, ...]) -> Callable[..., Any]:
-        program, wide = Program((optimize(capture(open_source(function, inputs, None))),)), CpuTarget(WIDE, Options())
+    def for_wide(function: Callable[..., Any], inputs: tuple[torch.Tensor, ...], dynamic_shapes: Any = None) -> Any:
+        source, wide = open_source(function, inputs, dynamic_shapes), CpuTarget(WIDE, Options())
+        program = Program((optimize(capture(source)),))
         return build_module(program, wide.generate(program), wide)
 
-    return for_wide if cpu == WIDE.name else lambda f, inputs: tcc.compile(f, inputs, cpu=cpu, target=target)
+    return for_wide if cpu == WIDE.name else lambda *given, **more: tcc.compile(*given, cpu=cpu, target=target, **more)
 
 
 def check(graphs: Sequence[Graph], compile: Compile = tcc.compile) -> None:

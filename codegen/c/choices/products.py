@@ -1,20 +1,19 @@
-"""Choices for what runs on the register tile: its size, and the blocking of matmul and attention."""
+"""Choices for what runs on the register tile: its size, and the blocking of matmul."""
 
 from __future__ import annotations
 
 from tcc.codegen.c.choices import HABITS
 from tcc.codegen.c.machine import Cpu
-from tcc.codegen.c.schedules.attention import Queries
 from tcc.codegen.c.schedules.matmul import Blocking, PackedMatmul, Packing
+from tcc.codegen.c.schedules.streams import Streams
 from tcc.codegen.c.schedules.tiles import Strips, Tile
 from tcc.codegen.instructions import Instruction
 from tcc.codegen.memory.access import Access
 from tcc.codegen.options import preferring
 from tcc.relay_ir.dtypes import DType
 from tcc.relay_ir.graph import Constant, Value
-from tcc.relay_ir.ops.linear import Attention
 from tcc.relay_ir.ops.views import beneath_views
-from tcc.relay_ir.symbolic import ceil_div, maximum, product, typical
+from tcc.relay_ir.symbolic import Dim, bounds, ceil_div, maximum, product, typical
 
 # The register tile.
 
@@ -32,10 +31,10 @@ def ranked_tiles(
         strips = -(-rows // tile.rows)
         return strips * -(-columns // tile.columns) * (_step_cycles(tile, rows / strips) + _STEP_OVERHEAD)
 
-    return sorted((_tile(cpu, vectors, dtype, panel_dtype, dot) for vectors in _VECTORS), key=cycles)
+    return sorted((register_tile(cpu, vectors, dtype, panel_dtype, dot) for vectors in _VECTORS), key=cycles)
 
 
-def _tile(cpu: Cpu, vectors: int, dtype: DType, panel_dtype: DType, dot: Instruction | None = None) -> Tile:
+def register_tile(cpu: Cpu, vectors: int, dtype: DType, panel_dtype: DType, dot: Instruction | None = None) -> Tile:
     spare = 2 if dot else 1  # a row's element, and a dot's products
     rows = min(_MOST_ROWS, max(1, (cpu.registers - spare) // vectors - 1))
     return Tile(rows, vectors, cpu.lanes(dtype), dtype, panel_dtype, dot)
@@ -57,6 +56,11 @@ _ENOUGH_TASKS = 12  # for a few threads to finish at about the same time
 _ENOUGH_ROWS = 160  # beyond which each thread's reading all the weights costs less than passing rows between cores
 _LEAST_BAND = 16  # strips, over which fetching a block again is spread
 _SHALLOW = 32  # a depth at which writing takes longer than multiplying
+_FEW_ROWS = 3  # which take narrow panels if the weights come from afar, to read several of them at once
+_STREAMED_BYTES = 64 << 10  # of weights, below which a few rows gain too little from a schedule of their own
+_STREAMS, _GAIN = (4, 3), 0.5  # n streams take 1 + _GAIN / n of the time that many would
+_AHEAD = 256  # bytes. Further, and the prefetches take the buffers that the loads need
+_BYTES_A_CYCLE = 8  # that one core reads from memory
 
 
 def depth_choices(a: Value, b: Value) -> list[int | None]:
@@ -73,6 +77,8 @@ def depth_choices(a: Value, b: Value) -> list[int | None]:
 
 def packing_choices(cpu: Cpu, a: Value, b: Value, dot: Instruction | None, longest_sum: int | None) -> list[Packing]:
     rows = a.shape[-2] if isinstance(a.shape[-2], int) else max(typical(a.shape[-2]), _DYNAMIC_ROWS)
+    if rows <= _FEW_ROWS and typical(product(b.shape[-2:])) * b.dtype.size > cpu.l2_bytes:
+        rows = _DYNAMIC_ROWS
     sizes = [max(1, typical(n)) for n in (product(a.shape[:-2]), *a.shape[-2:], b.shape[-1])]
     return [
         Packing(tile, per_block, longest_sum)
@@ -108,20 +114,20 @@ def blocking_choices(cpu: Cpu, access: Access, op: PackedMatmul) -> list[Blockin
     groups_inside = op.interleaved and not has_blocks and typical(batch[0]) * block_bytes < cpu.l2_bytes // 2
     cycles = per_block * (depth * _step_cycles(tile, min(tile.rows, typical(height))) / tile.group)
     return [
-        Blocking(op.packing, bands, groups_inside, has_blocks and depth <= _SHALLOW, cycles)
+        Blocking(op.packing, bands, groups_inside, has_blocks and depth <= _SHALLOW, few, cycles)
+        for few in preferring(_streams(op, height, panels, depth), [None])
         for bands in (preferring(best, [1, 2]) if has_blocks else [1])
     ]
 
 
-# Attention.
-
-_QUERY_VECTORS = (2, 1, 3)  # two feed both multiply units, and a panel's scores still stay in cache
-_SPARSE_PANEL = 4  # one that is emptier than one in so many lanes is done sooner a query at a time
-
-
-def attention_choices(cpu: Cpu, access: Access, op: Attention) -> list[Queries]:
-    dtype, (*_, queries, outputs) = access.anchor.types[0]
-    keys, depth = access.anchor.operands[1].shape[-2:]
-    is_few, work = isinstance(queries, int) and queries <= cpu.lanes(dtype), typical(keys * (depth + outputs))
-    tiles = [_tile(cpu, n, dtype, dtype) for n in (preferring(1, _QUERY_VECTORS) if is_few else _QUERY_VECTORS)]
-    return [Queries(x, singly, work * x.vectors / 2) for x in tiles for singly in (x.columns // _SPARSE_PANEL, 0)]
+def _streams(op: PackedMatmul, height: Dim, panels: Dim, depth: int) -> Streams | None:
+    """As many as leave two threads equal shares. An operand that is computed here would be so for each task."""
+    tile, count = op.tile, typical(panels)
+    most, up_to = min(_STREAMS[0], tile.rows), tile.rows // 2
+    is_large = count * depth * tile.columns * tile.panel_dtype.size >= _STREAMED_BYTES
+    if not (is_large and up_to) or bounds(height)[0] > up_to or op.fuses_operand(0) or op.packing.longest_sum:
+        return None
+    streams = min(
+        (n for n in _STREAMS if n <= most), key=lambda n: -(-count // (2 * n)) * n * (1 + _GAIN / n), default=2
+    )
+    return Streams(streams, up_to, _AHEAD, streams * depth * tile.columns * tile.panel_dtype.size / _BYTES_A_CYCLE)

@@ -22,6 +22,7 @@ typedef struct tcc_call {
     char *weights, *state, *arena;
     int threads;
     int fault; /* zero, or what a kernel stored with tcc_fail */
+    char *shared; /* the caller's scratch, in which the tasks of one launch may leave results for the next */
 } tcc_call;
 
 /* Does the tasks from `first` up to `last`. `scratch` belongs to the running thread, and keeps nothing. */

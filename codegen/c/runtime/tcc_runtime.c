@@ -133,7 +133,8 @@ static int run_entry(tcc_context *context, const tcc_entry_point *entry, int64_t
     call->outputs = outputs;
     call->arena = fit(&context->arena, entry->arena_bytes(sizes));
     context->scratch_stride = (entry->scratch_bytes(sizes) + APART - 1) / APART * APART;
-    call->fault = call->arena && fit(&context->scratch, context->scratch_stride * call->threads) ? 0 : TCC_FAULT_MEMORY;
+    call->shared = fit(&context->scratch, context->scratch_stride * call->threads);
+    call->fault = call->arena && call->shared ? 0 : TCC_FAULT_MEMORY;
     if (!call->fault) entry->run(call);
     int error = call->fault;
     pthread_mutex_unlock(&context->lock);
@@ -173,7 +174,8 @@ void tcc_reserve_scratch(tcc_call *call, int64_t bytes) {
     tcc_context *context = (tcc_context *)call;
     if (bytes <= context->scratch_stride) return;
     context->scratch_stride = (bytes + APART - 1) / APART * APART;
-    if (!fit(&context->scratch, context->scratch_stride * call->threads)) tcc_fail(call, TCC_FAULT_MEMORY);
+    call->shared = fit(&context->scratch, context->scratch_stride * call->threads);
+    if (!call->shared) tcc_fail(call, TCC_FAULT_MEMORY);
 }
 
 /* What lies beyond `bytes` becomes zeros. */

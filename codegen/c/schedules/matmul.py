@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tcc.codegen.c.builder import CpuBuilder
+from tcc.codegen.c.schedules.streams import Streams, multiply_streams
 from tcc.codegen.c.schedules.tiles import Rows, Strips, Tile, multiply, point_at_rows
 from tcc.codegen.loops.ir import Address
 from tcc.codegen.memory.access import Access
@@ -15,7 +16,7 @@ from tcc.relay_ir.indexing import Index, broadcast_index
 from tcc.relay_ir.ops.linear import Anchor
 from tcc.relay_ir.ops.movement import Copy, pad
 from tcc.relay_ir.ops.views import reshape, transpose
-from tcc.relay_ir.symbolic import Dim, ceil_div, minimum, product, typical
+from tcc.relay_ir.symbolic import Dim, ceil_div, indicator, minimum, product, typical
 from tcc.relay_ir.terms import Term, nonnegative, reduce
 
 
@@ -34,6 +35,7 @@ class Blocking(Config):
     bands: Dim  # of strips, each of which meets every block before the next band begins
     groups_inside: bool  # whether a convolution's groups take turns at each strip
     prefetches_results: bool
+    few: Streams | None  # what takes its place if the rows turn out few
     cycles: float = field(repr=False)  # of a task
 
 
@@ -94,6 +96,40 @@ def pack(b: Value, columns: int, group: int = 1) -> Value:
 
 
 def schedule_matmul(b: CpuBuilder, access: Access, op: PackedMatmul, config: Blocking) -> None:
+    is_few = indicator(config.few.up_to - access.anchor.operands[0].shape[-2]) if config.few else 0
+    if config.few and is_few != 0:
+        _in_streams(b, access, op, config.few, is_few)
+    if is_few != 1:
+        _in_blocks(b, access, op, config, None if is_few == 0 else 1 - is_few)
+
+
+def _in_streams(b: CpuBuilder, access: Access, op: PackedMatmul, config: Streams, present: Dim) -> None:
+    a, panels = access.operands()
+    tile, (*batch, height, depth), count = op.tile, a.shape, panels.shape[-3]
+    run, size, width = ceil_div(count, config.streams), depth * tile.columns, tile.columns
+    sums = b.scratch("sums", tile.dtype, config.up_to * config.streams * width)
+    for *image, turn in b.tasks([*batch, run], config.cycles, present * minimum(height, 1)):
+        rows = point_at_rows(b, tile, Strips(height, config.up_to), 0, depth, depth, lambda m, k: a[(*image, m, k)])
+        start = Address(*panels[broadcast_index((*image, turn, 0, 0), panels.shape)].operands)
+        multiply_streams(b, tile, config, rows, start, run * size, (count - 1 - turn) * size, sums)
+        for r, stream in b.nest(
+            [height, config.streams if count % config.streams == 0 else ceil_div(count - turn, run)]
+        ):
+            left, first = (turn + stream * run) * width, (r * config.streams + stream) * width
+            _finish_row(b, access, op, (*image, r), left, width, Address(sums, first))
+
+
+def _finish_row(
+    b: CpuBuilder, access: Access, op: PackedMatmul, row: Index, left: Dim, width: int, sums: Address
+) -> None:
+    b.sweep(
+        width if op.columns % width == 0 else minimum(width, op.columns - left),
+        lambda n: access.finish((*row, left + n), sums.buffer[sums.offset + n]),
+        multiple_of=_divisor(op.columns, op.tile.lanes),
+    )
+
+
+def _in_blocks(b: CpuBuilder, access: Access, op: PackedMatmul, config: Blocking, present: Dim | None) -> None:
     """A task is one strip of rows times one block of panels. A block stays in L2 while strips pass over it."""
     a, panels = access.operands()
     tile, (*batch, height, depth), panel_count = op.tile, a.shape, panels.shape[-3]
@@ -118,14 +154,10 @@ def schedule_matmul(b: CpuBuilder, access: Access, op: PackedMatmul, config: Blo
 
     def run_epilogue(rows: Rows, image: Sequence[Dim], top: Dim, left: Dim) -> None:
         with b.loop(rows.count, "r") as r:
-            b.sweep(
-                width if op.columns % width == 0 else minimum(width, op.columns - left),
-                lambda n: access.finish((*image, top + r, left + n), sums[r * width + n]),
-                multiple_of=_divisor(op.columns, tile.lanes),
-            )
+            _finish_row(b, access, op, (*image, top + r), left, width, Address(sums, r * width))
 
     space = [bands, blocks, band, *batch] if config.groups_inside else [*batch, bands, blocks, band]
-    for at in b.tasks(space, config.cycles):
+    for at in b.tasks(space, config.cycles, present):
         which, block, turn, *image = at if config.groups_inside else (*at[-3:], *at[:-3])
         strip = which * band + turn
         with b.when(nonnegative(strips.count - 1 - strip)):

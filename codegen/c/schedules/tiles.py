@@ -7,7 +7,7 @@ shared by all kernels of a module. It leaves its results in scratch memory, from
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tcc.codegen.c.builder import CpuBuilder
@@ -56,6 +56,11 @@ class Tile:
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
+
+    @property
+    def kind(self) -> str:
+        """For the names of functions."""
+        return f"{self.panel_dtype}_{self.dot.function}" if self.dot else str(self.panel_dtype)
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns}" + (f" by {self.dot.name}" if self.dot else "")
@@ -178,12 +183,21 @@ def multiply(
     is_slow = ahead and steps % stretch == 0 and isinstance(lines, int) and lines <= b.habits.most_lines
     stretch, lines = (stretch, typical(lines)) if is_slow else (1, int(ahead is not None))
     part = _part(rows.taps, steps, stretch, longest_sum) if longest_sum else ()
+    arguments = [rows.table, rows.taps, steps // stretch, panels, count, out, out_stride, *part]
+    arguments += [rows.step] * (rows.step != 1) + ([ahead, pace * stretch] if ahead else [])
+    call_for_height(
+        b, rows, lambda height: _tile_function(b, tile, height, rows.step == 1, stretch, lines, bool(part)), arguments
+    )
+
+
+def call_for_height(
+    b: CpuBuilder, rows: Rows, function: Callable[[int], str], arguments: Sequence[Address | Dim]
+) -> None:
+    """Calls the function for as many rows as the strip turns out to have."""
+    known = [b.address(x) if isinstance(x, Address) else b.index(x) for x in arguments]  # once, for all the branches
     for height in rows.heights:
-        name = _tile_function(b, tile, height, rows.step == 1, stretch, lines, bool(part))
-        arguments = [rows.table, rows.taps, steps // stretch, panels, count, out, out_stride, *part]
-        arguments += [rows.step] * (rows.step != 1) + ([ahead, pace * stretch] if ahead else [])
         with b.when(scalar(True, BOOL) if rows.count == height else scalar(rows.count).eq(height)):
-            b.call(name, *arguments)
+            b.call(function(height), *known)
 
 
 def _part(taps: Dim, steps: Dim, stretch: int, longest: int) -> tuple[int, ...]:
@@ -195,7 +209,13 @@ def _part(taps: Dim, steps: Dim, stretch: int, longest: int) -> tuple[int, ...]:
     return 1, -(-(steps // stretch) // -(-steps // longest))
 
 
-def _multiply_add(tile: Tile, element: Term, columns: Address, lane: Symbol, total: Term) -> Term:
+def as_words(b: CpuBuilder, tile: Tile, panel: Address) -> Buffer:
+    """A pointer into a panel, each of whose elements is what one lane takes in one step."""
+    dtype = DType(f"int{8 * tile.panel_dtype.size * tile.group}") if tile.dot else tile.panel_dtype
+    return b.pointer("columns", dtype, panel)
+
+
+def multiply_add(tile: Tile, element: Term, columns: Address, lane: Symbol, total: Term) -> Term:
     column = columns.buffer[columns.offset + lane]
     if not tile.dot:
         return Term.apply("fma", element, column.cast(tile.dtype), total)
@@ -208,8 +228,7 @@ def _tile_function(
     kernel: CpuBuilder, tile: Tile, height: int, contiguous: bool, stretch: int, lines: int, in_parts: bool
 ) -> str:
     """Its depth is counted in stretches of steps. Before each it prefetches some lines, and moves on by `pace`."""
-    kind = f"{tile.panel_dtype}_{tile.dot.function}" if tile.dot else tile.panel_dtype
-    name = f"tile_{height}x{tile.columns}_{kind}{'_strided' * (not contiguous)}{'_in_parts' * in_parts}"
+    name = f"tile_{height}x{tile.columns}_{tile.kind}{'_strided' * (not contiguous)}{'_in_parts' * in_parts}"
     name += f"_prefetching_{lines}_in_{stretch}" * (lines > 0)
     return kernel.helper(name, lambda b: _define_tile(b, tile, height, contiguous, stretch, lines, in_parts))
 
@@ -231,10 +250,7 @@ def _define_tile(
     def add_tap(sums: list[list[Term]], lane: Symbol, panel: Dim, tap: Dim, start: Dim, stop: Dim) -> None:
         rows = [b.pointer("row", INT32 if tile.dot else tile.dtype, table[tap * tile.rows + r]) for r in range(height)]
         done = (panel * taps + tap) * depth
-        columns = b.pointer("columns", tile.panel_dtype, Address(panels, done * stretch * tile.columns * tile.group))
-        if tile.dot:
-            words = DType(f"int{8 * tile.panel_dtype.size * tile.group}")
-            columns = b.pointer("words", words, Term("address", INT64, columns, 0))
+        columns = as_words(b, tile, Address(panels, done * stretch * tile.columns * tile.group))
         if lines:
             later = b.pointer("later", UINT8, Term("address", INT64, ahead, 0) + scalar(done * pace))
         with b.loop(stop, "k", start, unroll=b.habits.tile_unroll * (stretch == 1)) as turn:
@@ -245,7 +261,7 @@ def _define_tile(
                 for row, row_sums in zip(rows, sums, strict=True):
                     for n, total in enumerate(row_sums):
                         element, at = row[k if contiguous else k * step], k * tile.columns + n * tile.lanes
-                        b.assign(total, _multiply_add(tile, element, Address(columns, at), lane, total))
+                        b.assign(total, multiply_add(tile, element, Address(columns, at), lane, total))
 
     def spans(extent: Dim, length: Dim) -> Iterator[tuple[Dim, Dim]]:
         if not in_parts:

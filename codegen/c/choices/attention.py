@@ -1,0 +1,68 @@
+"""Choices for attention: which heads go together, the panels of queries, and the parts of the keys."""
+
+from __future__ import annotations
+
+from tcc.codegen.c.choices.products import register_tile
+from tcc.codegen.c.machine import Cpu
+from tcc.codegen.c.schedules.attention.few import Few
+from tcc.codegen.c.schedules.attention.heads import Heads
+from tcc.codegen.c.schedules.attention.panels import Panels
+from tcc.codegen.c.schedules.attention.schedule import Queries
+from tcc.codegen.c.schedules.tiles import Tile
+from tcc.codegen.memory.access import Access
+from tcc.codegen.options import preferring
+from tcc.relay_ir.dtypes import FLOAT32
+from tcc.relay_ir.indexing import counters
+from tcc.relay_ir.ops.linear import Attention
+from tcc.relay_ir.symbolic import Dim, at_most, typical
+
+_QUERY_VECTORS = (2, 1, 3)  # two feed both multiply units, and a panel's scores still stay in cache
+_SPARSE_PANEL = 4  # one that is emptier than one in so many lanes is done sooner a query at a time
+_GROUPS = range(8, 1, -1)  # each head of a group takes registers
+_WHOLE_KEYS = 256  # up to which one block holds all, since rescaling the sums would cost more than L1 saves
+_BLOCK_STRIPS = 16  # in a block of keys, which stays in L1 beside its scores
+_FEWEST_TO_SKIP = 64  # keys, below which looking for hidden ones costs more than it can save
+_PART = 256  # keys: some microseconds of work, beside which joining the parts is cheap
+_DYNAMIC_KEYS = 256  # at the least, since a cache grows far beyond its example
+_JOINING_CYCLES = 2  # for each number of a part's record, which may come from another core
+
+
+def attention_choices(cpu: Cpu, access: Access, op: Attention) -> list[Queries]:
+    alone = Heads(access, op, 1)
+    divisors = (Heads(access, op, n) for n in _GROUPS if alone.batch and alone.batch[-1] % n == 0)
+    grouped = next((heads for heads in divisors if heads.is_grouped()), alone)
+    is_few = isinstance(alone.queries, int) and alone.queries <= cpu.lanes(alone.dtype)
+    widths = preferring(1, _QUERY_VECTORS) if is_few else _QUERY_VECTORS
+    return [
+        Queries(heads.group, _panels(heads, tile), _few(cpu, heads, singly))
+        for heads in preferring(grouped, [alone])
+        for tile in (register_tile(cpu, n, alone.dtype, alone.dtype) for n in widths)
+        for singly in (tile.columns // _SPARSE_PANEL, 0)
+    ]
+
+
+def _panels(heads: Heads, tile: Tile) -> Panels:
+    keys = heads.keys
+    block = keys if isinstance(keys, int) and keys <= _WHOLE_KEYS else _BLOCK_STRIPS * tile.rows
+    copies = any(x[counters("i", x.shape)].op != "load" or x.dtype is not heads.dtype for x in (heads.k, heads.v))
+    skips = bool(heads.biases) and heads.dtype is FLOAT32 and not at_most(keys, _FEWEST_TO_SKIP - 1)
+    return Panels(tile, block, copies, skips, _products(heads, _expected(keys)) * tile.vectors / 2)
+
+
+def _few(cpu: Cpu, heads: Heads, singly: int) -> Few:
+    """The sums for the keys take up to half of the registers, and those for the values three quarters."""
+    lanes, keys = cpu.lanes(heads.dtype), _expected(heads.keys)
+    abreast = next((n for n in (4, 2) if n * heads.group <= cpu.registers // 2 and n <= lanes), 1)
+    fitting = [n for n in (8, 4, 2) if n * heads.group <= cpu.registers * 3 // 4]
+    vectors = next((n for n in fitting if heads.outputs % (n * lanes) == 0), fitting[-1] if fitting else 1)
+    joining = -(-keys // _PART) * typical(heads.outputs) * _JOINING_CYCLES
+    return Few(singly, _PART, abreast, vectors, _products(heads, min(keys, _PART)) / 2, joining)
+
+
+def _expected(keys: Dim) -> int:
+    return keys if isinstance(keys, int) else max(typical(keys), _DYNAMIC_KEYS)
+
+
+def _products(heads: Heads, keys: int) -> int:
+    """For one query of a group."""
+    return keys * heads.group * typical(heads.depth + heads.outputs)
