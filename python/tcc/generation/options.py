@@ -57,7 +57,7 @@ class Options(NamedTuple):
 
 
 _DEFAULTS = {"top_k": 50}
-_NEW_TOKENS = 20
+NEW_TOKENS = 20
 # These say only how transformers would compute the same tokens, or belong to a mode that is refused.
 _WITHOUT_EFFECT = {
     *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size", "compile_config"),
@@ -109,7 +109,7 @@ def with_lengths(options: Options, prompt: int, most: int, is_asked_for: bool) -
     if options.max_new_tokens is not None:
         wanted, name = prompt + options.max_new_tokens, "max_new_tokens"
     else:
-        wanted, name = options.max_length or prompt + _NEW_TOKENS, "max_length"
+        wanted, name = options.max_length or prompt + NEW_TOKENS, "max_length"
     if prompt >= most:
         raise TccError(
             f"the prompt has {prompt} tokens, which fills this generator's max_length of {most}.\n"

@@ -88,6 +88,10 @@ def check_steps(manifest: dict[str, Any]) -> None:
         if entry["data_sizes"] or result["offset"] or buffers != [("float32", batch * description["vocabulary"])]:
             raise InvalidGraphError(f"the step '{entry['name']}' gives more than the last token's logits")
         for spec in (*entry["inputs"], result):
-            shape, strides = evaluate_all(spec["shape"], sizes), evaluate_all(spec["strides"], sizes)
-            if any(n > 1 and strides[axis] != math.prod(shape[axis + 1 :]) for axis, n in enumerate(shape)):
+            if not is_contiguous(spec, sizes):
                 raise InvalidGraphError(f"'{spec['name']}' of the step '{entry['name']}' is not contiguous")
+
+
+def is_contiguous(spec: dict[str, Any], sizes: dict[str, int]) -> bool:
+    shape, strides = evaluate_all(spec["shape"], sizes), evaluate_all(spec["strides"], sizes)
+    return all(n == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, n in enumerate(shape))

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tcc.generation.cache import Cache
-from tcc.generation.inputs import as_array, read_mask, read_source, unpadded
-from tcc.generation.options import Options
+from tcc.generation.inputs import Prompt, as_array, read_mask, read_source, unpadded
+from tcc.generation.options import NEW_TOKENS, Options
 from tcc.generation.request import Request
 from tcc.generation.search import Generated
 from tcc.relay_ir.errors import TccError
@@ -46,7 +46,7 @@ class Transcription:
         self._first_time = (own["no_timestamps_token_id"] or request.description["vocabulary"]) + 1
 
     def run(self, cache: Cache) -> Generated:
-        request, options = self._request, self._options()
+        request, options = self._request, self.options()
         usual = self._starts(cache, options)
         if (leading := self._own["prompt_ids"]) is not None:
             leading = request.read_ids("prompt_ids", as_array("prompt_ids", leading).reshape(1, -1))
@@ -58,7 +58,7 @@ class Transcription:
         texts: list[list[int]] = [[] for _ in rows]
         while len(going := np.flatnonzero(seeks < self._ends[rows])):
             # The length that was asked for does not count the prompt, and grows by it again with each window.
-            length = min((options.max_length or 20) + min(most // 2 - 1, starts.shape[1]), most)
+            length = min((options.max_length or NEW_TOKENS) + min(most // 2 - 1, starts.shape[1]), most)
             options = options._replace(max_length=length)
             prompt = unpadded(starts[rows[going]], [self._windows(rows[going], seeks[going])])
             rule = partial(self._keep_time, options, starts.shape[1]) if self._own["return_timestamps"] else None
@@ -73,7 +73,7 @@ class Transcription:
         longest, padding = max(map(len, texts)), [options.pad_token_id or 0]
         return Generated(sequences=np.array([x + padding * (longest - len(x)) for x in texts], np.int64))
 
-    def _options(self) -> Options:
+    def options(self) -> Options:
         """Only a temperature among the keywords turns sampling on."""
         request = self._request
         samples = bool(request.keywords.get("temperature"))
@@ -86,6 +86,15 @@ class Transcription:
         if options.records_steps and options.num_beams > 1:
             raise TccError("output_scores and output_logits are not implemented for beams over audio.\nLeave them out.")
         return options
+
+    def first_prompt(self, cache: Cache, options: Options) -> Prompt:
+        """For a caller who decodes one window, with no timestamps."""
+        if self._own["return_timestamps"]:
+            raise TccError(
+                f"timestamps and audio of more than {self._window} frames need Python.\nUse a shorter sample."
+            )
+        rows = np.arange(len(self._features))
+        return unpadded(self._starts(cache, options), [self._windows(rows, 0 * rows)])
 
     def _windows(self, rows: np.ndarray, seeks: np.ndarray) -> np.ndarray:
         windows = np.zeros((len(rows), *self._features.shape[1:-1], self._window), self._features.dtype)

@@ -1,6 +1,7 @@
 """Tiny random models, each compiled once. Their weights are large, so that what they say depends on what they read."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -67,3 +68,17 @@ def pair():
     return functools.cache(
         lambda name, **options: (made(name), tcc.compile_generator(made(name), threads=1, **options))
     )
+
+
+@pytest.fixture
+def configured():
+    """Gives a generator as if the model had these options in its generation config, without compiling again."""
+
+    def configure(generator, options):
+        description = generator.description | {"generation_config": generator.generation_config | options}
+        bundle = generator.module.bundle
+        return tcc.Generator(
+            generator.module.with_bundle(replace(bundle, manifest=bundle.manifest | {"generator": description}))
+        )
+
+    return configure

@@ -20,14 +20,13 @@ from tcc.targets import TARGETS
 
 # The error allowed, as a share of a result's largest magnitude.
 _TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-4, "float64": 1e-7}
-_PRODUCTS = ("model.o", "tcc_runtime.o", "libmodel.so", "example")
 _MAKEFILE = """\
 # `make` builds libmodel.so. `make check` runs the sample, and fails on a wrong answer.
 # For another machine, set CC to a cross-compiler and RUN to an emulator.
 CPU_FLAGS = {cpu_flags}
 # Results depend on these. Never add -ffast-math.
 MODEL_FLAGS = {flags}
-OBJECTS = model.o tcc_runtime.o
+OBJECTS = {objects}
 
 .PHONY: check clean
 
@@ -58,11 +57,6 @@ def save_standalone(
 ) -> None:
     """`expected` is what the original model returns for these arguments, which go into the folder."""
     manifest = bundle.manifest
-    if (flags := TARGETS[target := manifest["target"]].standalone_flags) is None:
-        raise TccError(
-            f"a standalone sample is for the target 'c', not '{target}'.\n"
-            "Convert the model without --standalone: that folder also holds all the CUDA source."
-        )
     if manifest["seeded"] or manifest["data_sizes"] or manifest["writes"]:
         raise TccError(
             "a standalone sample needs results that are all returned, are not random, and whose sizes do not depend "
@@ -73,15 +67,38 @@ def save_standalone(
     results = Arguments(as_argument | {"positional": ["result"], "defaults": {}, "writes": [], "demands": []}).tensors(
         [expected], {}
     )
-    header, sample = _sample(bundle, _arrays(Arguments(manifest).tensors(args, kwargs)), _arrays(results))
-    cpu_flags = " ".join(flag for flag in manifest["cpu"]["flags"] if not flag.endswith("=native"))
+    lines, sample = _sample(bundle, _arrays(Arguments(manifest).tensors(args, kwargs)), _arrays(results))
+    example = Path(__file__).with_name("example.c").read_bytes()
+    write_standalone(bundle, path, {"example.c": example}, lines, sample, origin)
+
+
+def write_standalone(
+    bundle: Bundle, path: StrPath, sources: Mapping[str, bytes], lines: list[str], sample: bytes, origin: Path | None
+) -> None:
+    """`sources` has example.c and any more of the library. `lines` are for sample.h, and `sample` for sample.bin."""
+    manifest = bundle.manifest
+    if (flags := TARGETS[target := manifest["target"]].standalone_flags) is None:
+        raise TccError(
+            f"a standalone sample is for the target 'c', not '{target}'.\n"
+            "Convert the model without --standalone: that folder also holds all the CUDA source."
+        )
+    more = [f"{name[:-2]}.o" for name in sources if name.endswith(".c") and name != "example.c"]
+    objects = ["model.o", "tcc_runtime.o", *more]
+    products = [*objects, "libmodel.so", "example"]
+    cpu_flags = [flag for flag in manifest["cpu"]["flags"] if not flag.endswith("=native")]
+    words = {"cpu_flags": cpu_flags, "flags": flags, "objects": objects, "products": products}
+    checks = [
+        f"#define {name}_BYTES {len(content)}\n#define {name}_CRC32 {zlib.crc32(content):#010x}"
+        for name, content in (("WEIGHTS", bundle.weights.data), ("SAMPLE", sample))
+    ]
     extras = {
-        "Makefile": _MAKEFILE.format(cpu_flags=cpu_flags, flags=" ".join(flags), products=" ".join(_PRODUCTS)).encode(),
-        "example.c": Path(__file__).with_name("example.c").read_bytes(),
-        "sample.h": header.encode(),
+        "Makefile": _MAKEFILE.format(**{name: " ".join(each) for name, each in words.items()}).encode(),
+        "example_files.h": Path(__file__).with_name("example_files.h").read_bytes(),
+        "sample.h": "\n".join([*lines, *checks, ""]).encode(),
         "sample.bin": sample,
+        **sources,
     }
-    write_bundle(bundle, path, extras, _PRODUCTS, origin)
+    write_bundle(bundle, path, extras, products, origin)
 
 
 def _arrays(tensors: Sequence[Any]) -> list[np.ndarray]:
@@ -89,8 +106,8 @@ def _arrays(tensors: Sequence[Any]) -> list[np.ndarray]:
     return [kind.as_array(x).view(numpy_dtype(kind.layout(x).dtype)) for x in tensors]
 
 
-def _sample(bundle: Bundle, inputs: list[np.ndarray], results: list[np.ndarray]) -> tuple[str, bytes]:
-    """The text of sample.h and the content of sample.bin."""
+def _sample(bundle: Bundle, inputs: list[np.ndarray], results: list[np.ndarray]) -> tuple[list[str], bytes]:
+    """The lines of sample.h and the content of sample.bin."""
     manifest = bundle.manifest
     plan, data = make_plan(manifest, NUMPY, inputs), bytearray()
 
@@ -115,7 +132,7 @@ def _sample(bundle: Bundle, inputs: list[np.ndarray], results: list[np.ndarray])
     for index, (spec, array) in enumerate(zip(manifest["results"], results, strict=True)):
         array, is_float = array.astype(numpy_dtype(spec["dtype"])), spec["dtype"] in _TOLERANCES
         largest = np.abs(np.nan_to_num(array.astype(float), posinf=0, neginf=0)).max(initial=0)
-        tables += [_table(f"shape{index}", array.shape), _table(f"strides{index}", strides(spec, array.itemsize))]
+        tables += [table(f"shape{index}", array.shape), table(f"strides{index}", strides(spec, array.itemsize))]
         fields = (
             *(_quoted(spec["name"]), int(spec["of_input"]), spec["source"]),
             *(spec["dtype"].upper() if is_float else "EXACT", array.itemsize, array.ndim),
@@ -127,23 +144,19 @@ def _sample(bundle: Bundle, inputs: list[np.ndarray], results: list[np.ndarray])
         "/* What example.c needs to know of this model and its sample. Each table ends with a spare zero.",
         *(f"   {note}" for note in notes),
         "*/",
-        f"#define WEIGHTS_BYTES {manifest['weights_bytes']}",
-        f"#define WEIGHTS_CRC32 {zlib.crc32(bundle.weights.data):#010x}",
-        f"#define SAMPLE_BYTES {len(data)}",
-        f"#define SAMPLE_CRC32 {zlib.crc32(data):#010x}",
         f"enum {{ INPUTS = {len(inputs)}, OUTPUTS = {len(plan.buffers)} }};",
-        _table("sizes", plan.sizes.values()),
-        _table("input_offsets", offsets),
-        _table("output_bytes", [int(np.prod(shape)) * dtype.itemsize for shape, dtype in plan.buffers]),
+        table("sizes", plan.sizes.values()),
+        table("input_offsets", offsets),
+        table("output_bytes", [int(np.prod(shape)) * dtype.itemsize for shape, dtype in plan.buffers]),
         *tables,
         "static const result results[] = {",
         *rows,
         "    {0}};",
     ]
-    return "\n".join([*lines, ""]), bytes(data)
+    return lines, bytes(data)
 
 
-def _table(name: str, numbers: Iterable[int]) -> str:
+def table(name: str, numbers: Iterable[int]) -> str:
     return f"static int64_t {name}[] = {{{', '.join(map(str, [*numbers, 0]))}}};"
 
 
