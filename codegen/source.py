@@ -10,7 +10,7 @@ from tcc.codegen.artifact import Artifact, Kernel, Memory
 from tcc.codegen.loops.printer import Printer, as_comment, as_string
 from tcc.codegen.memory.access import Access
 from tcc.codegen.memory.arena import count_slots, pack_arena
-from tcc.codegen.memory.plan import Allocation, Branch, Define, Launch, Place, Plan, Reserve, Step, Stop, make_plan
+from tcc.codegen.memory.plan import Allocation, Branch, Define, Launch, Move, Place, Plan, Reserve, Step, Stop, make_plan
 from tcc.codegen.memory.storage import Storage
 from tcc.codegen.options import Options
 from tcc.relay_ir.errors import INDEX_FAULT
@@ -94,14 +94,16 @@ class Source(Generic[D]):
         """The body of a function that takes these steps of the plan."""
         self._dims.clear()
         plan, body, given = self.plan, list(self.steps(steps)), len(self.entry.sizes)
-        if len(plan.sizes) == given:
+        if len(plan.sizes) == given and not count_slots(plan.steps):
             return [*self.declare_sizes(self._dims, "call->sizes"), *body]
         # The caller's array has room only for the sizes that it is told.
         first = ", ".join(f"told[{n}]" for n in range(given)) or "0"
-        head = [f"    int64_t *told = call->sizes, sizes[{len(plan.sizes)}] = {{{first}}};", "    call->sizes = sizes;"]
+        head = [f"    int64_t *told = call->sizes, sizes[{len(plan.sizes) or 1}] = {{{first}}};"]
+        head.append("    call->sizes = sizes;")
         head += [f"    int64_t size{n} = sizes[{n}];" for n in self.size_numbers(self._dims)]
         if slots := count_slots(plan.steps):
-            head.append(f"    char *reserved[{slots}];")
+            head.append(f"    char *reserved[{slots}] = {{0}};")
+            head.append(f"    int slots[] = {{{', '.join(map(str, range(slots)))}}};")
         return [
             *head,
             *body,
@@ -130,7 +132,11 @@ class Source(Generic[D]):
             elif isinstance(step, Reserve):
                 # Where the size is negative, the branch that needs the memory is not taken, or it stops.
                 memory, size = self.memory(step.allocation), f"tcc_max({self.dim(step.allocation.bytes)}, 0)"
-                yield f"{indent}if (!({memory} = (char *)tcc_reserve(call, {step.slot}, {size}))) return;"
+                yield f"{indent}if (!({memory} = (char *)tcc_reserve(call, slots[{step.number}], {size}))) return;"
+            elif isinstance(step, Move):
+                a, b = step.source.allocation.position, step.target.allocation.position
+                yield f"{indent}{{ int spare = slots[{b}]; slots[{b}] = slots[{a}]; slots[{a}] = spare; }}"
+                yield f"{indent}reserved[{b}] = reserved[{a}];"
             else:
                 yield f"{indent}while ({self.read('uint8_t', step.condition)} && !call->fault) {{"
                 yield from self.steps(step.body, indent + "    ")
@@ -140,7 +146,9 @@ class Source(Generic[D]):
         position = self.dim(allocation.position)
         if allocation.region in ("inputs", "outputs"):
             return f"call->{allocation.region}[{position}]"
-        return f"reserved[{position}]" if allocation.region == "reserved" else f"call->{allocation.region} + {position}"
+        if allocation.region in ("reserved", "boxed"):
+            return f"reserved[{position}]"
+        return f"call->{allocation.region} + {position}"
 
     def dim(self, dim: Dim) -> str:
         """An expression for a step of the plan."""

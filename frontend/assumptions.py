@@ -13,6 +13,7 @@ Assumptions = dict[tuple[Dim, str], Condition]
 _made: ContextVar[Assumptions] = ContextVar("assumptions")
 _Demand = Callable[[Condition], None]
 _demand: ContextVar[tuple[_Demand, bool] | None] = ContextVar("demand", default=None)
+_is_needed: ContextVar[bool] = ContextVar("is_needed", default=False)
 
 
 def collecting(assumptions: Assumptions) -> AbstractContextManager[None]:
@@ -29,9 +30,12 @@ def demanding(demand: _Demand, needs_too: bool = False) -> AbstractContextManage
 
 @contextmanager
 def needing() -> Iterator[None]:
-    """Marks assumptions that an operator cannot run without, as opposed to those that pick one way to compute."""
+    """Marks assumptions that an operator cannot run without, as opposed to those that pick one way to compute.
+
+    Sizes that depend on data have no example, so here every question about them is answered yes.
+    """
     made: Assumptions = {}
-    with collecting(made):
+    with collecting(made), setting(_is_needed, True):
         yield
     taker = _demand.get()
     for key, condition in made.items():
@@ -52,14 +56,14 @@ def tentative() -> Iterator[None]:
 
 
 def is_equal(a: Dim, b: Dim) -> bool:
-    holds = typical(a) == typical(b)
-    if not isinstance(a - b, int) and not at_most(a + 1, b) and not at_most(b + 1, a):
+    holds = typical(a) == typical(b) or _is_demanded(a - b)
+    if not isinstance(a - b, int) and (holds or not (at_most(a + 1, b) or at_most(b + 1, a))):
         _assume(a, "==" if holds else "!=", b)
     return holds
 
 
 def is_at_least(a: Dim, b: Dim) -> bool:
-    if typical(a) < typical(b):
+    if typical(a) < typical(b) and not _is_demanded(a - b):
         return not is_at_least(b - 1, a)
     if not at_most(b, a):
         _assume(a, ">=", b)
@@ -67,7 +71,7 @@ def is_at_least(a: Dim, b: Dim) -> bool:
 
 
 def is_at_most(a: Dim, b: Dim) -> bool:
-    holds = typical(a) <= typical(b)
+    holds = typical(a) <= typical(b) or _is_demanded(b - a)
     if not (at_most(a, b) if holds else at_most(b + 1, a)):
         _assume(a, "<=" if holds else ">", b)
     return holds
@@ -84,6 +88,10 @@ def fixed(size: Dim) -> int:
     """For a size that cannot be dynamic, such as a stride."""
     is_equal(size, typical(size))
     return typical(size)
+
+
+def _is_demanded(difference: Dim) -> bool:
+    return _is_needed.get() and bool(measured(difference))
 
 
 def _assume(a: Dim, comparison: str, b: Dim) -> None:

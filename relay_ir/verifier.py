@@ -26,7 +26,7 @@ def verify(graph: Graph, sizes: frozenset[Symbol] = frozenset()) -> None:
         if ([inferred] if isinstance(inferred, TensorType) else inferred) != list(node.types):
             raise InvalidGraphError(f"{node.op.name} is marked {', '.join(map(str, node.types))}, against its rule")
         for size in (size for result in node.types for size in result.shape):
-            if not free(size) <= sizes or typical(size) < 0:
+            if not free(size) <= sizes or (typical(size) < 0 and not measured(size)):
                 raise InvalidGraphError(f"{node.op.name} has the size {size}, which is negative or undefined")
         if isinstance(node.op, Measure):
             sizes |= {node.op.symbol}

@@ -38,6 +38,7 @@ from tcc.codegen.c.schedules.winograd.schedule import Winograd, schedule_winogra
 from tcc.codegen.loops.ir import Function
 from tcc.codegen.loops.verifier import verify
 from tcc.codegen.memory.access import Access
+from tcc.codegen.memory.arena import count_slots
 from tcc.codegen.memory.storage import SharedLayouts
 from tcc.codegen.options import Config, Options
 from tcc.codegen.source import Definition, Source
@@ -141,7 +142,8 @@ class _Source(Source[_Definition]):
         """A long one is cut into pieces."""
         steps, pieces = self.plan.steps, []
         starts = range(0, len(steps), STEPS_PER_FUNCTION)
-        if len(starts) < 2 or len(self.plan.sizes) > len(self.entry.sizes):  # sizes found on the way are locals
+        # Sizes and memory that are found on the way are locals.
+        if len(starts) < 2 or len(self.plan.sizes) > len(self.entry.sizes) or count_slots(steps):
             body = self.run(steps)
         else:
             for number, start in enumerate(starts):

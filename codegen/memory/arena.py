@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tcc.codegen.memory.plan import Allocation, Branch, Define, Launch, Place, Repeat, Reserve, Step, Stop
+from tcc.codegen.memory.plan import Allocation, Branch, Define, Launch, Move, Place, Repeat, Reserve, Step, Stop
 from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.symbolic import Dim, Symbol, maximum, typical
 
@@ -21,10 +21,12 @@ def pack_arena(steps: list[Step]) -> Dim:
     lives: _Lives = {}
     last = _trace(steps, lives, 0)
     lives |= {x: (lives[x][0], last) for x in reserves if x.region == "outputs"}
-    for slot, members in enumerate(_share(list(reserves), lives)):
+    for slot, members in enumerate(_share([*reserves, *(x for x in lives if x.region == "boxed")], lives)):
         for allocation in members:
-            reserves[allocation].slot = slot
-            allocation.position = slot if allocation.region == "reserved" else allocation.position
+            if allocation.region == "outputs":
+                reserves[allocation].slot = slot
+            else:
+                allocation.position = slot
 
     largest_first = sorted((x for x in lives if x.region == "arena"), key=lambda x: -typical(x.bytes))
     end: Dim = _pack_fixed([x for x in largest_first if isinstance(x.bytes, int)], lives)
@@ -71,6 +73,8 @@ def _places(step: Step) -> list[Place]:
     """Those that the step itself touches, apart from the steps inside it."""
     if isinstance(step, Launch):
         return [*step.reads.values(), *step.writes.values()]
+    if isinstance(step, Move):
+        return [step.source, step.target]
     return [step.value] if isinstance(step, Define) else [] if isinstance(step, Reserve | Stop) else [step.condition]
 
 
@@ -104,7 +108,8 @@ def _insert_reserves(steps: list[Step], known: set[Symbol], reserves: dict[Alloc
     result: list[Step] = []
     for step in steps:
         for allocation in _touched([step]):
-            if allocation not in reserves and (sizes := measured(allocation.bytes)) and known.issuperset(sizes):
+            sizes = [] if allocation in reserves or allocation.region == "boxed" else measured(allocation.bytes)
+            if sizes and known.issuperset(sizes):
                 result.append(reserves.setdefault(allocation, Reserve(allocation)))
         for block in _blocks(step):
             _insert_reserves(block, known, reserves)
@@ -114,5 +119,6 @@ def _insert_reserves(steps: list[Step], known: set[Symbol], reserves: dict[Alloc
 
 
 def count_slots(steps: Sequence[Step]) -> int:
-    own = [step.slot + 1 for step in steps if isinstance(step, Reserve)]
+    own = [typical(x.allocation.position) + 1 for step in steps if isinstance(step, Move) for x in _places(step)]
+    own += [step.number + 1 for step in steps if isinstance(step, Reserve)]
     return max([0, *own, *(count_slots(block) for step in steps for block in _blocks(step))])

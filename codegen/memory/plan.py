@@ -12,7 +12,7 @@ from tcc.codegen.memory.storage import Storage
 from tcc.relay_ir.graph import Constant, Graph, Input, Value, located
 from tcc.relay_ir.indexing import Index, Shape, counters, dense_strides, position, replaced
 from tcc.relay_ir.ops.checks import Demand, Exit
-from tcc.relay_ir.ops.control import If, While
+from tcc.relay_ir.ops.control import Box, If, Unbox, While, is_box
 from tcc.relay_ir.ops.linear import Anchor
 from tcc.relay_ir.ops.measures import Measure, defined_by, defined_in, measured
 from tcc.relay_ir.ops.movement import Concat, Copy, Patch
@@ -22,14 +22,14 @@ from tcc.relay_ir.passes.fuse import Group, fuse
 from tcc.relay_ir.passes.isolate import isolate, written_in_place
 from tcc.relay_ir.passes.layout import Layouts
 from tcc.relay_ir.program import Entry, State
-from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, product, recombine, substitute, weight
+from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, product, recombine, substitute, typical, weight
 
 _HEAVIEST_OFFSET = 128  # along a chain of reshapes and transposes, it would grow exponentially
 
 
 @dataclass(eq=False)
 class Allocation:
-    region: str  # inputs, outputs, weights, state, arena or reserved
+    region: str  # inputs, outputs, weights, state, arena, reserved, or boxed: reserved memory that changes hands
     position: Dim  # which input, output or reserved slot it is, or else its offset in bytes
     bytes: Dim
 
@@ -84,7 +84,19 @@ class Reserve:
     """Gets memory from `tcc_reserve` for an allocation, or an output, whose size depends on data."""
 
     allocation: Allocation
-    slot: int = 0
+    slot: int = 0  # for an output; any other allocation's position is its slot
+
+    @property
+    def number(self) -> int:
+        return self.slot if self.allocation.region == "outputs" else typical(self.allocation.position)
+
+
+@dataclass(frozen=True)
+class Move:
+    """Two boxed allocations trade their memory, so that the target holds what the source did."""
+
+    source: Place
+    target: Place
 
 
 @dataclass(frozen=True)
@@ -96,7 +108,7 @@ class Stop:
     first: list[Step]
 
 
-Step = Launch | Branch | Repeat | Define | Reserve | Stop
+Step = Launch | Branch | Repeat | Define | Reserve | Move | Stop
 
 
 @dataclass
@@ -142,6 +154,10 @@ def _bytes(value: Value) -> Dim:
     return value.numel * value.dtype.size
 
 
+def _boxed(value: Value) -> Place:
+    return Place.strided(Allocation("boxed", 0, _bytes(value)), value.shape, dense_strides(value.shape))
+
+
 class _Region:
     def __init__(self, plan: Plan, graph: Graph, inputs: Sequence[Place]) -> None:
         self.plan, self.graph, self.layouts = plan, graph, Layouts(graph)
@@ -180,7 +196,9 @@ class _Region:
             if value not in self.places:
                 self.places[value] = self._new_place(value)
         op = group.anchor and group.anchor.op
-        if isinstance(op, Concat):
+        if isinstance(op, Box):
+            self.places[root.operands[0]] = _boxed(root.operands[0])
+        elif isinstance(op, Concat):
             start: Dim = 0
             for part in root.operands:
                 index = counters("p", part.shape)
@@ -198,6 +216,8 @@ class _Region:
 
     def _new_place(self, value: Value) -> Place:
         """An anchor reads many rows at once. Where they would all fall in a few sets of the cache, each gets a gap."""
+        if is_box(value) or isinstance(value.op, Unbox):
+            return _boxed(value)
         room, order = list(value.shape), self.layouts.order(value)
         axes, pitch, size = [axis for axis in order if room[axis] != 1], self.plan.crowding_pitch, value.dtype.size
         if pitch and len(axes) > 1 and value in self.tiled and room[axes[-1]] * size % pitch == 0:
@@ -215,6 +235,8 @@ class _Region:
         if len(group.roots) > 1 or not all(isinstance(n.op, Bijection) or n.op == Copy() for n in group.nodes):
             return
         (source,), place = group.nodes[0].operands, self.places[root]
+        if place.allocation.region == "boxed" or isinstance(source.op, Unbox):
+            return
         alone = all(len(self.graph.users[node.operands[0]]) == 1 for node in group.nodes)
         needed = set(measured(place.offset, place.allocation.bytes))
         waits = [x.node.serial for x in self.graph.measures if not needed.isdisjoint(defined_by([x]))]
@@ -251,7 +273,11 @@ class _Region:
             if isinstance(root.op, Demand):
                 return [Stop(root.op.dim, root.op.relation, copies)]
             return [Branch(self._place(root.operands[0]), [], copies)] if copies else []
-        return [self._step(group)] if has_work(group, self.places) else []
+        if isinstance(root.op, Box | Unbox):
+            return [Move(self.places[root.operands[0]], self.places[root])]
+        homes = [self.places[x].allocation for x in group.roots if not group.anchor]
+        reserves: list[Step] = [Reserve(home) for home in homes if home.region == "boxed"]
+        return reserves + ([self._step(group)] if has_work(group, self.places) else [])
 
     def _copies_home(self, op: Exit, operands: Sequence[Value]) -> list[Step]:
         """For a call that ends here. There are none for what has been made in place, as most updates are."""

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from tcc.relay_ir.dtypes import BOOL
 from tcc.relay_ir.graph import Graph, Op, TensorType, Value, require
+from tcc.relay_ir.indexing import Shape
 
 FLAG = TensorType(BOOL, ())
 
@@ -56,3 +59,32 @@ class While(Op):
         fits = _types(self.body.inputs) == operands and carried == operands[: len(carried)]
         require(fits and carried[:1] == (FLAG,), self, *operands)
         return list(carried)
+
+
+@dataclass(frozen=True)
+class Box(Op):
+    """Hides a tensor's shape, which may then differ between branches or rounds. Its sizes travel beside it.
+
+    A box is an output of a region or an operand of a `While`, and one `Unbox` at most opens it at the other end.
+    """
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.dtype, ())
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+
+@dataclass(frozen=True)
+class Unbox(Op):
+    shape: Shape
+
+    def infer(self, box: TensorType) -> TensorType:
+        return TensorType(box.dtype, self.shape)
+
+    def evaluate(self, box: np.ndarray) -> np.ndarray:
+        return box
+
+
+def is_box(x: Value) -> bool:
+    return isinstance((x.op.regions[0].outputs[x.number] if x.op.regions else x).op, Box)

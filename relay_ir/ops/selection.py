@@ -13,7 +13,7 @@ from tcc.relay_ir.ops.movement import Gather, Scatter, stack, take
 from tcc.relay_ir.ops.ordering import Sort
 from tcc.relay_ir.ops.pointwise import fmod, maximum, minimum
 from tcc.relay_ir.ops.reductions import Scan, fold
-from tcc.relay_ir.ops.regions import at_step, loop, scan
+from tcc.relay_ir.ops.regions import Round, at_step, loop, scan
 from tcc.relay_ir.ops.views import along, expand, full, iota, move_axis, narrow, reshape, select
 from tcc.relay_ir.symbolic import Dim, product
 
@@ -110,13 +110,13 @@ def suppress(boxes: Value, scores: Value, threshold: Value, eligible: Value, mos
     def goes_on(done: Value, alive: Value) -> Value:
         return reshape(fold("max", alive, range(alive.rank)), ()) & (done < most)
 
-    def keep_best(done: Value, alive: Value, kept: Value) -> tuple[Value, list[Value]]:
+    def keep_best(done: Value, alive: Value, kept: Value) -> Round:
         best = fold("min", alive.where(places, count), [last])
         at = minimum(best, count - 1)
         overlap = _overlap(edges, [Gather((last,), True)(edge, at) for edge in edges]).cast(threshold.dtype)
         alive = alive & (places > best) & ~(overlap > threshold)
         kept = Scatter(last)(kept, done, (best < count).where(Gather((last,), True)(order, at), -1))
-        return goes_on(done + 1, alive), [done + 1, alive, kept]
+        return Round(goes_on(done + 1, alive), [done + 1, alive, kept])
 
     alive = Gather((last,), True)(expand(eligible.cast(BOOL), scores.shape), order)
     start = [as_value(0), alive, full(scores.shape, -1, INT64)]

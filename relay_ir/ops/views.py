@@ -9,6 +9,7 @@ from itertools import accumulate
 from tcc.relay_ir.dtypes import INT64, DType, Number
 from tcc.relay_ir.graph import Node, Op, Operand, TensorType, Value, as_value, broadcast_shapes, require
 from tcc.relay_ir.indexing import Index, Shape, broadcast_index, position, replaced, reshape_index, unflatten_index
+from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.symbolic import Dim, Expr, product, typical
 from tcc.relay_ir.terms import Term, scalar
 
@@ -46,7 +47,8 @@ class Reshape(Bijection):
 
     def infer(self, x: TensorType) -> TensorType:
         # Symbolic sizes may agree only under the checks made at the call, such as `n % 2 == 0`.
-        require(typical(product(x.shape)) == typical(product(self.shape)), self, x)
+        fits = typical(product(x.shape)) == typical(product(self.shape))
+        require(fits or measured(*x.shape, *self.shape), self, x)
         return TensorType(x.dtype, self.shape)
 
     def source(self, index: Index, shape: Shape) -> Index:
@@ -92,7 +94,8 @@ class Slice(View):
 
     def infer(self, x: TensorType) -> TensorType:
         ends = (typical(self.start), typical(self.start + (self.size - 1) * self.step))
-        require(typical(self.size) == 0 or 0 <= min(ends) <= max(ends) < typical(x.shape[self.axis]), self, x)
+        fits = typical(self.size) == 0 or 0 <= min(ends) <= max(ends) < typical(x.shape[self.axis])
+        require(fits or measured(self.start, self.size, x.shape[self.axis]), self, x)
         return TensorType(x.dtype, replaced(x.shape, self.axis, self.size))
 
     def source(self, index: Index, shape: Shape) -> Index:

@@ -11,6 +11,7 @@ from tcc.relay_ir.formulas import SMALL_ELEMENTS, evaluate_lazily
 from tcc.relay_ir.graph import Cast, Constant, Contents, Graph, Input, Node, Scalar, Value, as_value, constant
 from tcc.relay_ir.interpreter import interpret
 from tcc.relay_ir.ops.checks import Check, Exit
+from tcc.relay_ir.ops.control import Box
 from tcc.relay_ir.ops.measures import symbols_of
 from tcc.relay_ir.ops.movement import Copy
 from tcc.relay_ir.ops.views import Expand, View, expand
@@ -64,7 +65,7 @@ def widen_weights(graph: Graph) -> Graph:
 
 
 def _is_static(node: Node) -> bool:
-    return not (isinstance(node.op, Input | Check | Exit) or node.op.regions or symbols_of(node))
+    return not (isinstance(node.op, Input | Check | Exit | Box) or node.op.regions or symbols_of(node))
 
 
 def _is_worth_folding(value: Value, source_bytes: int) -> bool:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from tcc.relay_ir.graph import Cast, Constant, Graph, Input, Node, Operand, Pointwise, Scalar, Value
 from tcc.relay_ir.indexing import Index, counters
 from tcc.relay_ir.ops.checks import Exit
+from tcc.relay_ir.ops.control import Box, Unbox
 from tcc.relay_ir.ops.linear import Anchor
 from tcc.relay_ir.ops.movement import Concat, Copy, Overlay, Patch
 from tcc.relay_ir.ops.reductions import PartialReduce, Reduce, count
@@ -227,7 +228,7 @@ class _Fusion:
 
     def _read_by_schedule(self, node: Node, group: Group) -> None:
         for number, x in enumerate(node.operands):
-            if node.op.regions or isinstance(node.op, Exit) or number < len(written_in_place(node)):
+            if node.op.regions or isinstance(node.op, Exit | Box | Unbox) or number < len(written_in_place(node)):
                 self.demanded[x] = f"{node.op.name} needs it in memory"
             else:
                 fused = not isinstance(node.op, Anchor) or (node is group.anchor and node.op.fuses_operand(number))

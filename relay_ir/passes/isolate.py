@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tcc.relay_ir.graph import Graph, Input, Node, Value, located
-from tcc.relay_ir.ops.control import While
+from tcc.relay_ir.ops.control import Box, Unbox, While
 from tcc.relay_ir.ops.movement import Concat, Copy, Overlay, Patch, Scatter
 from tcc.relay_ir.ops.views import Bijection
 from tcc.relay_ir.passes.rewrite import rewrite
@@ -31,15 +31,20 @@ def isolate(graph: Graph) -> Graph:
     def rule(old: Node, node: Node) -> Value | list[Value] | None:
         if old in patches:
             return _patched(Value(node))
-        copies = [Copy()(x) for x in written_in_place(node)]
+        copies = [*map(_own, written_in_place(node))]
         return node.op.results(*copies, *node.operands[len(copies) :]) if copies else None
 
     graph = rewrite(graph, rule, isolate)
     outputs: dict[Value, None] = {}
     for value in graph.outputs:
         with located(value.node.location):
-            outputs[Copy()(value) if value in outputs or not value.operands else value] = None
+            has_place = value in outputs or not value.operands or isinstance(value.op, Box | Unbox)
+            outputs[_own(value) if has_place else value] = None
     return graph.with_outputs(list(outputs))
+
+
+def _own(x: Value) -> Value:
+    return x.op(Copy()(*x.operands)) if isinstance(x.op, Box) else Copy()(x)
 
 
 def _edits_of_input(value: Value) -> Iterator[Node]:
