@@ -132,8 +132,7 @@ def aligned(size: Dim) -> Dim:
 def make_plan(entry: Entry, storage: Storage, crowding_pitch: int = 0) -> Plan:
     """Adds the entry's weights to `storage`."""
     storage.start_entry()
-    # The caller's buffers are dense, so a last reshape changes nothing in them.
-    buffers, updates = [y.operands[0] if isinstance(y.op, Reshape) else y for y in entry.buffers], entry.updates
+    buffers, updates = [*map(_before_reshape, entry.buffers)], entry.updates
     graph = isolate(entry.graph.with_outputs([*buffers, *updates.values()]))
     sizes = tuple(dict.fromkeys([*entry.sizes, *entry.reported_sizes, *defined_in(graph)]))
     plan, places = Plan(storage, sizes, crowding_pitch), {}
@@ -148,6 +147,12 @@ def make_plan(entry: Entry, storage: Storage, crowding_pitch: int = 0) -> Plan:
     ]
     plan.steps = _Region(plan, graph, list(places.values())).steps(outputs, [places[x] for x in updates])
     return plan
+
+
+def _before_reshape(y: Value) -> Value:
+    """The caller's buffers are dense, so a last reshape changes nothing in them, unless it decides who makes one."""
+    is_idle = isinstance(y.op, Reshape) and bool(measured(y.numel)) == bool(measured(y.operands[0].numel))
+    return y.operands[0] if is_idle else y
 
 
 def _bytes(value: Value) -> Dim:

@@ -1,31 +1,35 @@
 """Computes at import the tensors that decide shapes, and gives sizes that must agree one spelling.
 
 Values come from the operators' own definitions in the IR. An element that depends on a dynamic size is a `Dim`.
+One that depends on data is a 0-d tensor, which generated code measures if it is used as a size.
 """
 
 import contextlib
 import contextvars
 import functools
 import itertools
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Collection, Iterator, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from tcc.frontend.assumptions import is_at_most, is_equal
+from tcc.frontend.assumptions import is_at_most, is_equal, needing
 from tcc.relay_ir.dtypes import BOOL, INT64, DType
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.graph import Graph, Input, Node, Operand, Value, as_value, constant, setting
 from tcc.relay_ir.indexing import Index
-from tcc.relay_ir.interpreter import evaluate
+from tcc.relay_ir.interpreter import evaluate, interpret
+from tcc.relay_ir.ops.measures import measure, measured, symbols_of
 from tcc.relay_ir.ops.movement import Concat, stack
-from tcc.relay_ir.ops.views import narrow, reshape
+from tcc.relay_ir.ops.views import narrow, reshape, select
 from tcc.relay_ir.primitives import PRIMITIVES
 from tcc.relay_ir.symbolic import Dim, Expr, digest, free, maximum, minimum, substitute, typical, weight
 from tcc.relay_ir.terms import Datum, Term, load
 
 _LONGEST_SHAPE = 64
+_USUAL_LENGTH, _USUAL_SIDE = 256, 16  # what kernels are tuned for, where one size depends on data and where several do
 # A product of a size and a float is exact, as a fraction is, only while the float has few bits.
 _FINEST_FRACTION = 256
 
@@ -57,12 +61,21 @@ class _Ratio(NamedTuple):
     bottom: int = 1
 
 
-_known: contextvars.ContextVar[dict[Value, np.ndarray]] = contextvars.ContextVar("known")
+_known: contextvars.ContextVar[ChainMap[Any, Any]] = contextvars.ContextVar("known")
+"""The array of each value; and under pairs, what `_partly` and `as_size` have found."""
+_to_specialise: contextvars.ContextVar[Collection[str]] = contextvars.ContextVar("to_specialise")
 
 
-def folding() -> contextlib.AbstractContextManager[None]:
-    """The span of one import."""
-    return setting(_known, {})
+@contextlib.contextmanager
+def folding(to_specialise: Collection[str] = ()) -> Iterator[None]:
+    """The span of one import. A size that depends on one of the named inputs is an error, and is not measured."""
+    with setting(_known, ChainMap()), setting(_to_specialise, to_specialise):
+        yield
+
+
+def scoped() -> contextlib.AbstractContextManager[None]:
+    """What is found in a branch or a loop may rest on checks that run only there."""
+    return setting(_known, _known.get().new_child())
 
 
 def known(value: Value) -> np.ndarray:
@@ -78,13 +91,62 @@ def known(value: Value) -> np.ndarray:
     return arrays[value]
 
 
-def dims(value: Value | Sequence[int]) -> list[Dim]:
+def integers(value: Value | Sequence[int]) -> list[Dim | Value]:
     """The elements of an integer tensor, or of the attribute that older opsets have in its place."""
     if not isinstance(value, Value):
         return list(value)
     if value.dtype.is_float:
         raise ValueError(f"it needs integers, not {value.dtype}")
-    return known(value).ravel().tolist()
+    try:
+        return known(value).ravel().tolist()
+    except UnknownValueError as error:
+        if not _is_shape(value) or any(name in _to_specialise.get() for name in error.names):
+            raise
+    return _partly(value).ravel().tolist()
+
+
+def dims(value: Value | Sequence[int]) -> list[Dim]:
+    """Like `integers`, for sizes. It is an index error at the call if one that depends on data is negative."""
+    return as_sizes(integers(value))
+
+
+def as_sizes(elements: Sequence[Dim | Value]) -> list[Dim]:
+    usual = _USUAL_LENGTH if sum(isinstance(x, Value) for x in elements) == 1 else _USUAL_SIDE
+    return [as_size(x, usual) for x in elements]
+
+
+def as_size(x: Dim | Value, usual: int) -> Dim:
+    if not isinstance(x, Value):
+        return x
+    if (key := ("size", x)) not in (found := _known.get()):
+        graph = Graph((), (x,))
+        if not any(isinstance(node.op, Input) or measured(*symbols_of(node)) for node in graph.nodes):
+            example = {symbol: symbol.typical for node in graph.nodes for symbol in symbols_of(node)}
+            usual = int(interpret(graph, [], example)[0])
+        found[key] = measure(x, max(usual, 2))
+    return found[key]
+
+
+def _is_shape(value: Value) -> bool:
+    is_small = not free(*value.shape) and value.typical_numel <= _LONGEST_SHAPE
+    return is_small and not value.dtype.is_float
+
+
+def _partly(value: Value) -> np.ndarray:
+    """Like `known`, with a 0-d tensor for each element that is not. Where one is only moved, it stays the same."""
+    if (key := ("partly", value)) not in (found := _known.get()):
+        with contextlib.suppress(UnknownValueError):
+            return known(value)
+        flat, op, shape = reshape(value, (value.numel,)).cast(INT64), value.op, cast(tuple[int, ...], value.shape)
+        found[key] = array = np.empty(shape, object)
+        is_followed = hasattr(op, "element") and all(map(_is_shape, value.operands))
+        arrays = [*map(_partly, value.operands)] if is_followed else []
+        for number, index in enumerate(np.ndindex(*shape)):
+            array[index] = select(flat, 0, number)
+            if is_followed:
+                with contextlib.suppress(UnknownValueError):
+                    array[index] = _element(op.element(index, *_operands(value.node)), arrays)
+    return found[key]
 
 
 def numbers(value: Value | Sequence[Any]) -> list[Any]:
@@ -129,9 +191,10 @@ def fold_sizes(result: Value, operands: Sequence[Value]) -> Value:
 
 
 def assume_equal(a: Dim, b: Dim) -> None:
-    if typical(a) != typical(b):
+    if typical(a) != typical(b) and not measured(a - b):
         raise ValueError(f"the sizes {a} and {b} must be equal")
-    is_equal(a, b)
+    with needing():
+        is_equal(a, b)
 
 
 def conform(x: Value, axis: int, size: Dim) -> Value:
@@ -146,10 +209,14 @@ def broadcastable(*values: Value, skip: int = 0) -> list[Value]:
     for axis in range(-max(x.rank for x in values), -skip):
         sizes = {x.shape[axis] for x in values if x.rank >= -axis} - {1}
         if len(sizes) > 1 and free(*sizes):
-            size = min(sizes, key=lambda size: (typical(size) == 1, weight(size), digest(size)))
+            size = min(sizes, key=lambda n: (typical(n) == 1, bool(measured(n)), weight(n), digest(n)))
             for n, x in enumerate(result):
-                if x.rank >= -axis and x.shape[axis] != 1:
-                    result[n] = conform(x, axis, size if typical(x.shape[axis]) == typical(size) else 1)
+                if x.rank >= -axis and (own := x.shape[axis]) != 1:
+                    if measured(own) and not measured(size):  # it may turn out to be 1
+                        assume_equal((own - 1) * (own - size), 0)
+                        result[n] = narrow(x, axis % x.rank, 0, size, _is_less(1, own))
+                    else:
+                        result[n] = conform(x, axis, size if typical(own) == typical(size) or measured(own) else 1)
     return result
 
 
@@ -171,9 +238,12 @@ def _evaluate(node: Node, arrays: list[np.ndarray]) -> list[np.ndarray]:
         return [np.concatenate([array.astype(object) for array in arrays], op.axis)]
     if not hasattr(op, "element"):
         raise UnknownValueError
-    operands = [Operand(x.dtype, x.shape, functools.partial(_load, n, x.dtype)) for n, x in enumerate(node.operands)]
-    elements = [_element(op.element(index, *operands), arrays) for index in np.ndindex(*shape)]  # type: ignore[arg-type]
+    elements = [_element(op.element(index, *_operands(node)), arrays) for index in np.ndindex(*shape)]  # type: ignore[arg-type]
     return [_packed(elements, shape, dtype)]
+
+
+def _operands(node: Node) -> list[Operand]:
+    return [Operand(x.dtype, x.shape, functools.partial(_load, n, x.dtype)) for n, x in enumerate(node.operands)]
 
 
 def _load(operand: int, dtype: DType, index: Index) -> Term:
@@ -204,11 +274,12 @@ def _element(term: Term, arrays: list[np.ndarray]) -> Any:
             return functools.reduce(lambda a, b: _apply(combine, term.dtype, term.dtype, a, b), parts)
         case "where" | "guard":
             condition = _element(operands[0], arrays)
-            if not isinstance(condition, Expr):
+            if not isinstance(condition, Expr | Value):
                 return _element(operands[1 if condition else 2], arrays)
-            if term.dtype.is_float:
+            sides = [_element(x, arrays) for x in operands[1:]]
+            if term.dtype.is_float or any(isinstance(x, Value) for x in (condition, *sides)):
                 raise UnknownValueError
-            return condition * _element(operands[1], arrays) + (1 - condition) * _element(operands[2], arrays)
+            return condition * sides[0] + (1 - condition) * sides[1]
     return _apply(term.op, operands[0].dtype, term.dtype, *(_element(x, arrays) for x in operands))
 
 
@@ -242,6 +313,8 @@ _ON_FLAGS = _ON_SIZES | {"and": minimum, "or": maximum, "xor": _ON_SIZES["ne"], 
 
 
 def _apply(name: str, source: DType, dtype: DType, *operands: Any) -> Any:
+    if any(isinstance(x, Value) for x in operands):
+        raise UnknownValueError
     if not any(isinstance(x, Expr | _Ratio) for x in operands):
         arrays = [np.array(x, source.numpy) for x in operands]
         if name == "bitcast" or (name in ("div", "fmod") and dtype.is_integer and not operands[1]):

@@ -58,11 +58,11 @@ class PreparedModel(base.BackendRep):
             sizes = {name: shape_of(x) for name, x in given.items() if name not in constants}
             key = repr((sizes, [(x.shape, x.dtype.name, x.tobytes()) for x in constants.values()]))
             if key not in self._modules:
+                arrays = {name for name in sizes if isinstance(given[name], np.ndarray)}
                 try:
-                    self._modules[key] = self._build(import_onnx(self._model, sizes, constants=constants))
+                    self._modules[key] = self._build(import_onnx(self._model, sizes, None, constants, arrays))
                 except UnknownValueError as error:
-                    deciding = {name for name in error.names if name in sizes and isinstance(given[name], np.ndarray)}
-                    if not deciding:
+                    if not (deciding := arrays.intersection(error.names)):
                         raise
                     self.specialised |= deciding
                     continue

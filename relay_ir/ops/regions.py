@@ -11,7 +11,6 @@ from typing import NamedTuple
 from tcc.relay_ir.dtypes import BOOL, INT64
 from tcc.relay_ir.errors import InvalidGraphError
 from tcc.relay_ir.graph import Graph, Input, Node, Value, as_value, placeholder
-from tcc.relay_ir.ops.checks import Demand
 from tcc.relay_ir.ops.control import Box, If, Unbox, While
 from tcc.relay_ir.ops.measures import measure, measured, needed_measures, symbols_of
 from tcc.relay_ir.ops.movement import Concat, Scatter, concat, pad_axis, take
@@ -28,15 +27,14 @@ class Body(NamedTuple):
     outputs: Sequence[Value | None]
     """None is for one that is never read if this body runs."""
     checks: Values = ()
-    demands: Sequence[Demand] = ()
-    """What is checked before all else."""
 
 
 class Round(NamedTuple):
     proceed: Value
     state: Values
     checks: Values = ()
-    demands: Sequence[Demand] = ()
+    rounds: Dim | None = None
+    """How many there will be in all, if that is known."""
 
 
 def stand_in(label: str, like: Value) -> Value:
@@ -67,7 +65,6 @@ def _close(first: Value, inputs: Values, *bodies: Body) -> tuple[list[Graph], li
         outputs = tuple(filter(None, body.outputs))
         graphs.append(Graph((), outputs, needed_measures([*outputs, *body.checks], start), tuple(body.checks)))
     ends = [x for graph in graphs for x in (*graph.outputs, *graph.measures, *graph.checks)]
-    demands = [[demand() for demand in body.demands] for body in bodies]
     nodes = Graph((), tuple(ends)).nodes
     outer = {node for node in nodes if isinstance(node.op, Input)} - {x.node for x in inputs}
     for node in nodes:
@@ -81,10 +78,9 @@ def _close(first: Value, inputs: Values, *bodies: Body) -> tuple[list[Graph], li
         if Value(node) not in new and node not in outer:
             copy = Node(node.op, tuple(new[x] for x in node.operands), node.types, node.location)
             new.update(zip(node.results, copy.results, strict=True))
-    closed = []
-    for graph, firsts in zip(graphs, demands, strict=True):
-        outputs, measures, checks = (tuple(new[x] for x in xs) for xs in (graph.outputs, graph.measures, graph.checks))
-        closed.append(Graph(arguments, outputs, measures, (*firsts, *checks)))
+    closed = [
+        Graph(arguments, *(tuple(new[x] for x in xs) for xs in (g.outputs, g.measures, g.checks))) for g in graphs
+    ]
     return closed, captured
 
 
@@ -117,10 +113,6 @@ def _unpacked(packed: Values, axes: _Open, *cases: Values) -> list[Value]:
     return values
 
 
-def branch(condition: Value, then: Callable[[], Values], otherwise: Callable[[], Values]) -> list[Value]:
-    return choose(condition, mark(), Body(then()), Body(otherwise()))
-
-
 def choose(condition: Value, start: Value, then: Body, otherwise: Body, listed: list[Value] | None = None) -> list[Value]:
     """The outputs of one of two bodies. Of what was made after the mark `start`, only what it needs is computed.
 
@@ -141,9 +133,9 @@ def choose(condition: Value, start: Value, then: Body, otherwise: Body, listed: 
 
 
 def loop(
-    proceed: Value, state: Values, body: Callable[..., Round], listed: list[Value] | None = None, rounds: Dim | None = None
+    proceed: Value, state: Values, body: Callable[..., Round], listed: list[Value] | None = None
 ) -> list[Value]:
-    """The state after repeating `body(*state)` for as long as it says to proceed. `rounds` is how often, if known.
+    """The state after repeating `body(*state)` for as long as it says to proceed.
 
     The body is traced until it is clear which sizes vary. The node is added to `listed` if it holds checks.
     """
@@ -164,9 +156,9 @@ def loop(
             break
         axes = found
     if only_grow := _only_growing(flag, inner, made, axes):
-        return _collecting(proceed, state, body, listed, rounds, only_grow)
+        return _collecting(proceed, state, body, listed, made.rounds, only_grow)
     outputs = made.proceed, *_packed(made.state, axes)
-    (region,), captured = _close(flag, (flag, *ports), Body(outputs, made.checks, made.demands))
+    (region,), captured = _close(flag, (flag, *ports), Body(outputs, made.checks))
     return _unpacked(_applied(While(region), [proceed, *first, *captured], listed)[1:], axes, state, latest)
 
 
@@ -181,7 +173,7 @@ def _only_growing(start: Value, inner: Values, made: Round, axes: _Open) -> dict
     while found:
         ends = [made.proceed, *made.checks, *(found[n][1] if n in found else x for n, x in enumerate(made.state))]
         nodes = Graph((), tuple(ends), needed_measures(ends, start.node.serial)).nodes
-        used = frozenset().union(*map(symbols_of, nodes), measured(*(demand.dim for demand in made.demands)))
+        used = frozenset().union(*map(symbols_of, nodes))
         if not (read := [n for n, (old, _) in found.items() if old.shape[0] in used]):
             break
         del found[read[0]]
@@ -230,19 +222,26 @@ def _collecting(
 
 
 def scan(
-    count: Dim, state: Values, body: Callable[..., tuple[Values, Values]], reverse: bool = False
+    count: Dim, state: Values, body: Callable[..., tuple[Values, Values]], reverse: bool = False,
+    checks: Values = (),
+    listed: list[Value] | None = None,
 ) -> tuple[list[Value], list[Value]]:
-    """Runs `state, rows = body(step, *state)` for each step below `count`. Gives the last state, and all rows."""
+    """Runs `state, rows = body(step, *state)` for each step below `count`. Gives the last state, and all rows.
+
+    `checks` is read once the body has run, so the body may add to it.
+    """
     flag, done = placeholder("proceed", BOOL, ()), placeholder("step", INT64, ())
     inner = [stand_in(f"carried{n}", x) for n, x in enumerate(state)]
     step = as_value(count - 1) - done if reverse else done
     updated, rows = body(step, *inner)
+    if is_measured_after(flag, *(size for row in rows for size in row.shape)):
+        raise InvalidGraphError("a scan gives rows whose size depends on data that is computed inside it")
     empty = [full((count, *row.shape), 0, row.dtype) for row in rows]
     stacks = [stand_in(f"rows{n}", x) for n, x in enumerate(empty)]
     filled = [Scatter(0)(stack, step, unsqueeze(row, 0)) for stack, row in zip(stacks, rows, strict=True)]
     outputs = done + 1 < count, done + 1, *updated, *filled
-    (region,), captured = _close(flag, (flag, done, *inner, *stacks), Body(outputs))
-    results = While(region).results(as_value(count) > 0, as_value(0), *state, *empty, *captured)[2:]
+    (region,), captured = _close(flag, (flag, done, *inner, *stacks), Body(outputs, checks))
+    results = _applied(While(region), [as_value(count) > 0, as_value(0), *state, *empty, *captured], listed)[2:]
     return results[: len(state)], results[len(state) :]
 
 

@@ -211,10 +211,8 @@ def test_a_plain_branch_on_an_empty_input_is_not_frozen():
         module(torch.ones(0))
 
 
-def grows(x: Tensor):
-    while x.sum() < 100:
-        x = torch.cat([x, x])
-    return x
+def changes_rank(x: Tensor):
+    return x.sum(0) if x.sum() > 0 else x
 
 
 def appends(x: Tensor):
@@ -232,7 +230,7 @@ def writes_to_an_alias(x: Tensor):
 
 
 @pytest.mark.parametrize(
-    ("function", "message"), [(grows, "float32.4, 3. in one case"), (appends, "list"), (writes_to_an_alias, "clone")]
+    ("function", "message"), [(changes_rank, "float32.3. in one case"), (appends, "list"), (writes_to_an_alias, "clone")]
 )
 def test_what_cannot_wait_until_run_time_is_refused(function, message):
     with pytest.raises(tcc.TccError, match=message):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from tcc.frontend.assumptions import is_at_most
+from tcc.frontend.assumptions import needing, is_at_most
 from tcc.frontend.onnx import integers
 from tcc.frontend.onnx.folding import dims, number, numbers
 from tcc.frontend.onnx.registry import axis_of, computes
@@ -112,6 +112,7 @@ computes("CumProd")(_running("mul"))
 @computes("TopK")
 def top_k(x: Value, k: Value | int, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Value, ...]:
     axis, (count,) = axis_of(axis, x.rank), dims(k) if isinstance(k, Value) else [k]
-    if not (is_at_most(0, count) and is_at_most(count, x.shape[axis])):
-        raise ValueError(f"it cannot take {count} elements")
+    with needing():
+        if not (is_at_most(0, count) and is_at_most(count, x.shape[axis])):
+            raise ValueError(f"it cannot take {count} elements")
     return tuple(narrow(part, axis, 0, count) for part in Sort(axis, bool(largest)).results(x))

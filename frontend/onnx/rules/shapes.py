@@ -1,16 +1,19 @@
 """Operators that read a shape, or lay the same elements out in another."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
-from tcc.frontend.assumptions import is_at_most
+from tcc.frontend.assumptions import is_at_most, needing
 from tcc.frontend.onnx.elements import Tensor, stored
-from tcc.frontend.onnx.folding import assume_equal, broadcastable, conform, dims, from_dims, numbers
+from tcc.frontend.onnx.folding import as_size, as_sizes, assume_equal, broadcastable, conform, dims, from_dims, integers, numbers
 from tcc.frontend.onnx.registry import axes_of, axis_of, moves, one_of, rule
 from tcc.relay_ir.graph import Value, as_value, broadcast_shapes
 from tcc.relay_ir.ops import movement, views
+from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.ops.pointwise import absolute, clamp, remainder
-from tcc.relay_ir.symbolic import Dim, ceil_div, maximum, minimum, product, total, weight
+from tcc.relay_ir.symbolic import Dim, ceil_div, maximum, minimum, product, total, typical, weight
 
 Ints = Value | Sequence[int]
 # Exporters write "to the end" as a huge number. That no dynamic size reaches it is checked, if one could.
@@ -19,8 +22,9 @@ _ENDLESS, _UNREACHABLE = 2**31 - 1, 2**48
 
 def sizes_of(shape: Ints) -> list[Dim]:
     sizes = dims(shape)
-    if not all(is_at_most(0, size) for size in sizes):
-        raise ValueError(f"{sizes} has a negative size")
+    with needing():
+        if not all(is_at_most(0, size) for size in sizes):
+            raise ValueError(f"{sizes} has a negative size")
     return sizes
 
 
@@ -42,14 +46,22 @@ def size_of(x: Tensor) -> Value:
 
 @moves("Reshape")
 def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    sizes = dims(shape)
-    for axis, size in enumerate(sizes):
-        if size != -1 and x.shape[axis : axis + 1] != (size,) and not is_at_most(0 if allowzero else 1, size):
+    given = integers(shape)
+    for axis, size in enumerate(given):
+        if isinstance(size, Value):
+            given[axis] = size if allowzero or axis >= x.rank else size.eq(0).where(as_value(x.shape[axis]), size)
+        elif size != -1 and x.shape[axis : axis + 1] != (size,) and not is_at_most(0 if allowzero else 1, size):
             assume_equal(size, 0)
-            sizes[axis] = x.shape[axis]
+            given[axis] = x.shape[axis]
+    if -1 not in given and any(isinstance(size, Value) for size in given):
+        rest = as_value(x.numel) / clamp(absolute(functools.reduce(operator.mul, map(as_value, given))), 1, None)
+        given = [size.eq(-1).where(rest, size) if isinstance(size, Value) else size for size in given]
+    sizes = as_sizes(given)
     if -1 in sizes:
         if sizes.count(-1) > 1 or 0 in sizes:
             raise ValueError(f"the shape {sizes} is ambiguous")
+        with needing():
+            is_at_most(1, product(size for size in sizes if measured(size) and size not in x.shape))
         sizes[sizes.index(-1)] = _cancel(x.shape, [size for size in sizes if size != -1])
     assume_equal(x.numel, product(sizes))
     return views.reshape(x, sizes)
@@ -111,7 +123,7 @@ def concat(*parts: Value, axis: int) -> Value:
     axis = axis_of(axis, parts[0].rank)
     joined = [part for part in parts if part.shape[axis] != 0] or [parts[0]]
     for other in set(range(parts[0].rank)) - {axis}:
-        size = min((part.shape[other] for part in joined), key=weight)
+        size = min((part.shape[other] for part in joined), key=lambda size: (bool(measured(size)), weight(size)))
         joined = [conform(part, other, size) for part in joined]
     return movement.concat(joined, axis)
 
@@ -131,8 +143,12 @@ def split(
     return tuple(pieces(x, axis, sizes_of(even if split is None else split)))  # type: ignore[arg-type]
 
 
-def _position(at: Dim, size: Dim, low: int, high: Dim) -> Dim:
+def _position(at: Dim | Value, size: Dim, low: int, high: Dim, usual: int) -> Dim:
     """One end of a slice, counted from the start of the axis and held between `low` and `high`."""
+    if isinstance(at, Value):
+        return as_size(clamp(movement.wrap_negative(at, size), low, high) + 2, usual + 2) - 2
+    if measured(at, size) and not isinstance(at, int):
+        return minimum(maximum(at + size * minimum(maximum(-at, 0), 1), low), high)
     if isinstance(at, int) and not isinstance(size, int):
         if abs(at) >= _UNREACHABLE or (abs(at) >= _ENDLESS and is_at_most(size, abs(at) - 1)):
             return high if at > 0 else low
@@ -143,15 +159,15 @@ def _position(at: Dim, size: Dim, low: int, high: Dim) -> Dim:
 
 @moves("Slice")
 def slice_(x: Value, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Value:
-    firsts = dims(starts)
+    firsts = integers(starts)
     chosen = axes_of(range(len(firsts)) if axes is None else numbers(axes), x.rank)
     strides = [1] * len(firsts) if steps is None else numbers(steps)
-    for axis, start, end, step in zip(chosen, firsts, dims(ends), strides, strict=True):
+    for axis, start, end, step in zip(chosen, firsts, integers(ends), strides, strict=True):
         size = x.shape[axis]
         if step > 0:
-            start, end = _position(start, size, 0, size), _position(end, size, 0, size)
+            start, end = _position(start, size, 0, size, 0), _position(end, size, 0, size, typical(size))
         else:
-            start, end = _position(start, size, 0, size - 1), _position(end, size, -1, size - 1)
+            start, end = _position(start, size, 0, size - 1, typical(size) - 1), _position(end, size, -1, size - 1, 0)
         span = end - start if step > 0 else start - end
         if abs(step) >= _UNREACHABLE:  # it takes one element at most, and rounding up by it would overflow
             span, step = minimum(span, 1), 1
@@ -171,9 +187,13 @@ _BORDERS = {
 }
 
 
+def _signed(x: Dim | Value) -> Dim:
+    return as_size(clamp(x, 0, None) + 2, 3) - as_size(clamp(-x, 0, None) + 2, 2) if isinstance(x, Value) else x
+
+
 @moves("Pad")
 def pad(x: Value, pads: Ints, value: Value | float | None = None, axes: Value | None = None, *, mode: str) -> Value:
-    amounts = dims(pads)
+    amounts = [*map(_signed, integers(pads))]
     chosen = list(range(x.rank)) if axes is None else axes_of(numbers(axes), x.rank)
     padding = dict(zip(chosen, zip(amounts[: len(chosen)], amounts[len(chosen) :], strict=True), strict=True))
     sizes_of([x.shape[axis] + sum(ends) for axis, ends in padding.items()])  # type: ignore[misc]

@@ -1,9 +1,11 @@
 """Translates torch's symbolic numbers, which are sympy expressions, to the IR's sizes and conditions."""
 
 import functools
+import math
+import operator
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -17,14 +19,15 @@ from tcc.relay_ir.dtypes import BOOL, FLOAT64, INT64
 from tcc.relay_ir.graph import Elementwise, Value, as_value
 from tcc.relay_ir.indexing import Shape
 from tcc.relay_ir.ops import pointwise
-from tcc.relay_ir.ops.measures import measure
+from tcc.relay_ir.ops.measures import Measured, measure
 from tcc.relay_ir.ops.movement import wrap_negative
 from tcc.relay_ir.passes.simplify import number as constant_of
-from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, maximum, minimum, product, total, typical
+from tcc.relay_ir.symbolic import Binary, Dim, Expr, Symbol, ceil_div, maximum, minimum, product, terms, total, typical
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _LARGEST_EXACT_DENOMINATOR = 1024
 _TYPICAL_DATUM = 2
+_BINARY: dict[str, Any] = {"//": operator.floordiv, "%": operator.mod, "min": torch.sym_min, "max": torch.sym_max}
 
 
 class Sizes:
@@ -52,6 +55,22 @@ class Sizes:
             self.symbols[made] = symbol
             self._declared[symbol] = self.env.create_symintnode(made, hint=symbol.typical, source=source)
         return self._declared[symbol]
+
+    def number(self, dim: Dim) -> Any:
+        """A size as torch has it."""
+        return sum(math.prod(map(self._atom, atoms)) * factor for atoms, factor in terms(dim))
+
+    def _atom(self, atom: Expr) -> Any:
+        if isinstance(atom, Binary):
+            return _BINARY[atom.op](self.number(atom.a), self.number(atom.b))
+        if not isinstance(atom, Measured):
+            return self.declare(cast(Symbol, atom))
+        if (symbol := next((each for each, dim in self.symbols.items() if dim is atom), None)) is None:
+            with self.env.ignore_fresh_unbacked_symbols():
+                symbol = self.env.create_unbacked_symint().node.expr
+            self.env.constrain_symbol_range(symbol, 0, 2**48)
+            self.symbols[symbol] = atom
+        return self.env.create_symintnode(symbol, hint=None)
 
     def begin(self) -> None:
         """Each run gets new symbols for its numbers, since only the last one checked what torch knows of the old."""

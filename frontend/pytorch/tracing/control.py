@@ -20,7 +20,8 @@ from tcc.relay_ir.dtypes import BOOL, FLOAT64, INT64
 from tcc.relay_ir.errors import InvalidGraphError, TccError
 from tcc.relay_ir.graph import Value, as_value, located
 from tcc.relay_ir.ops import regions
-from tcc.relay_ir.ops.views import full, reshape
+from tcc.relay_ir.ops.views import reshape
+from tcc.relay_ir.symbolic import Dim
 
 if TYPE_CHECKING:
     from tcc.frontend.pytorch.tracing.dispatch import Tracer
@@ -78,11 +79,8 @@ class Control:
             cells = [cell for cell, values in versions.items() if not any(map(is_stale, values))]
             columns += [versions[cell] for cell in cells]
             columns += [[a.key, b.key]] * (a.key != key or b.key != key)
-            # A node needs a result, even if it is there only for its checks.
-            bodies = [regions.Body([x[n] for x in columns] or [start], side.checks) for n, side in enumerate(sides)]
-            results = regions.choose(flag, start, *bodies)
-        self.tracer.checks.listed += results[:1] * bool(a.checks or b.checks)
-        rest = iter(results[: len(columns)])
+            first, second = (regions.Body([x[n] for x in columns], side.checks) for n, side in enumerate(sides))
+            rest = iter(regions.choose(flag, start, first, second, self.tracer.checks.listed))
         merged = [x if self._same(x, y) else self._like(y if x is UNSET else x, next(rest)) for x, y in pairs]
         for cell in versions:
             cell.value = next(rest) if cell in cells else stale(cell.value)
@@ -90,10 +88,13 @@ class Control:
         self._entangle(merged, pairs)
         return tree_unflatten(merged, structure)
 
-    def loop(self, condition: Any, state: Any, body: Callable[[Any], tuple[Any, Any]]) -> Any:
-        """The state after repeating `condition, state = body(state)` for as long as the condition holds."""
+    def loop(self, condition: Any, state: Any, body: Callable[[Any], tuple[Any, Any]], rounds: Any = None) -> Any:
+        """The state after repeating `condition, state = body(state)` for as long as the condition holds.
+
+        `rounds` is how many that makes, if it is known.
+        """
         self.tracer.checks.note_writes()
-        trial = _Loop(self, state)
+        trial = _Loop(self, state, None if rounds is None else self.sizes.dim(rounds))
         while True:
             try:
                 with self._reporting():
@@ -104,7 +105,7 @@ class Control:
     def error(self, problem: str) -> ControlFlowError:
         return ControlFlowError(
             f"a branch or a loop at {self.tracer.locate() or 'the top of the model'} is decided when the model runs, "
-            f"but {problem}.\nGive each result one shape and dtype, and in place of a list, fill a tensor."
+            f"but {problem}.\nGive each result one rank and dtype, and change a list only by appending tensors."
         )
 
     def _side(self, function: Callable[[], Any], before: _Contents, key: Value) -> _Side:
@@ -176,14 +177,12 @@ class Control:
             raise self.error("its results are lists or tuples of different lengths")
         return first, second, structure
 
-    def _agreeing(self, a: Any, b: Any) -> list[Value]:
-        """Two values of one type, of which one may be unset."""
+    def _agreeing(self, a: Any, b: Any) -> list[Any]:
+        """Two values, of which one may be unset and is then None."""
         known = [x for x in (a, b) if x is not UNSET]
         if not known or not all(isinstance(x, Value) for x in known):
             raise self.error("it chooses between things that are not both tensors or both numbers")
-        if known[0].type != known[-1].type:
-            raise self.error(f"one of its results is {known[0].type} in one case and {known[1].type} in the other")
-        return [full(known[0].shape, 0, known[0].dtype) if x is UNSET else x for x in (a, b)]
+        return [None if x is UNSET else x for x in (a, b)]
 
     def _cells(self, leaves: Sequence[Any]) -> set[Cell]:
         return {self.tracer.handle(x).cell for x in leaves if isinstance(x, torch.Tensor)}
@@ -201,13 +200,14 @@ class Control:
 class _Loop:
     """What is known of a loop so far. Each trace of the body either confirms it or adds to it."""
 
-    def __init__(self, control: Control, state: Any) -> None:
+    def __init__(self, control: Control, state: Any, rounds: Dim | None) -> None:
         self.control, self.state, self.before, self.key = control, state, control._contents(), control.tracer.key
         self.varying: set[int] = set()  # the leaves that are tensors and that the body replaces
         self.examples: dict[int, Any] = {}  # for the leaves that are unset at first
         self.written: dict[Cell, None] = {}
         self.spoilt: set[Cell] = set()  # storage that holds something unknown from the first round on
         self.is_random = self.hands_round = False
+        self.start, self.rounds = regions.mark(), rounds
 
     def run(self, flag: Value, body: Callable[[Any], tuple[Any, Any]]) -> Any:
         control, tracer = self.control, self.control.tracer
@@ -215,10 +215,9 @@ class _Loop:
         moving = [n for n, x in enumerate(leaves) if n in self.varying or isinstance(x, _NUMBERS)]
         examples = [self.examples.get(n, x) for n, x in enumerate(leaves)]
         start = [control._value(examples[n]) for n in moving]
-        start = [full(x.shape, 0, x.dtype) if leaves[n] is UNSET else x for n, x in zip(moving, start, strict=True)]
+        start = [regions.blank(x, self.start) if leaves[n] is UNSET else x for n, x in zip(moving, start, strict=True)]
         start += [*(self.before[cell] for cell in self.written), *[self.key] * self.is_random]
         last: list[Any] = []
-        checks: list[Value] = []
 
         def placed(values: Sequence[Value]) -> list[Any]:
             remaining, current = iter(values), list(leaves)
@@ -231,21 +230,17 @@ class _Loop:
             tracer.key = next(remaining, self.key)
             return current
 
-        def once(*values: Value) -> tuple[Value, list[Value]]:
+        def once(*values: Value) -> regions.Round:
             with control._region(self.before, self.key) as made:
                 given = placed(values)
                 expected = control._contents()
                 again, state = body(tree_unflatten(given, structure))
                 last[:] = self._compare(given, structure, state, moving, expected)
-                new = [control._agreeing(old, self._held(last[n]))[1] for n, old in zip(moving, values, strict=False)]
+                new = [control._agreeing(old, self._held(last[n]))[1] or old for n, old in zip(moving, values, strict=False)]
                 new += [*(cell.value for cell in self.written), *[tracer.key] * self.is_random]
-                proceed = control._value(control.truth(again))
-                checks.extend(made)
-                return proceed, new
+                return regions.Round(control._value(control.truth(again)), new, made, self.rounds)
 
-        values = regions.loop(flag, start, once, checks)
-        tracer.checks.listed += values[:1] * bool(checks)
-        results = placed(values)
+        results = placed(regions.loop(flag, start, once, tracer.checks.listed))
         control._entangle([results[n] for n in moving], [(leaves[n], *self._sources(n, leaves, last)) for n in moving])
         return tree_unflatten(results, structure)
 

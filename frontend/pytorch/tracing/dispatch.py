@@ -124,7 +124,15 @@ class Tracer(TorchDispatchMode):
         """A new tensor that holds the value, with its axes in the example's order."""
         like = self.handle(example).tensor
         with _disable_current_modes(), self.fake_mode, self.sizes.unguarded():
-            return self.store(aten.empty_like.default(like), value).tensor
+            if self.sizes.shape(like.shape) == value.shape:
+                return self.store(aten.empty_like.default(like), value).tensor
+        return self.fresh(value, like.device)
+
+    def fresh(self, value: Value, device: torch.device) -> torch.Tensor:
+        """A new tensor that holds the value, row-major."""
+        shape = [*map(self.sizes.number, value.shape)]
+        with _disable_current_modes(), self.fake_mode, self.sizes.unguarded():
+            return self.store(torch.empty(shape, dtype=getattr(torch, value.dtype.value), device=device), value).tensor
 
     def handle(self, tensor: torch.Tensor) -> Handle:
         if id(tensor) in self.handles:

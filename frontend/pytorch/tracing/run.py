@@ -143,17 +143,8 @@ class Trace:
         if free(*declared):
             strides, offset = dense_strides(shape, None if leaf.is_contiguous() else order_of(strides)), 0  # type: ignore[assignment]
         value = placeholder(label, ir_dtype(leaf.dtype), shape, strides)
-        fake = self.tracer.fake([*map(self._size, shape)], [*map(self._size, strides)], leaf.dtype, leaf.device, offset)
+        fake = self.tracer.fake([*map(self.sizes.number, shape)], [*map(self.sizes.number, strides)], leaf.dtype, leaf.device, offset)
         return value, self.tracer.bind(fake, value)
-
-    def _size(self, dim: Dim) -> Any:
-        size = 0
-        for atoms, factor in terms(dim):
-            for atom in atoms:
-                assert isinstance(atom, Symbol)
-                factor *= self.sizes.declare(atom)
-            size += factor
-        return size
 
     @property
     def _storages(self) -> list[tuple[Value, Handle]]:
