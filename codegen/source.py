@@ -10,7 +10,19 @@ from tcc.codegen.artifact import Artifact, Kernel, Memory
 from tcc.codegen.loops.printer import Printer, as_comment, as_string
 from tcc.codegen.memory.access import Access
 from tcc.codegen.memory.arena import count_slots, pack_arena
-from tcc.codegen.memory.plan import Allocation, Branch, Define, Launch, Move, Place, Plan, Reserve, Step, Stop, make_plan
+from tcc.codegen.memory.plan import (
+    Allocation,
+    Branch,
+    Define,
+    Launch,
+    Move,
+    Place,
+    Plan,
+    Reserve,
+    Step,
+    Stop,
+    make_plan,
+)
 from tcc.codegen.memory.storage import Storage
 from tcc.codegen.options import Options
 from tcc.relay_ir.errors import INDEX_FAULT

@@ -17,9 +17,9 @@ from tcc.frontend.onnx.loading import Source, read_model
 from tcc.frontend.onnx.operators import check_operators, functions_of, opsets_of
 from tcc.frontend.onnx.translation import Scope, Subgraph
 from tcc.relay_ir.errors import TccError
-from tcc.relay_ir.ops.lists import TensorList
 from tcc.relay_ir.graph import Graph, Input, Value
 from tcc.relay_ir.indexing import dense_strides
+from tcc.relay_ir.ops.lists import TensorList
 from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.passes.demand import demand_conditions
 from tcc.relay_ir.program import Condition, Entry, Result, Signature, Slot, Tree

@@ -110,7 +110,9 @@ class TensorList:
             whole = Scatter(axis)(whole, iota(item.shape[axis], axis, item.rank) + first, item)
             return Round(number + 1 < self.length, [number + 1, first + item.shape[axis], whole])
 
-        return loop(as_value(self.length) > 0, [as_value(0), as_value(0), full(shape, 0, self.elements.dtype)], place)[2]
+        return loop(as_value(self.length) > 0, [as_value(0), as_value(0), full(shape, 0, self.elements.dtype)], place)[
+            2
+        ]
 
     def _over(self, combine: str, axis: int) -> Value:
         return reshape(fold(combine, select(self.table, 1, axis), [0]), ())

@@ -113,7 +113,9 @@ def _unpacked(packed: Values, axes: _Open, *cases: Values) -> list[Value]:
     return values
 
 
-def choose(condition: Value, start: Value, then: Body, otherwise: Body, listed: list[Value] | None = None) -> list[Value]:
+def choose(
+    condition: Value, start: Value, then: Body, otherwise: Body, listed: list[Value] | None = None
+) -> list[Value]:
     """The outputs of one of two bodies. Of what was made after the mark `start`, only what it needs is computed.
 
     The node is added to `listed` if it holds checks.
@@ -127,14 +129,14 @@ def choose(condition: Value, start: Value, then: Body, otherwise: Body, listed: 
             if sizes[0] != sizes[1] or is_measured_after(start, *sizes):
                 axes[n, axis] = sizes
     # A node needs a result, even if it is there only for its checks.
-    bodies = (x._replace(outputs=_packed(case, axes) or [start]) for x, case in zip((then, otherwise), cases, strict=True))
+    bodies = (
+        x._replace(outputs=_packed(case, axes) or [start]) for x, case in zip((then, otherwise), cases, strict=True)
+    )
     regions, captured = _close(start, (), *bodies)
     return _unpacked(_applied(If(*regions), [condition, *captured], listed), axes, *cases)[: len(pairs)]
 
 
-def loop(
-    proceed: Value, state: Values, body: Callable[..., Round], listed: list[Value] | None = None
-) -> list[Value]:
+def loop(proceed: Value, state: Values, body: Callable[..., Round], listed: list[Value] | None = None) -> list[Value]:
     """The state after repeating `body(*state)` for as long as it says to proceed.
 
     The body is traced until it is clear which sizes vary. The node is added to `listed` if it holds checks.
@@ -188,7 +190,7 @@ def _collecting(
     rounds: Dim | None,
     growing: dict[int, tuple[Value, Value]],
 ) -> list[Value]:
-    """Writes each round's rows in place. Unless the rounds are known, an outer loop doubles the room when it is full."""
+    """Writes each round's rows in place. Unless the rounds are known, an outer loop doubles the room as it fills."""
 
     def fill(going: Value, done: Value, *values: Value, listed: list[Value] | None) -> list[Value]:
         room = values[next(iter(growing))].shape[0]
@@ -222,7 +224,10 @@ def _collecting(
 
 
 def scan(
-    count: Dim, state: Values, body: Callable[..., tuple[Values, Values]], reverse: bool = False,
+    count: Dim,
+    state: Values,
+    body: Callable[..., tuple[Values, Values]],
+    reverse: bool = False,
     checks: Values = (),
     listed: list[Value] | None = None,
 ) -> tuple[list[Value], list[Value]]:

@@ -230,7 +230,8 @@ def writes_to_an_alias(x: Tensor):
 
 
 @pytest.mark.parametrize(
-    ("function", "message"), [(changes_rank, "float32.3. in one case"), (appends, "list"), (writes_to_an_alias, "clone")]
+    ("function", "message"),
+    [(changes_rank, "float32.3. in one case"), (appends, "list"), (writes_to_an_alias, "clone")],
 )
 def test_what_cannot_wait_until_run_time_is_refused(function, message):
     with pytest.raises(tcc.TccError, match=message):

@@ -87,7 +87,9 @@ def _either(condition: Value, *branches: Body) -> tuple:
                 raise
             # A branch that does not fit the shapes is an error only for a call that takes it.
             with region() as made:
-                insist(as_value(False, BOOL), f"the call takes a branch that does not fit: {str(error).splitlines()[0]}")
+                insist(
+                    as_value(False, BOOL), f"the call takes a branch that does not fit: {str(error).splitlines()[0]}"
+                )
             sides.append(None)
             misfits.append(error)
         checks.append(made)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from tcc.frontend.assumptions import needing, is_at_most
+from tcc.frontend.assumptions import is_at_most, needing
 from tcc.frontend.onnx import integers
 from tcc.frontend.onnx.folding import dims, number, numbers
 from tcc.frontend.onnx.registry import axis_of, computes

@@ -7,7 +7,17 @@ from typing import Any
 
 from tcc.frontend.assumptions import is_at_most, needing
 from tcc.frontend.onnx.elements import Tensor, stored
-from tcc.frontend.onnx.folding import as_size, as_sizes, assume_equal, broadcastable, conform, dims, from_dims, integers, numbers
+from tcc.frontend.onnx.folding import (
+    as_size,
+    as_sizes,
+    assume_equal,
+    broadcastable,
+    conform,
+    dims,
+    from_dims,
+    integers,
+    numbers,
+)
 from tcc.frontend.onnx.registry import axes_of, axis_of, moves, one_of, rule
 from tcc.relay_ir.graph import Value, as_value, broadcast_shapes
 from tcc.relay_ir.ops import movement, views

@@ -236,7 +236,10 @@ class _Loop:
                 expected = control._contents()
                 again, state = body(tree_unflatten(given, structure))
                 last[:] = self._compare(given, structure, state, moving, expected)
-                new = [control._agreeing(old, self._held(last[n]))[1] or old for n, old in zip(moving, values, strict=False)]
+                new = [
+                    control._agreeing(old, self._held(last[n]))[1] or old
+                    for n, old in zip(moving, values, strict=False)
+                ]
                 new += [*(cell.value for cell in self.written), *[tracer.key] * self.is_random]
                 return regions.Round(control._value(control.truth(again)), new, made, self.rounds)
 

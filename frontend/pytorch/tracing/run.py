@@ -34,7 +34,7 @@ from tcc.relay_ir.ops.checks import Written
 from tcc.relay_ir.ops.measures import measured, needed_measures
 from tcc.relay_ir.ops.views import reshape
 from tcc.relay_ir.program import Entry, Result, Role, Signature, Slot, State, Tree, Update, Write
-from tcc.relay_ir.symbolic import Dim, Symbol, free, substitute, terms
+from tcc.relay_ir.symbolic import Symbol, free, substitute
 
 _CONSTANTS = (type(None), bool, int, float, str)
 
@@ -143,7 +143,9 @@ class Trace:
         if free(*declared):
             strides, offset = dense_strides(shape, None if leaf.is_contiguous() else order_of(strides)), 0  # type: ignore[assignment]
         value = placeholder(label, ir_dtype(leaf.dtype), shape, strides)
-        fake = self.tracer.fake([*map(self.sizes.number, shape)], [*map(self.sizes.number, strides)], leaf.dtype, leaf.device, offset)
+        fake = self.tracer.fake(
+            [*map(self.sizes.number, shape)], [*map(self.sizes.number, strides)], leaf.dtype, leaf.device, offset
+        )
         return value, self.tracer.bind(fake, value)
 
     @property

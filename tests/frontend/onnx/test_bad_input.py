@@ -73,9 +73,9 @@ def test_all_unsupported_operators_are_listed_at_once():
         ("(float[2] x) => (float[2] y) { y = Softmax<dim=0>(x) }", 21, "no attribute 'dim'"),
         ("(float[2] x) => (float[2] y) { y = Concat(x, x) }", 21, "needs the attribute 'axis'"),
         (
-            "(float[4] x, int64[2] s) => (float[] y) { y = Reshape(x, s) }",
+            "(float[4] x, int64[2] s) => (float[] y) { y = Unsqueeze(x, s) }",
             21,
-            "Reshape 'y' depends on the values of 's'",
+            "Unsqueeze 'y' depends on the values of 's'",
         ),
     ],
 )

@@ -9,8 +9,18 @@ from tcc.verify.onnx.engines import runtime_session
 from tests.frontend.onnx.models import assert_close, floats, named, parse
 
 WEIGHTS = {
-    **{"zero": 0, "one": 1, "forty": 40, "yes": True, "top": np.float32(50), "half": np.float32(0.5)},
-    **{"first": [0], "second": [1], "back": [-2], "any": [-1], "wide": [2, 4], "narrow": [2, 2]},
+    "zero": 0,
+    "one": 1,
+    "forty": 40,
+    "yes": True,
+    "top": np.float32(50),
+    "half": np.float32(0.5),
+    "first": [0],
+    "second": [1],
+    "back": [-2],
+    "any": [-1],
+    "wide": [2, 4],
+    "narrow": [2, 2],
 }
 STEP = "body = b (int64 i, bool c, {}) => (bool again, {})"
 MOST = 2**63 - 1
@@ -69,7 +79,8 @@ CONTROL = {
         [(np.float32(x),) for x in (1, 49, 42, -400)],
     ),
     "rows for a count from data": (
-        f"""(int64 n, float[3, 2] x) => (last, rows) {{ last, rows = Loop(n, yes, x) <{STEP.format("float[3, 2] v", "w, float[3, 2] row")} {{
+        f"""(int64 n, float[3, 2] x) => (last, rows) {{ last, rows = Loop(n, yes, x) <
+            {STEP.format("float[3, 2] v", "w, float[3, 2] row")} {{
             w = Sin(v)  again = Identity(c)  row = Identity(v) }}> }}""",
         [(n, PAST) for n in (3, 0, 20)],
     ),
@@ -84,7 +95,8 @@ CONTROL = {
             s, t = Loop(n, yes, none, none) <{STEP.format("seq(float[]) u, seq(float[]) v", "p, q")} {{
                 e = Add(i, second)  r = Slice(x, first, e)  p = SequenceInsert(u, r)  k = Transpose(r)
                 q = SequenceInsert(v, k)  again = Identity(c) }}>
-            a = ConcatFromSequence<axis=0>(s)  b = ConcatFromSequence<axis=1>(t)  l = Neg(one)  last = SequenceAt(s, l) }}""",
+            a = ConcatFromSequence<axis=0>(s)  b = ConcatFromSequence<axis=1>(t)
+            l = Neg(one)  last = SequenceAt(s, l) }}""",
         [(PAST, n) for n in (1, 5)],
     ),
 }
