@@ -33,7 +33,7 @@ def interpret(
     values = dict(zip(graph.inputs, inputs, strict=True))
     known = dict(sizes or {})
     for value, array in values.items():
-        known |= {dim: size for dim, size in zip(value.shape, array.shape, strict=True) if isinstance(dim, Symbol)}
+        known |= {dim: size for dim, size in zip(value.shape, array.shape, strict=False) if isinstance(dim, Symbol)}
     remaining = {value: len(users) for value, users in graph.users.items()}
     for node in graph.nodes:
         if not isinstance(node.op, Input):

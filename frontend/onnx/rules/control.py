@@ -11,7 +11,7 @@ import onnx
 
 from tcc.frontend.assumptions import is_at_most, tentative
 from tcc.frontend.onnx.bodies import checking, insist, listed, region
-from tcc.frontend.onnx.folding import UnknownValueError, conform, dims, from_dims, known, number_if_known
+from tcc.frontend.onnx.folding import UnknownValueError, conform, dims, from_dims, integers, known, number_if_known
 from tcc.frontend.onnx.registry import axis_of, rule
 from tcc.frontend.onnx.rules.early import batched_scan
 from tcc.relay_ir.dtypes import BOOL
@@ -69,7 +69,9 @@ def if_(condition: Value, *, then_branch: Body, else_branch: Body) -> tuple:
     if number_if_known(condition) is None:
         try:
             return _either(reshape(condition, ()), then_branch, else_branch)
-        except TccError:
+        except TccError as error:
+            if isinstance(error, InvalidGraphError):
+                integers(condition)  # has the back end compile for each value
             # The example decides a condition on dynamic sizes alone, and the other side is then refused at the call.
             if _depends_on_data(condition):
                 raise
@@ -121,6 +123,8 @@ def loop(trips: Value | None = None, proceed: Value | None = None, *state: Any, 
         return reshape(true if proceed is None else again, ()), results[: len(state)], results[len(state) :]
 
     start, first, count = reshape(proceed or true, ()), regions.mark(), trips and number_if_known(trips)
+    if any(isinstance(x, list) for x in state):
+        integers(trips or ()), integers(start)  # has the back end compile for each value, so that it can return them
     ways = [
         functools.partial(_repeated, trips, start, list(state), once),
         functools.partial(_unrolled, trips, start, list(state), once),

@@ -100,7 +100,7 @@ def test_sizes_may_depend_on_data():
         assert_close(module(x), reference(model, x))
 
 
-def test_branch_on_a_size_that_depends_on_data_is_never_frozen_silently():
+def test_branch_on_a_size_that_depends_on_data_follows_it():
     model = parse(
         """(float[6] x) => (float[] y) {
             n = NonZero(x)  s = Size(n)  c = Greater(s, two)
@@ -110,8 +110,7 @@ def test_branch_on_a_size_that_depends_on_data_is_never_frozen_silently():
     )
     module = tcc.compile(model)
     assert_close(module(floats(6)), [-floats(6)])
-    with pytest.raises(tcc.TccError):
-        module(np.zeros(6, np.float32))
+    assert_close(module(np.zeros(6, np.float32)), [WEIGHTS["half"]])
 
 
 JOINED = "(float[n] a, float[n] b) => (y) { y = Concat<axis=0>(a, b) }"
