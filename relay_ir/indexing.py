@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tcc.relay_ir.symbolic import Dim, counter, product, recombine, total, typical
+from tcc.relay_ir.symbolic import Dim, counter, memoised, product, recombine, total, typical
 
 Shape = tuple[Dim, ...]
 Index = tuple[Dim, ...]
@@ -45,6 +45,11 @@ def unflatten_index(flat: Dim, shape: Sequence[Dim]) -> Index:
 
 def reshape_index(index: Sequence[Dim], shape: Sequence[Dim], into: Sequence[Dim]) -> Index:
     """The same element's index in another shape. Axes are matched in the smallest groups that allow it."""
+    return _reshape_index(tuple(index), tuple(shape), tuple(into))
+
+
+@memoised
+def _reshape_index(index: Index, shape: Shape, into: Shape) -> Index:
     if 0 in shape:
         return (0,) * len(into)
     result: list[Dim] = []
@@ -66,6 +71,11 @@ def broadcast_index(index: Sequence[Dim], shape: Sequence[Dim]) -> Index:
 
 def counters(prefix: str, shape: Sequence[Dim]) -> Index:
     """An index that ranges over the whole shape."""
+    return _counters(prefix, *shape)
+
+
+@memoised
+def _counters(prefix: str, *shape: Dim) -> Index:
     return tuple(0 if size == 1 else counter(f"{prefix}{axis}", size) for axis, size in enumerate(shape))
 
 

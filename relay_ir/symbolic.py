@@ -6,16 +6,32 @@ is what lets `(64 * i + j) // 64` become `i`. Divisors are always positive.
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar, TypeAlias, TypeVar, Union
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar, TypeAlias, TypeVar, Union, cast
 
 Dim: TypeAlias = Union[int, "Expr"]
 Monomial: TypeAlias = tuple["Expr", ...]
 Bindings: TypeAlias = Mapping["Symbol", Dim]
 Self = TypeVar("Self", bound="Interned")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_memos: list[Any] = []
+
+
+def memoised(function: Function) -> Function:
+    """For a pure function of interned trees. The layers of a model ask the same questions over and over."""
+    _memos.append(memo := functools.lru_cache(maxsize=1 << 14, typed=True)(function))
+    return cast(Function, memo)
+
+
+def clear_memos() -> None:
+    """A size that depends on data holds on to its graph, and so to a model's weights."""
+    for memo in _memos:
+        memo.cache_clear()
 
 
 class Interned:
@@ -65,20 +81,12 @@ class Expr(Interned):
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Expr) and hasattr(other, "apply"):
             return NotImplemented  # a tensor or a term, which takes a size as a number
-        total = dict(terms(self))
-        for monomial, factor in terms(other):
-            total[monomial] = total.get(monomial, 0) + factor
-        return _polynomial(total)
+        return _add(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Expr) and hasattr(other, "apply"):
             return NotImplemented
-        total: dict[Monomial, int] = {}
-        for left, a in terms(self):
-            for right, b in terms(other):
-                monomial = tuple(sorted(left + right, key=digest)) if left and right else left or right
-                total[monomial] = total.get(monomial, 0) + a * b
-        return _polynomial(total)
+        return _multiply(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -241,11 +249,13 @@ def ceil_div(a: Dim, b: Dim) -> Dim:
     return (a + b - 1) // b
 
 
+@memoised
 def typical(dim: Dim) -> int:
     """The value at the example's sizes."""
     return dim if isinstance(dim, int) else substitute(dim, {symbol: symbol.typical for symbol in dim.free})
 
 
+@memoised
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether `a <= b` can be proved. False means only that it cannot."""
     excess = a - b
@@ -297,6 +307,7 @@ def holds(dim: Dim, relation: str, sizes: Mapping[Symbol, int]) -> bool:
     return typical(slack(typical(substitute(dim, sizes)), relation)) >= 0
 
 
+@memoised
 def stride_of(dim: Dim, symbol: Symbol) -> Dim | None:
     """How much the expression grows with each step of the symbol, or None if that is not uniform."""
     steps: dict[Monomial, int] = {}
@@ -309,6 +320,7 @@ def stride_of(dim: Dim, symbol: Symbol) -> Dim | None:
     return _polynomial(steps)
 
 
+@memoised
 def recombine(dim: Dim) -> Dim:
     """Rejoins `n * (x // n) + x % n`, which is what a reshape leaves in the address of a dense tensor."""
     changed = isinstance(dim, Sum)
@@ -322,6 +334,21 @@ def recombine(dim: Dim) -> Dim:
                     if weight(joined) < weight(dim) and monomial.count(atom) == 1:
                         dim, changed = joined, True
     return dim
+
+
+@memoised
+def _add(a: Dim, b: Dim) -> Dim:
+    return total((a, b))
+
+
+@memoised
+def _multiply(first: Dim, second: Dim) -> Dim:
+    parts: dict[Monomial, int] = {}
+    for left, a in terms(first):
+        for right, b in terms(second):
+            monomial = tuple(sorted(left + right, key=digest)) if left and right else left or right
+            parts[monomial] = parts.get(monomial, 0) + a * b
+    return _polynomial(parts)
 
 
 def _floor(a: float, b: float) -> float:
@@ -358,6 +385,7 @@ def _take_multiples(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     return q, a - q * b
 
 
+@memoised
 def _divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     """`divmod`, simplified as far as the ranges allow."""
     if b == 0:  # only in the index of an empty tensor, which is never read

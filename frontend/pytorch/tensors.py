@@ -57,6 +57,9 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two tensors have a byte in common."""
     if a.device != b.device or not a.numel() or not b.numel():
         return False
+    ours, theirs = a.untyped_storage(), b.untyped_storage()
+    if not -theirs.nbytes() < theirs.data_ptr() - ours.data_ptr() < ours.nbytes():
+        return False
     return np.shares_memory(_addresses(a), _addresses(b))
 
 

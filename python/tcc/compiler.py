@@ -23,6 +23,7 @@ from tcc.relay_ir.limits import check_graph
 from tcc.relay_ir.passes import optimize
 from tcc.relay_ir.passes.tie_tables import tie_tables
 from tcc.relay_ir.program import Entry, Program
+from tcc.relay_ir.symbolic import clear_memos
 from tcc.relay_ir.text import format_program
 from tcc.saved.manifest import describe
 from tcc.store import IR, Bundle, library_name
@@ -143,6 +144,7 @@ def compile_captured(capture: Callable[[], tuple[Sequence[Entry], str]], options
 def _collecting_only_new_objects() -> Iterator[None]:
     """Compiling makes enough objects to set off full collections, each of which would walk all of torch's too."""
     with ExitStack() as stack:
+        stack.callback(clear_memos)
         if not gc.get_freeze_count():  # or else the program has its own use for this
             gc.freeze()
             stack.callback(gc.unfreeze)

@@ -1,6 +1,7 @@
 """Torch's `ShapeEnv`, made to say what it is asked and to forget what holds only in a branch."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -25,6 +26,17 @@ class Environment(ShapeEnv):
         """Is given a condition on data whose truth is needed at once. It may answer, if it sees to it that it is so."""
         self.on_claim: Callable[[Any], None] = lambda expr: None
         """Is given a condition on data that torch is about to take for granted."""
+        self._regions = 0  # that have ended
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        """It changes whenever something is learnt of the symbols, or forgotten."""
+        facts = self.guards, self.replacements, self.divisible, self.size_like
+        return self._regions, self.num_deferred_runtime_asserts, *map(len, facts)
+
+    def _get_user_frame(self) -> Any:
+        """For torch's own messages, which nobody sees. Its search for one would import all of `torch.export`."""
+        return sys._getframe()
 
     def evaluate_expr(self, expr: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         try:
@@ -61,6 +73,7 @@ class Environment(ShapeEnv):
         try:
             yield
         finally:
+            self._regions += 1
             facts["var_to_range"] = self.var_to_range | facts["var_to_range"]
             if count != self.num_deferred_runtime_asserts or any(getattr(self, x) != facts[x] for x in _FACTS):
                 vars(self).update(facts, deferred_runtime_asserts=claims, _prev_cache_key=(-1,) * 4)

@@ -26,6 +26,7 @@ from tcc.frontend.pytorch.tracing.arithmetic import checking_arithmetic
 from tcc.frontend.pytorch.tracing.calls import PythonCalls
 from tcc.frontend.pytorch.tracing.checks import Checks
 from tcc.frontend.pytorch.tracing.control import ACTIVE, Control
+from tcc.frontend.pytorch.tracing.fakes import Fakes
 from tcc.frontend.pytorch.tracing.layouts import Layouts
 from tcc.frontend.pytorch.tracing.operands import Call, conform, find_rule
 from tcc.frontend.pytorch.tracing.outside import Lifted, Outside
@@ -76,6 +77,7 @@ class Tracer(TorchDispatchMode):
         self.in_branches: set[int] = set()  # the keys of the handles that were made in one
         self.layouts = Layouts(self.handle, self.handles, sizes)
         self._lifted: dict[int, tuple[torch.Tensor, Handle]] = {}
+        self._fakes = Fakes(self.fake_mode, sizes)
         self._calls = 0
         self._active: list[Any] = []  # the operators being decomposed, outermost first
 
@@ -95,6 +97,7 @@ class Tracer(TorchDispatchMode):
             stack.callback(ACTIVE.reset, ACTIVE.set(Control(self)))
             if self.sizes.symbols:
                 stack.enter_context(enable_python_dispatcher())
+                self.fake_mode.cache_enabled = False  # an entry with symbols costs more than it saves beside `Fakes`
             yield
 
     @property
@@ -257,8 +260,7 @@ class Tracer(TorchDispatchMode):
             return self.handle(tensor).tensor
 
         args, keywords = _mapped(args, stand_in), {name: _mapped(arg, stand_in) for name, arg in kwargs.items()}
-        with self.sizes.unguarded():
-            return (variants.look_up(SHAPES, op) or op)(*args, **keywords)
+        return self._fakes.run(op, variants.look_up(SHAPES, op) or op, args, keywords)
 
     def _fresh(self, result: Any, values: list[Value]) -> Any:
         remaining = iter(values)
