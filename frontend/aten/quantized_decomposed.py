@@ -3,12 +3,13 @@
 from typing import Any
 
 from tcc.frontend.aten.table import Refusal, kept, widened
-from tcc.relay_ir.dtypes import FLOAT32, FLOAT64, INT32, UINT8, DType
+from tcc.relay_ir.dtypes import FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
 from tcc.relay_ir.graph import Cast, Constant, TensorType, Value, as_value
-from tcc.relay_ir.ops.pointwise import clamp, maximum, minimum, rint
+from tcc.relay_ir.ops.pointwise import absolute, clamp, maximum, minimum, rint
 from tcc.relay_ir.ops.quantization import dequantize, saturate
 from tcc.relay_ir.ops.reductions import fold
-from tcc.relay_ir.ops.views import Reshape, along, reshape
+from tcc.relay_ir.ops.views import Reshape, along, full, reshape
+from tcc.relay_ir.symbolic import ceil_div
 
 
 def _names(*names: str) -> list[str]:
@@ -89,3 +90,65 @@ def choose_qparams_symmetric(x: Value, low: int, high: int, eps: float, dtype: A
     least, most = _extremes(x)
     zero = as_value(128 * (_code_type(dtype) is UINT8), _code_type(dtype))
     return [maximum(maximum(-least, most) / ((high - low) / 2), eps), zero]
+
+
+def _by_row(x: Value, scales: Value, zeros: Value, low: int, high: int, dtype: DType) -> Value:
+    """Unlike the others, these add the zero point before they round."""
+    if not dtype.is_integer:
+        raise Refusal(f"codes of type {dtype}")
+    wide = FLOAT64 if FLOAT64 in (x.dtype, scales.dtype) else FLOAT32
+    return clamp(rint(x.cast(wide) * (1 / scales).cast(wide) + zeros.cast(wide)), low, high).cast(dtype)
+
+
+def _from_rows(x: Value, scales: Value, zeros: Value | None, dtype: DType) -> Value:
+    zeros = zeros and _as_code(zeros, x.dtype)
+    if zeros and zeros.dtype.is_float:
+        return (x.cast(dtype) - zeros.cast(dtype)) * scales.cast(dtype)
+    return dequantize(x, scales.cast(dtype), zeros)
+
+
+@widened(*_names("quantize_per_token"))
+def quantize_per_token(x: Value, scales: Value, zeros: Value, low: int, high: int, dtype: Any) -> Value:
+    return _by_row(x, scales, zeros, low, high, _code_type(dtype))
+
+
+@widened(*_names("dequantize_per_token"))
+def dequantize_per_token(x: Value, scales: Value, zeros: Value, *limits: Any, out: TensorType) -> Value:
+    return _from_rows(x, scales, zeros, out.dtype.widened)
+
+
+def _in_groups(x: Value, size: int, *parameters: Value | None) -> list[Any]:
+    """As [rows, groups, size]. A row that is shorter than a group is one."""
+    rows, count = x.shape[0], ceil_div(x.shape[1], size)
+    return [reshape(x, (rows, count, x.shape[1] // count)), *(p and reshape(p, (rows, count, 1)) for p in parameters)]
+
+
+@widened(*_names("quantize_per_channel_group"))
+def quantize_per_group(
+    x: Value, scales: Value, zeros: Value, low: int, high: int, dtype: Any, size: int = 128
+) -> Value:
+    groups, scales, zeros = _in_groups(x, size, scales, zeros)
+    return reshape(_by_row(groups, scales, zeros, low, high, _code_type(dtype)), x.shape)
+
+
+@widened(*_names("dequantize_per_channel_group"))
+def dequantize_per_group(
+    x: Value, scales: Value, zeros: Value | None, low: int, high: int, *options: Any, out: TensorType
+) -> Value:
+    groups, scales, zeros = _in_groups(x, options[1] if options[1:] else 128, scales, zeros)
+    return reshape(_from_rows(groups, scales, zeros, out.dtype.widened), x.shape)
+
+
+@widened(*_names("choose_qparams_per_token"))
+def choose_per_token(x: Value, dtype: Any) -> list[Value]:
+    scales = maximum(fold("max", absolute(x), [x.rank - 1]), 1e-5) / 127
+    return [scales, full(scales.shape, 0, INT8)]
+
+
+@widened(*_names("choose_qparams_per_token_asymmetric", "_choose_qparams_per_token_asymmetric_impl"))
+def choose_asymmetric_per_token(x: Value, dtype: Any) -> list[Value]:
+    least, most = minimum(fold("min", x, [x.rank - 1]), 0), maximum(fold("max", x, [x.rank - 1]), 0)
+    scales = maximum((most - least) / 255, 2.0**-23)
+    below, above = least / scales, most / scales
+    zeros = ((below - 128) + (above + 127) > 0).where(-128 - below, 127 - above)
+    return [scales, rint(clamp(zeros, -128, 127)).cast(INT8)]

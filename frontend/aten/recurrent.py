@@ -11,6 +11,7 @@ from tcc.relay_ir.ops.pointwise import relu, tanh
 from tcc.relay_ir.ops.recurrent import gates, gru_gates, lstm_cell, recur
 from tcc.relay_ir.ops.views import select, transpose
 
+Product = Callable[[Value, Value, Value | None], Value]
 Cell = Callable[..., list[Value]]
 """Takes the gates' shares from the input and from the hidden state, then the state. Gives the next state."""
 
@@ -27,16 +28,16 @@ def _lstm(given: Value, recurrent: Value, hidden: Value, memory: Value) -> list[
 
 
 def _run(
-    cell: Cell, x: Value, state: list[Value], weights: Sequence[Value], biased: bool, reverse: bool
+    cell: Cell, x: Value, state: list[Value], weights: Sequence[Value], biased: bool, reverse: bool, product: Product
 ) -> list[Value]:
     from_input, from_hidden, *rest = weights
     input_bias, hidden_bias, *projection = rest if biased else (None, None, *rest)
 
     def step(given: Value, *state: Value) -> list[Value]:
-        hidden, *memory = cell(given, linear(state[0], from_hidden, hidden_bias), *state)
+        hidden, *memory = cell(given, product(state[0], from_hidden, hidden_bias), *state)
         return [linear(hidden, projection[0]) if projection and projection[0] else hidden, *memory]
 
-    return recur(step, linear(x, from_input, input_bias), state, reverse)
+    return recur(step, product(x, from_input, input_bias), state, reverse)
 
 
 def recurrent(
@@ -50,6 +51,7 @@ def recurrent(
     train: bool,
     bidirectional: bool,
     batch_first: bool,
+    product: Product = linear,
 ) -> list[Value]:
     if dropout and train and layers > 1:
         raise Refusal("dropout between layers")
@@ -59,7 +61,15 @@ def recurrent(
     finals: list[list[Value]] = []
     for layer in range(layers):
         runs = [
-            _run(cell, x, [select(s, 0, n) for s in initial], weights[n * each :][:each], biased, n % directions == 1)
+            _run(
+                cell,
+                x,
+                [select(s, 0, n) for s in initial],
+                weights[n * each :][:each],
+                biased,
+                n % directions == 1,
+                product,
+            )
             for n in range(layer * directions, (layer + 1) * directions)
         ]
         x, finals = concat([run[0] for run in runs], 2), finals + [run[1:] for run in runs]

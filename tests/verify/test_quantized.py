@@ -10,6 +10,7 @@ import torch.ao.quantization.fx._decomposed
 import tcc
 from tcc.frontend.aten.table import RULES
 from tcc.frontend.onnx import translation
+from tcc.frontend.pytorch.quantized.operators import OPERATORS
 from tcc.frontend.pytorch.tracing.operands import find_rule
 from tests.frontend.onnx.models import floats, parse
 
@@ -65,6 +66,11 @@ def faked(x):
     return torch.fake_quantize_per_tensor_affine(x.neg(), 1 / 8, 0, 0, 255).cumsum(1)
 
 
+def in_layers(x):
+    codes = torch.quantize_per_tensor(x.neg(), 1 / 8, 0, torch.quint8)
+    return torch.ops.quantized.add(codes, codes.flip(0), 0.3711, 3).dequantize().cumsum(1)
+
+
 @pytest.fixture
 def plant_in_pytorch(monkeypatch):
     def plant(error):
@@ -76,7 +82,7 @@ def plant_in_pytorch(monkeypatch):
 
 
 @pytest.mark.parametrize("form", [lambda f, x: f, torch.jit.trace], ids=["plain", "traced"])
-@pytest.mark.parametrize("model", [decomposed, faked])
+@pytest.mark.parametrize("model", [decomposed, faked, in_layers])
 def test_pytorch_is_judged_in_the_same_way(model, form, plant_in_pytorch):
     x = -torch.from_numpy(X)
     plant_in_pytorch(1e-6)
@@ -85,6 +91,30 @@ def test_pytorch_is_judged_in_the_same_way(model, form, plant_in_pytorch):
     plant_in_pytorch(1e-2)
     with pytest.raises(AssertionError, match=r"the quantiser 1 .* differs"):
         tcc.verify_model(form(model, x), x, targets="c")
+
+
+def test_a_dynamic_layer_is_judged_by_the_codes_of_its_input(plant_in_pytorch):
+    layer = torch.ao.nn.quantized.dynamic.Linear(16, 4)
+    layer.set_weight_bias(torch.quantize_per_tensor(torch.from_numpy(floats(4, 16)), 0.05, 0, torch.qint8), None)
+    x, top = -torch.from_numpy(X), torch.tensor(127 / 8)
+
+    def model(x):
+        return layer(x.neg().minimum(top))
+
+    plant_in_pytorch(1e-6)
+    assert (tcc.compile(model, x)(x) - model(x)).abs().max() > 0.1
+    tcc.verify_model(model, x, targets="c")
+    plant_in_pytorch(1e-2)
+    with pytest.raises(AssertionError, match=r"the quantiser 1 \(linear_dynamic\) differs"):
+        tcc.verify_model(model, x, targets="c")
+
+
+def test_a_quantised_layer_that_is_one_step_off_throughout_fails(monkeypatch):
+    real = OPERATORS["quantized::add.default"]
+    monkeypatch.setitem(OPERATORS, "quantized::add.default", lambda a, b, scale, zero: real(a, b, scale, zero + 1))
+    monkeypatch.setitem(OPERATORS, "dequantize.self", lambda x: (x.float() - 3) * 0.3711)
+    with pytest.raises(AssertionError, match=r"the quantiser 3 \(add\) differs"):
+        tcc.verify_model(in_layers, -torch.from_numpy(X), targets="c")
 
 
 @pytest.mark.published

@@ -17,6 +17,7 @@ from tcc.frontend.pytorch import training
 from tcc.frontend.pytorch.decompositions import operators
 from tcc.frontend.pytorch.effects.bytecode import is_compared_by_identity
 from tcc.frontend.pytorch.effects.ownership import is_model_frame
+from tcc.frontend.pytorch.quantized.codes import QUERIES
 from tcc.frontend.pytorch.tracing.higher_order import HIGHER_ORDER, forget_callers
 from tcc.frontend.pytorch.tracing.layouts import Layouts
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
@@ -177,6 +178,7 @@ def _from_data(make: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     **{make: _from_data(make) for make in (torch.tensor, torch.as_tensor)},
     torch.Tensor.__deepcopy__: lambda tensor, memo: tensor.detach().clone(),
+    **QUERIES,
     torch.Tensor.tolist: _to_list,
     **dict.fromkeys((torch.tensor_split, torch.Tensor.tensor_split), _tensor_split),
     **dict.fromkeys((torch.equal, torch.Tensor.equal, torch.ops.aten.equal.default), _equal),

@@ -12,13 +12,15 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode_temporarily
 
 from tcc.frontend.aten.checks import check
 from tcc.frontend.aten.table import RULES, Operands, Refusal, Rule
 from tcc.frontend.pytorch import training
 from tcc.frontend.pytorch.decompositions import losses  # noqa: F401 (registers its decompositions)
 from tcc.frontend.pytorch.decompositions.operators import DECOMPOSITIONS
+from tcc.frontend.pytorch.quantized.calls import Quantized
+from tcc.frontend.pytorch.quantized.codes import refuse_quantized
 from tcc.frontend.pytorch.sizes.symbols import Sizes
 from tcc.frontend.pytorch.tensors import check_plain, ir_dtype
 from tcc.frontend.pytorch.tracing import variants
@@ -79,6 +81,7 @@ class Tracer(TorchDispatchMode):
         self._lifted: dict[int, tuple[torch.Tensor, Handle]] = {}
         self._fakes = Fakes(self.fake_mode, sizes)
         self._calls = 0
+        self._quantized = Quantized(self._apply_plainly)
         self._active: list[Any] = []  # the operators being decomposed, outermost first
 
     @contextmanager
@@ -125,6 +128,7 @@ class Tracer(TorchDispatchMode):
 
     def fresh_like(self, example: torch.Tensor, value: Value) -> torch.Tensor:
         """A new tensor that holds the value, with its axes in the example's order."""
+        refuse_quantized(example, "that passes through a branch or a loop")
         like = self.handle(example).tensor
         with _disable_current_modes(), self.fake_mode, self.sizes.unguarded():
             if self.sizes.shape(like.shape) == value.shape:
@@ -164,6 +168,8 @@ class Tracer(TorchDispatchMode):
         # A call from TorchScript's interpreter arrives with `PythonCalls` still active.
         with located(location := self.locate()), torch._C.DisableTorchFunction(), self.checks.operator():
             try:
+                if op not in _QUERIES and self._quantized.takes(op, args):
+                    return self._call_quantized(op, args, kwargs or {})
                 return self._call(op, args, kwargs or {})
             except (Refusal, fake_tensor.UnsupportedOperatorException, *_DEPENDS_ON_DATA) as error:
                 if self.is_strict or (op is aten.is_nonzero.default and not isinstance(error, Refusal)):
@@ -204,6 +210,14 @@ class Tracer(TorchDispatchMode):
                         return result
             rule = find_rule(op)
             return self._apply(op, rule, args, kwargs) if rule else self._expand(op, args, kwargs)
+        finally:
+            self._active.pop()
+
+    def _call_quantized(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+        self._active.append(None)
+        try:
+            with self:
+                return self._quantized.call(op, args, kwargs)
         finally:
             self._active.pop()
 
@@ -250,6 +264,11 @@ class Tracer(TorchDispatchMode):
         for tensor, value in zip(_tensors(result), values, strict=True):
             self.handles[id(tensor)] = source.viewed(tensor, value)
         return result
+
+    def _apply_plainly(self, *call: Any) -> Any:
+        """For code that runs under the tracer, which must not see the operator run for its types."""
+        with _pop_mode_temporarily():
+            return self._apply(*call)
 
     def _next_key(self) -> Value:
         self.key = next_key(self.key)

@@ -17,6 +17,7 @@ from tcc.frontend.pytorch.effects.arguments import Containers
 from tcc.frontend.pytorch.effects.unknown import Unknown
 from tcc.frontend.pytorch.effects.watcher import Watcher
 from tcc.frontend.pytorch.locations import Layers, model_line
+from tcc.frontend.pytorch.quantized.codes import refuse_quantized
 from tcc.frontend.pytorch.sizes.declaration import Declaration
 from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC, Sizes
 from tcc.frontend.pytorch.sources import Source
@@ -281,6 +282,7 @@ class Trace:
     def _result(self, returned: list[Returned], label: str, leaf: Any) -> Tree:
         try:
             if isinstance(leaf, torch.Tensor):
+                refuse_quantized(leaf, "that leaves the model")
                 returned.append((label, self.tracer.handle(leaf)))
             elif isinstance(leaf, SYMBOLIC):
                 returned.append((label, self.sizes.value(leaf)))

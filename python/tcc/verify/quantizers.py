@@ -12,6 +12,8 @@ import numpy as np
 
 from tcc.verify.comparison import TOLERANCES, Comparator, Mismatch, magnitude, typical
 
+_ON_BOUNDARIES = 0.01
+
 
 @dataclass
 class Codes:
@@ -38,6 +40,20 @@ class Codes:
             ends = [quantize(np.asarray(x + sign * slack).astype(x.dtype)).astype(np.float64) for sign in (-1, 1)]
             low, high = np.minimum(*ends), np.maximum(*ends)
             allowed = np.where(low < high, np.clip(ours.astype(np.float64), low, high).astype(own.dtype), own)
+        self._compare(call, name, ours, own, allowed)
+
+    def check_result(self, call: int, number: int, name: str, own: np.ndarray) -> None:
+        """For a layer that does not show what it rounds. A few codes, and only a few, may be one step away."""
+        ours = allowed = self.calls[call][number]
+        if self.comparator is None or np.array_equal(ours, own):
+            return
+        apart = np.abs(ours.astype(np.int64) - own) if ours.shape == own.shape else np.array(2)
+        if apart.max() > 1 or apart.sum() > 1 + own.size * _ON_BOUNDARIES:
+            allowed = own
+        self._compare(call, name, ours, own, allowed)
+
+    def _compare(self, call: int, name: str, ours: np.ndarray, own: np.ndarray, allowed: np.ndarray) -> None:
+        assert self.comparator is not None
         try:
             self.comparator.compare([{f"the quantiser {name}": ours}], [{f"the quantiser {name}": allowed}])
         except Mismatch as error:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -24,10 +25,12 @@ _QUANTIZERS = (
     "fake_quantize_per_channel_affine",
     "round",
 )
+_DYNAMIC = ("linear_dynamic", "linear_relu_dynamic")
+_PER_TENSOR = (torch.per_tensor_affine, torch.per_tensor_symmetric)
 
 
 class _Quantizers(TorchFunctionMode):
-    """Replaces each by `handle(name, x, quantize)`."""
+    """Replaces each by `handle(name, x, quantize)`, and a quantised result by `handle(name, codes, None)`."""
 
     def __init__(self, handle: Callable[[str, torch.Tensor, Any], torch.Tensor]) -> None:
         super().__init__()
@@ -36,8 +39,41 @@ class _Quantizers(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
         if name in _QUANTIZERS and args and isinstance(args[0], torch.Tensor) and args[0].is_floating_point():
-            return self.handle(name, args[0], lambda x: func(x, *args[1:], **kwargs))
-        return func(*args, **kwargs)
+            return self._replaced(name, args[0], lambda x: func(x, *args[1:], **kwargs))
+        if name in _DYNAMIC:
+            args = self._moved(name, args[0], kwargs.get("reduce_range", any(args[2:]))), *args[1:]
+        result = func(*args, **kwargs)
+        if not _is_quantized(result):
+            return result
+        return _with_codes(result, self.handle(name, result.int_repr(), None))
+
+    def _replaced(self, name: str, x: torch.Tensor, quantize: Any) -> torch.Tensor:
+        if not _is_quantized(result := quantize(x)):
+            return self.handle(name, x, quantize)
+        return _with_codes(result, self.handle(name, x, lambda x: quantize(x).int_repr()))
+
+    def _moved(self, name: str, x: torch.Tensor, reduce_range: bool) -> torch.Tensor:
+        """The input of a layer that quantises it, with the elements that are to round the other way moved there."""
+        if isinstance(x, FakeTensor):
+            self.handle(name, x, lambda x: torch.quantize_per_tensor_dynamic(x, torch.quint8, reduce_range).int_repr())
+            return x
+        scale, zero = torch._choose_qparams_per_tensor(x, reduce_range)
+
+        def quantize(x: torch.Tensor) -> torch.Tensor:
+            return (x.double() * float(1 / np.float32(scale)) + zero).float().round().clamp(0, 255).to(torch.uint8)
+
+        codes = self.handle(name, x, quantize)
+        return x.where(codes == quantize(x), (codes.float() - zero) * scale)
+
+
+def _is_quantized(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x.is_quantized and (isinstance(x, FakeTensor) or x.qscheme() in _PER_TENSOR)
+
+
+def _with_codes(x: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
+    if isinstance(x, FakeTensor) or codes.equal(x.int_repr()):
+        return x
+    return x.copy_(torch._make_per_tensor_quantized_tensor(codes, x.q_scale(), x.q_zero_point()))
 
 
 def compile_probe(source: Source, target: str) -> Module | None:
@@ -47,7 +83,7 @@ def compile_probe(source: Source, target: str) -> Module | None:
         codes = []
 
         def keep(name: str, x: torch.Tensor, quantize: Any) -> torch.Tensor:
-            codes.append((y := quantize(x)).clone())
+            codes.append((y := quantize(x) if quantize else x).clone())
             return y
 
         with _Quantizers(keep):
@@ -68,9 +104,12 @@ def following(model: Any, codes: Codes, call: int) -> Callable[..., Any]:
             def on_array(values: np.ndarray) -> np.ndarray:
                 return to_array(quantize(_to_tensor(values).to(x.device)))
 
-            number, own = next(numbers), quantize(x)
-            is_exact = any(x is each for each in inputs)
-            codes.check(call, number, f"{number + 1} ({name})", to_array(x), on_array, is_exact)
+            number, own = next(numbers), quantize(x) if quantize else x
+            if quantize:
+                is_exact = any(x is each for each in inputs) and name not in _DYNAMIC
+                codes.check(call, number, f"{number + 1} ({name})", to_array(x), on_array, is_exact)
+            else:
+                codes.check_result(call, number, f"{number + 1} ({name})", to_array(x))
             return own.copy_(_to_tensor(codes.calls[call][number]))
 
         with _Quantizers(follow):

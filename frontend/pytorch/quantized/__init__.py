@@ -1,0 +1,1 @@
+"""Models that torch.ao has quantised. Their tensors of codes and their packed weights become plain integers."""
