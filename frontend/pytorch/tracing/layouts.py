@@ -53,11 +53,17 @@ class Layouts:
             if (handle := self._handles.get(id(tensor))) and (heirs := self._heirs.get(handle.cell)) is not None:
                 heirs.update(map(id, _flat([made]))) if id(tensor) in heirs else self._reused.add(handle.cell)
 
-    def settle(self, returned: Sequence[Any], outer: Collection[Cell], keeps_any: Callable[[], bool]) -> None:
-        """At the end of a call. A view and a copy differ only if one is written to, and the source is still seen."""
+    def settle(
+        self, returned: Sequence[Any], given: Collection[Cell], own: Collection[Cell], keeps_any: Callable[[], bool]
+    ) -> None:
+        """At the end of a call. A view and a copy differ only if one is written to, and the source is still seen.
+
+        The model's `own` tensors lie as they do whatever it is `given`.
+        """
         self._follow(returned, None)
-        written = [pair[0] for pair in self._pairs if any(cell.value != self._before[cell] for cell in pair)]
-        self.may_matter |= any(cell in self._reused or cell in outer for cell in written) or (
+        pairs = [pair for pair in self._pairs if pair[0] not in own]
+        written = [pair[0] for pair in pairs if any(cell.value != self._before[cell] for cell in pair)]
+        self.may_matter |= any(cell in self._reused or cell in given for cell in written) or (
             bool(written) and keeps_any()
         )
         self._before, self._pairs, self._heirs, self._reused = {}, [], {}, set()

@@ -190,7 +190,8 @@ class Trace:
         layouts, handles = self.tracer.layouts, self.tracer.handles
         seen = {*self.outer_cells, *(handles[id(leaf)].cell for leaf in leaves if id(leaf) in handles)}
         layouts.copies.settle(seen, layouts.may_matter or self.watcher.compares_objects)
-        layouts.settle(leaves, set(self.outer_cells), lambda: any(self.watcher.heap.changes()))
+        own = {lifted.handle.cell for lifted in self.outside.lifted.values()}
+        layouts.settle(leaves, set(self.outer_cells) - own, own, lambda: any(self.watcher.heap.changes()))
         return outcome
 
     def end(self, outcome: Outcome) -> Recording:
