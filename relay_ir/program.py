@@ -25,6 +25,8 @@ class Slot:
 
     index: int
     is_number: bool = False
+    is_complex: bool = False
+    """Whether the caller sees complex numbers, whose two parts are the tensor's last axis."""
 
 
 @dataclass(frozen=True)

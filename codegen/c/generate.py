@@ -12,6 +12,7 @@ from tcc.codegen.c.builder import GIVEN, CpuBuilder
 from tcc.codegen.c.choices import CROWDING_PITCH, HABITS, LINES_PER_PART, MOST_PARTS, STEPS_PER_FUNCTION
 from tcc.codegen.c.choices.attention import attention_choices
 from tcc.codegen.c.choices.convolutions import depthwise_choices
+from tcc.codegen.c.choices.fourier import stage_choices
 from tcc.codegen.c.choices.grouped import panel_choices, rounding_choices
 from tcc.codegen.c.choices.lines import line_choices
 from tcc.codegen.c.choices.pointwise import pointwise_choices
@@ -22,6 +23,7 @@ from tcc.codegen.c.prepare import prepare
 from tcc.codegen.c.printer import CPrinter
 from tcc.codegen.c.schedules.attention.schedule import schedule_attention
 from tcc.codegen.c.schedules.depthwise import Depthwise, schedule_depthwise
+from tcc.codegen.c.schedules.fourier import LaneFourier, schedule_fourier
 from tcc.codegen.c.schedules.grouped import BlockMatmul, RoundBlocks, schedule_grouped, schedule_rounding
 from tcc.codegen.c.schedules.matmul import PackedMatmul, schedule_matmul
 from tcc.codegen.c.schedules.pointwise import schedule_nest
@@ -64,6 +66,7 @@ SCHEDULES: dict[type, tuple[_Choices, Callable[[CpuBuilder, Access, Any, Any], N
     Winograd: (block_choices, schedule_winograd),
     Depthwise: (depthwise_choices, schedule_depthwise),
     Attention: (attention_choices, schedule_attention),
+    LaneFourier: (stage_choices, schedule_fourier),
     Scan: (line_choices, schedule_scan),
     Scatter: (line_choices, schedule_scatter),
     Sort: (line_choices, schedule_sort),

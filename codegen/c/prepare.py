@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from tcc.codegen.c.choices.convolutions import Channelwise, Convolutions
+from tcc.codegen.c.choices.fourier import FOURIER
 from tcc.codegen.c.choices.products import depth_choices, packing_choices
 from tcc.codegen.c.dots import choose_dot, dot_product, store_shorts
 from tcc.codegen.c.machine import Cpu
@@ -21,6 +22,7 @@ from tcc.codegen.memory.storage import SharedLayouts
 from tcc.codegen.options import Options
 from tcc.codegen.products import lies_channels_last, unfold_conv, windows
 from tcc.relay_ir.graph import Graph, Node, Value
+from tcc.relay_ir.ops.fourier import Fourier
 from tcc.relay_ir.ops.grouped import GroupedMatmul
 from tcc.relay_ir.ops.linear import Attention, Conv, Matmul, channels_last
 from tcc.relay_ir.ops.movement import Copy, Lookup, pad
@@ -48,6 +50,8 @@ class _Preparer:
         op = new.op
         if isinstance(op, Sort) and _only_permutes(self.graph, old):
             return [Value(new), Shuffle()(*new.operands)]
+        if isinstance(op, Fourier):
+            return FOURIER(op, *new.operands)
         if isinstance(op, Slice):
             return _top(op, *new.operands)
         if dot := choose_dot(self.cpu, new):

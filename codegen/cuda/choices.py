@@ -37,6 +37,9 @@ _BLOCKS = (_THREADS, 256, 64)
 _LARGEST_BLOCK = 512  # which still leaves each thread 128 registers
 _DYNAMIC_LENGTH = 128  # at the least, since a dynamic size may turn out much larger than its example
 
+FOURIER_RADIX = 64  # a product of this depth costs about as much as the pass over memory that splitting it would add
+FOURIER_PRIME = 256  # beyond which the three longer transforms of a convolution are less work
+
 
 def kernel_choices(access: Access) -> Sequence[Config]:
     """Products have been settled already, since their configurations shape the graph."""

@@ -6,7 +6,14 @@ import functools
 import math
 from collections.abc import Sequence
 
-from tcc.codegen.cuda.choices import attention_choices, convolution_choices, matmul_choices, scatter_choices
+from tcc.codegen.cuda.choices import (
+    FOURIER_PRIME,
+    FOURIER_RADIX,
+    attention_choices,
+    convolution_choices,
+    matmul_choices,
+    scatter_choices,
+)
 from tcc.codegen.cuda.machine import Gpu
 from tcc.codegen.cuda.printer import WORD_BYTES
 from tcc.codegen.cuda.schedules.attention import FusedAttention
@@ -18,6 +25,7 @@ from tcc.codegen.products import lies_channels_last, narrow_product, pad_channel
 from tcc.relay_ir.dtypes import INT8, INT32, INT64
 from tcc.relay_ir.graph import Constant, Graph, Node, Value
 from tcc.relay_ir.indexing import replaced
+from tcc.relay_ir.ops.fourier import Fourier, Lowering, as_product
 from tcc.relay_ir.ops.linear import Attention, Conv, Matmul, channels_last
 from tcc.relay_ir.ops.movement import Copy, Lookup, Scatter
 from tcc.relay_ir.ops.ordering import Sort
@@ -46,6 +54,9 @@ class _Preparer:
             return op(_depth_last(new.operands[0]), new.operands[1])
         if isinstance(op, Attention):
             return self.attention(op, *new.operands)
+        if isinstance(op, Fourier):
+            whole = functools.partial(as_product, lambda a, b: self.matmul(a, _depth_last(b)))
+            return Lowering(whole, FOURIER_RADIX, FOURIER_PRIME)(op, *new.operands)
         if isinstance(op, Scatter):
             return self.scatter(op, *new.operands)
         if isinstance(op, Sort):

@@ -50,7 +50,18 @@ def border_pad(reflect: bool, x: Value, padding: Sequence[Dim]) -> Value:
     return x
 
 
-kept("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")(partial(border_pad, True))
+@kept("reflection_pad1d")
+def reflection_pad(x: Value, padding: Sequence[Dim]) -> Value:
+    """A signal is far longer than its margins, and is copied in vectors."""
+    (before, after), last = padding, x.rank - 1
+    if not (isinstance(before, int) and isinstance(after, int) and min(before, after) >= 0):
+        return border_pad(True, x, padding)
+    is_at_least(x.shape[-1] - 1, max(before, after))
+    left, right = views.narrow(x, last, before, before, -1), views.narrow(x, last, x.shape[-1] - 2, after, -1)
+    return ops.concat([left, x, right], last)
+
+
+kept("reflection_pad2d", "reflection_pad3d")(partial(border_pad, True))
 kept("replication_pad1d", "replication_pad2d", "replication_pad3d")(partial(border_pad, False))
 
 

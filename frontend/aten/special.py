@@ -5,15 +5,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tcc.frontend.aten.table import Refusal, aten
+from tcc.frontend.aten.checks import check
+from tcc.frontend.aten.table import aten
 from tcc.relay_ir.dtypes import FLOAT64, INT32, INT64, Number
-from tcc.relay_ir.graph import Bitcast, Value, as_value
+from tcc.relay_ir.graph import Bitcast, Value, as_value, broadcast_shapes
 from tcc.relay_ir.ops import bessel, special
 from tcc.relay_ir.ops.bessel import sin
 from tcc.relay_ir.ops.pointwise import absolute, exp, fmod, is_nan, primitive, trunc
-from tcc.relay_ir.ops.views import expand
+from tcc.relay_ir.ops.reductions import fold
+from tcc.relay_ir.ops.regions import loop
+from tcc.relay_ir.ops.views import expand, full, reshape
 
-_MOST_DEGREES = 256
+_MOST_DEGREES = 2**20  # each is a round of a loop
 
 
 def _in_float64(name: str, function: Callable[..., Value]) -> None:
@@ -74,12 +77,16 @@ for _kind in "tuvw":
 
 
 def by_recurrence(step: Callable[..., Value], x: Value, degree: Value | Number) -> Value:
-    if isinstance(degree, Value) or degree > _MOST_DEGREES:
-        raise Refusal("a degree that is a tensor" if isinstance(degree, Value) else f"a degree over {_MOST_DEGREES}")
-    before, current = as_value(0, x.dtype), as_value(int(int(degree) >= 0), x.dtype)
-    for k in range(int(degree)):
-        before, current = current, step(k, x, current, before)
-    return expand(current, x.shape)
+    degree = as_value(degree, x.dtype)
+    shape, count = broadcast_shapes(x.shape, degree.shape), trunc(degree)
+
+    def advance(k: Value, before: Value, current: Value) -> tuple[Value, list[Value]]:
+        return k + 1 < most, [k + 1, current, (k < count).where(step(k, x, current, before), current)]
+
+    most = reshape(fold("max", (count < _MOST_DEGREES).where(count, 0), range(count.rank)), ())
+    check(~(count >= _MOST_DEGREES), f"tcc computes polynomials of degrees below {_MOST_DEGREES}.")
+    start = [as_value(0, x.dtype), full(shape, 0, x.dtype), expand((count >= 0).cast(x.dtype), shape)]
+    return loop(most > 0, start, advance)[2]
 
 
 _RECURRENCES: dict[str, Any] = {

@@ -1,5 +1,7 @@
 """Real torch tensors as numpy arrays, and torch's dtypes as the IR's."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -16,17 +18,31 @@ def ir_dtype(dtype: torch.dtype) -> DType:
     return _DTYPES[dtype]
 
 
+def part_dtype(tensor: torch.Tensor) -> DType:
+    """Of each part, for a complex tensor."""
+    return ir_dtype(tensor.dtype.to_real() if tensor.dtype in (torch.complex64, torch.complex128) else tensor.dtype)
+
+
+def pair_layout(tensor: torch.Tensor) -> tuple[tuple[Any, ...], tuple[Any, ...], Any]:
+    """The shape, strides and offset of the real numbers in a tensor."""
+    shape, strides, offset = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+    if tensor.dtype.is_complex:
+        return (*shape, 2), (*(2 * step for step in strides), 1), 2 * offset
+    return shape, strides, offset
+
+
 def check_plain(tensor: torch.Tensor) -> None:
     """Refuses a tensor that is anything but strided numbers of a known dtype."""
-    ir_dtype(tensor.dtype)
+    part_dtype(tensor)
     if tensor.layout != torch.strided or tensor.is_nested:
         raise Refusal("a nested tensor" if tensor.is_nested else f"the layout {tensor.layout}")
 
 
 def to_array(tensor: torch.Tensor, may_share: bool = False) -> np.ndarray:
     """A dense row-major copy. With `may_share`, it is the tensor's own memory, read-only, if that is so laid out."""
-    dtype = ir_dtype(tensor.dtype)
+    dtype = part_dtype(tensor)
     tensor = tensor.detach().cpu().resolve_neg()
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     bits = tensor.view(torch.int16) if dtype is DType.BFLOAT16 else tensor
     if dtype is DType.BOOL:
         return np.array(bits.numpy().view(np.uint8) != 0, order="C")  # any byte but 0 is true
@@ -37,6 +53,8 @@ def to_array(tensor: torch.Tensor, may_share: bool = False) -> np.ndarray:
 
 def from_array(array: np.ndarray) -> torch.Tensor:
     """A copy in this machine's byte order, with its axes in the same order in memory."""
+    if array.dtype.name in ("complex64", "complex128"):
+        return torch.from_numpy(np.array(array, array.dtype.name, order="K"))
     if array.dtype.name not in {dtype.value for dtype in DType}:
         raise TccError(
             f"an example input is a numpy array of {array.dtype}, which tcc does not compute with.\n"
@@ -50,7 +68,8 @@ def from_array(array: np.ndarray) -> torch.Tensor:
 
 def identity(tensor: torch.Tensor) -> tuple[object, ...]:
     """Equal for two tensors that are the same elements of memory in the same arrangement."""
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg()
+    signs = tensor.is_neg(), tensor.is_conj()
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), signs
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

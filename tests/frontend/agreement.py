@@ -31,6 +31,7 @@ class Interpreted:
         given, inputs = dict(zip(signature.positional, args, strict=False)) | kwargs, []
         for name in signature.arguments:
             trees.describe(given[name], name, lambda _, leaf: inputs.append(leaf) if torch.is_tensor(leaf) else None)
+        inputs = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in inputs]
         sizes = self._sizes(inputs)
         measures = program.graph.measures
         graph = program.graph.with_outputs([*measures, *program.graph.outputs])
@@ -79,7 +80,8 @@ def _tensor(array):
 
 def _arranged(tree, results):
     if isinstance(tree, Slot):
-        return results[tree.index].item() if tree.is_number else results[tree.index]
+        result = results[tree.index]
+        return result.item() if tree.is_number else torch.view_as_complex(result) if tree.is_complex else result
     if isinstance(tree, Record):
         tree = tuple(tree.fields.values()) if tree.is_tuple else tree.fields
     if isinstance(tree, dict):
@@ -108,7 +110,7 @@ def assert_same_call(call, eager, inputs, **tolerances):
     assert len(actual) == len(expected)
     for got, wanted in zip(actual, expected, strict=True):
         if torch.is_tensor(wanted) or isinstance(wanted, float):
-            loose = {"rtol": 1e-4, "atol": 1e-5} if torch.as_tensor(wanted).dtype == torch.float32 else {}
+            loose = {"rtol": 1e-4, "atol": 1e-5} if torch.as_tensor(wanted).dtype.to_real() == torch.float32 else {}
             torch.testing.assert_close(got, wanted, equal_nan=True, **tolerances or loose)
         else:
             assert (got, type(got)) == (wanted, type(wanted))

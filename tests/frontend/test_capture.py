@@ -262,7 +262,6 @@ REFUSED = {
     "wrong example": (nn.Linear(3, 2), (SHARED,), "fails on its example inputs"),
     "an object as input": (lambda x, y: x, (SHARED, object()), "input 'y' is a object"),
     "an object as result": (lambda x: object(), (SHARED,), "result 'output'"),
-    "complex numbers": (lambda x: x * 1j, (SHARED,), "complex"),
     "a lossy write": (lambda x: x.long().add_(0.5), (SHARED,), "fails on its example inputs"),
 }
 
@@ -280,7 +279,7 @@ def test_interleaved_inputs_do_not_overlap():
 
 class Exotic(nn.Module):
     def forward(self, x):
-        return torch.linalg.cholesky_ex(x)[0]
+        return torch.linalg.ldl_factor_ex(x)[0]
 
 
 def test_every_missing_operator_is_listed_with_its_place():
@@ -290,12 +289,12 @@ def test_every_missing_operator_is_listed_with_its_place():
             self.blocks = nn.Sequential(nn.ReLU(), Exotic())
 
         def forward(self, x):
-            return torch.linalg.eigvalsh(self.blocks(x))
+            return torch.linalg.eigvals(self.blocks(x))
 
     with pytest.raises(UnsupportedOpError) as caught:
         Interpreted(Model(), torch.eye(3))
-    assert caught.value.missing["aten::linalg_cholesky_ex"] == ["blocks.1 (Exotic)"]
-    assert caught.value.missing["aten::linalg_eigvalsh"][0].startswith("test_capture.py:")
+    assert caught.value.missing["aten::linalg_ldl_factor_ex"] == ["blocks.1 (Exotic)"]
+    assert caught.value.missing["aten::linalg_eigvals"][0].startswith("test_capture.py:")
 
 
 FORMS = {

@@ -27,6 +27,8 @@ ENTRIES = {".".join(filter(None, (op.name, op.variant_test_name))): op for op in
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 # Among equal values, these may give the position of any.
 ANY_OF_EQUALS = ("topk", "kthvalue", "median", "nanmedian", "mode")
+# Their vectors are not unique, so what they stand for is compared, and that they are orthonormal.
+ANY_SIGNS = ("svd", "linalg.svd", "linalg.eigh")
 _LARGEST_EXTREME = 10_000
 
 
@@ -54,7 +56,8 @@ class Sample:
         if self.op.name in ("sort", "argsort"):
             # Only a stable sort fixes the order of equal values.
             args, kwargs = (), dict(zip(("dim", "descending"), args, strict=False)) | kwargs | {"stable": True}
-        return self.op(first, *args, **kwargs)
+        result = self.op(first, *args, **kwargs)
+        return _without_signs(self.op.name, *result) if self.op.name in ANY_SIGNS else result
 
     def fresh(self):
         return [copy.deepcopy(tensor) for tensor in self.tensors]
@@ -80,6 +83,12 @@ class Sample:
         described = (f"{x.dtype}{list(x.shape)}" for x in self.tensors)
         leaves = [next(described) if torch.is_tensor(leaf) else leaf for leaf in self.leaves]
         return str(tree_unflatten(leaves, self.structure))
+
+
+def _without_signs(name, *parts):
+    u, values, v = (parts[1], parts[0], parts[1]) if name == "linalg.eigh" else parts
+    v, count = v.mH if name == "linalg.svd" else v, values.shape[-1]
+    return values, u[..., :count] * values[..., None, :] @ v[..., :count].mH, u.mH @ u, v.mH @ v
 
 
 class Gradient(Sample):
@@ -144,7 +153,10 @@ def assert_same(got, wanted, exact):
         got, wanted = torch.tensor(got), torch.tensor(wanted)
     if not torch.is_tensor(wanted):
         assert (got, type(got)) == (wanted, type(wanted)), f"{got!r}, not {wanted!r}"
-        return
+        return None
+    if wanted.is_complex() and got.is_complex():
+        pairs = (torch.view_as_real(x.resolve_conj()) for x in (got, wanted))
+        return assert_same(*pairs, lambda: None if exact() is None else torch.view_as_real(exact().resolve_conj()))
     tolerance = TOLERANCES.get(wanted.dtype, 0)
     try:
         torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)

@@ -50,7 +50,7 @@ def test_entry_matches_eager(name, dtype, target, kind):
 
 
 def test_an_entry_that_tcc_lacks_is_refused():
-    assert opinfo.check_entry("linalg.svd", target="interpreter", limit=2).status == "refused"
+    assert opinfo.check_entry("linalg.eig", target="interpreter", limit=2).status == "refused"
 
 
 def test_the_sweep_sees_a_wrong_answer(monkeypatch):

@@ -26,7 +26,7 @@ class Tagger(nn.Module):
 
 class Spectrum(nn.Module):
     def forward(self, x):
-        return torch.linalg.eigvalsh(x) + torch.linalg.matrix_exp(x)
+        return torch.linalg.ldl_factor_ex(x)[0]
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ def test_commands_succeed(line, printed, model, cli):
         ("convert cut.pt", 1, "cut short"),
         ("convert checkpoint.pth", 1, "checkpoint"),
         ("convert scripted.PT", 1, "--input-shapes"),
-        ("convert spectrum.pt", 1, "matrix_exp"),
+        ("convert spectrum.pt", 1, "ldl_factor_ex"),
         ("convert model.pt --target tpu", 1, "tpu"),
         ("convert model.pt --input-shapes 'ids:[1,3] gain:[4]'", 1, "no input named 'gain'"),
         ("convert model.pt --input-shapes 'ids:[/1,3'", 2, "name:[sizes]:dtype"),

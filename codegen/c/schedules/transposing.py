@@ -51,7 +51,7 @@ def _square(b: CpuBuilder, config: Squares, place: dict[Symbol, Dim], row: Dim, 
     (*_, across, along), width = config.loops, config.lanes
     with b.lane(width, width) as lane:
         lines = [place | {across: row + lane, along: column + n} for n in range(width)]
-        squares = [_transposed(b, lane, [substitute(x, line) for line in lines]) for x in config.turned]
+        squares = [transposed(b, lane, [substitute(x, line) for line in lines]) for x in config.turned]
         for n in range(width):
             known = {x: square[n] for x, square in zip(config.turned, squares, strict=True)}
             for store in config.stores:
@@ -68,7 +68,7 @@ def copy_transposed(b: CpuBuilder, target: Buffer, rows: Dim, columns: Dim, read
         return
     with b.loop(rows // width) as i, b.loop(columns // width, "j") as j, b.lane(width, width) as lane:
         square = [b.let(read(i * width + n, j * width + lane)) for n in range(width)]
-        for n, vector in enumerate(_transposed(b, lane, square)):
+        for n, vector in enumerate(transposed(b, lane, square)):
             b.store(target, (j * width + n) * rows + i * width + lane, vector)
 
 
@@ -76,7 +76,7 @@ def _extent(loop: Symbol, number: Dim, block: int) -> Dim:
     return block if loop.extent % block == 0 else minimum(block, loop.extent - number * block)
 
 
-def _transposed(b: CpuBuilder, lane: Symbol, vectors: Sequence[Term]) -> list[Term]:
+def transposed(b: CpuBuilder, lane: Symbol, vectors: Sequence[Term]) -> list[Term]:
     """Swaps the off-diagonal quarters of the square, then those of each quarter, and so on."""
     width, vectors = len(vectors), list(vectors)
     for size in (width >> level for level in range(1, width.bit_length())):

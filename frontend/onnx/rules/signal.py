@@ -1,34 +1,26 @@
-"""Fourier transforms, as products with their matrices, and the mel filter bank."""
-
-import math
+"""Fourier transforms, and the mel filter bank."""
 
 from tcc.frontend.onnx.elements import dtype_of
 from tcc.frontend.onnx.folding import dims, number
 from tcc.frontend.onnx.registry import axis_of, computes, rule
 from tcc.relay_ir.dtypes import FLOAT64
 from tcc.relay_ir.graph import Value
-from tcc.relay_ir.ops.linear import matmul
-from tcc.relay_ir.ops.movement import pad, stack
-from tcc.relay_ir.ops.pointwise import floor, fmod, primitive
-from tcc.relay_ir.ops.views import Windows, along, iota, move_axis, narrow, reshape, transpose
+from tcc.relay_ir.ops import fourier
+from tcc.relay_ir.ops.movement import pad
+from tcc.relay_ir.ops.pointwise import floor, primitive
+from tcc.relay_ir.ops.views import Windows, along, iota, move_axis, narrow, transpose
 from tcc.relay_ir.symbolic import Dim
 
 
 def _transform(x: Value, length: Dim, inverse: bool, onesided: bool) -> Value:
     """Of [..., samples, 1 or 2], where the last axis holds the real part and perhaps the imaginary one."""
-    half = length // 2 + 1
-    samples, bins = half if onesided and inverse else length, half if onesided and not inverse else length
-    x, sample = pad(x, [(0, samples - x.shape[-2]), (0, 0)]), iota(samples, 0, 2)
-    angle = fmod(sample * iota(bins), length).cast(FLOAT64) * (2 * math.pi if inverse else -2 * math.pi) / length
-    cos, sin = primitive("cos")(angle), primitive("sin")(angle)
-    matrix = narrow(stack([stack([cos, sin], 2), stack([-sin, cos], 2)], 1), 1, 0, x.shape[-1])
-    if inverse and onesided:  # each bin but the two ends stands for its mirror image too, and the result is real
-        mirrored = (sample.ne(0) & (sample * 2).ne(length)).cast(FLOAT64)
-        matrix = narrow(matrix, 3, 0, 1) * along(mirrored + 1, 0, 4)
-    matrix = reshape(matrix / length if inverse else matrix, (samples * x.shape[-1], bins * matrix.shape[-1]))
-    # In float64, because a bin that should be zero is the sum of large terms.
-    y = matmul(reshape(x.cast(FLOAT64), (*x.shape[:-2], matrix.shape[0])), matrix).cast(x.dtype)
-    return reshape(y, (*x.shape[:-2], bins, 1 if inverse and onesided else 2))
+    wide = x.cast(FLOAT64)  # because a bin that should be zero is the sum of large terms
+    if inverse and onesided:
+        y = fourier.backward_to_real(wide, length)
+    else:
+        wide = pad(wide, [(0, length - x.shape[-2]), (0, 0)])
+        y = fourier.backward(wide) if inverse else fourier.forward(wide, length // 2 + 1 if onesided else length)
+    return (y / length if inverse else y).cast(x.dtype)
 
 
 @computes("DFT")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tcc.frontend.aten.linalg import FAILED
 from tcc.frontend.aten.table import Refusal
 
 aten = torch.ops.aten
@@ -147,6 +148,42 @@ def quantile(x: Tensor, q: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Only the check, which eager skips for a tensor that has no data."""
     expect((q >= 0) & (q <= 1), "quantile() q values must be in the range [0, 1]")
     return NotImplemented
+
+
+@decomposes("_linalg_check_errors")
+def check_factorisation(info: Tensor, name: str, is_matrix: bool) -> None:
+    expect(info == 0, f"{name}: {FAILED}")
+
+
+@decomposes("istft")
+def istft(
+    z: Tensor,
+    size: int,
+    hop: int | None = None,
+    span: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: Any = None,
+    return_complex: bool = False,
+) -> Tensor:
+    """PyTorch's own for dynamic sizes leaves out the check that the windows overlap."""
+    hop, span, norm = hop or size // 4, span or size, "ortho" if normalized else "backward"
+    is_half = z.shape[-2] != size if onesided is None else onesided
+    if z.shape[-2] != (size // 2 + 1 if is_half else size) or not 0 < hop <= span <= size or not z.is_complex():
+        return NotImplemented
+    window = z.real.new_ones(span) if window is None else window
+    window = F.pad(window, ((size - span) // 2, (size - span + 1) // 2))
+    frames = (torch.fft.ifft if return_complex else torch.fft.irfft)(z.mT, size, norm=norm) * window
+    total, start = size + hop * (z.shape[-1] - 1), size // 2 * center
+    y, weight = (
+        aten.unfold_backward(x, [*x.shape[:-2], total], x.dim() - 2, size, hop)[..., start:]
+        for x in (frames, (window * window).expand(z.shape[-1], size))
+    )
+    length = total - 2 * start if length is None else length
+    expect(weight[:length].abs() >= 1e-11, "istft: the windows do not overlap enough")
+    return F.pad(y / weight, (0, length - y.shape[-1]))
 
 
 @decomposes("histogram")

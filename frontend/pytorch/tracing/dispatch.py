@@ -22,8 +22,8 @@ from tcc.frontend.pytorch.decompositions.operators import DECOMPOSITIONS
 from tcc.frontend.pytorch.quantized.calls import Quantized
 from tcc.frontend.pytorch.quantized.codes import refuse_quantized
 from tcc.frontend.pytorch.sizes.symbols import Sizes
-from tcc.frontend.pytorch.tensors import check_plain, ir_dtype
-from tcc.frontend.pytorch.tracing import variants
+from tcc.frontend.pytorch.tensors import check_plain, ir_dtype, pair_layout, part_dtype
+from tcc.frontend.pytorch.tracing import complex_numbers, variants
 from tcc.frontend.pytorch.tracing.arithmetic import checking_arithmetic
 from tcc.frontend.pytorch.tracing.calls import PythonCalls
 from tcc.frontend.pytorch.tracing.checks import Checks
@@ -131,8 +131,10 @@ class Tracer(TorchDispatchMode):
         refuse_quantized(example, "that passes through a branch or a loop")
         like = self.handle(example).tensor
         with _disable_current_modes(), self.fake_mode, self.sizes.unguarded():
-            if self.sizes.shape(like.shape) == value.shape:
+            if self.type_of(like).shape == value.shape:
                 return self.store(aten.empty_like.default(like), value).tensor
+        if like.is_complex():
+            raise Refusal("a complex tensor whose size differs between branches or rounds")
         return self.fresh(value, like.device)
 
     def fresh(self, value: Value, device: torch.device) -> torch.Tensor:
@@ -156,7 +158,7 @@ class Tracer(TorchDispatchMode):
 
     def type_of(self, tensor: torch.Tensor) -> TensorType:
         check_plain(tensor)
-        return TensorType(ir_dtype(tensor.dtype), self.sizes.shape(tensor.shape))
+        return TensorType(part_dtype(tensor), self.sizes.shape(pair_layout(tensor)[0]))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None) -> Any:
         if op is torch.ops.prim.device.default:
@@ -183,7 +185,7 @@ class Tracer(TorchDispatchMode):
         name = f"{op.namespace}::{variants.base_name(op)}" + (f" ({reason})" if reason else "")
         self.missing.setdefault(name, []).append(location)
         try:
-            result = self._run_fake(op, args, kwargs)
+            result = self.run_fake(op, args, kwargs)
             for tensor in _tensors(result):
                 if id(tensor) not in self.handles:
                     self.store(tensor, placeholder(name, *self.type_of(tensor)))
@@ -193,21 +195,25 @@ class Tracer(TorchDispatchMode):
 
     def _call(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
         if op.namespace in ("prim", "profiler") or op in _QUERIES:
-            return self._run_fake(op, args, kwargs)
+            return self.run_fake(op, args, kwargs)
         training.notice(op, args, kwargs)
         if op is aten.narrow.default and self.sizes.depends_on_data(args[2]):
             args = (*args[:2], self.sizes.position(args[2], args[0].shape[args[1]]), *args[3:])
-        if op in _SPECIAL:
+        is_complex = complex_numbers.take_part(op, args, kwargs)
+        if op in _SPECIAL and not is_complex:
             return _SPECIAL[op](self, *args, **kwargs)
         if self._active.count(op) > 3:  # a reference that calls a primitive, whose implementation calls it back
             raise Refusal
         rewrite = None if op in self._active else _find_rewrite(op)
         self._active.append(op)
         try:
-            if rewrite:
+            if rewrite and (not is_complex or op is aten.istft.default):
                 with self:
                     if (result := rewrite(*args, **kwargs)) is not NotImplemented:
                         return result
+            if is_complex:
+                result = complex_numbers.perform(self, op, args, kwargs)
+                return self._expand(op, args, kwargs) if result is NotImplemented else result
             rule = find_rule(op)
             return self._apply(op, rule, args, kwargs) if rule else self._expand(op, args, kwargs)
         finally:
@@ -240,16 +246,16 @@ class Tracer(TorchDispatchMode):
             with self:
                 return decomposition(*args, **kwargs)
         # A decomposition has the right values, but not always eager's strides or storage of its own.
-        result = self._run_fake(op, args, kwargs)
+        result = self.run_fake(op, args, kwargs)
         with self:
             parts = decomposition(*args, **kwargs)
         if isinstance(result, tuple):
             result = tuple(None if part is None else wanted for part, wanted in zip(parts, result, strict=True))
             parts = [part for part, wanted in zip(parts, result, strict=True) if wanted is not None]
-        return self._fresh(result, [self.handle(part).read() for part in _tensors(parts)])
+        return self.filled(result, [self.handle(part).read() for part in _tensors(parts)])
 
     def _apply(self, op: Any, rule: Rule, args: Arguments, kwargs: Keywords) -> Any:
-        start, result = mark(), self._run_fake(op, args, kwargs)
+        start, result = mark(), self.run_fake(op, args, kwargs)
         parts = result if isinstance(result, list | tuple) else [result]
         call = Call(op, rule, self.sizes, lambda tensor: self.handle(tensor).read(), self._next_key)
         if any(self.sizes.is_new(size) for tensor in _tensors(parts) for size in tensor.shape):
@@ -259,7 +265,7 @@ class Tracer(TorchDispatchMode):
             values = call.results(args, kwargs, [None if tensor is None else self.type_of(tensor) for tensor in parts])
         self.checks.note_failures(values, start)
         if rule.operands is not Operands.VIEWED:
-            return self._fresh(result, values)
+            return self.filled(result, values)
         source = self.handle(args[0])
         for tensor, value in zip(_tensors(result), values, strict=True):
             self.handles[id(tensor)] = source.viewed(tensor, value)
@@ -274,14 +280,14 @@ class Tracer(TorchDispatchMode):
         self.key = next_key(self.key)
         return self.key
 
-    def _run_fake(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    def run_fake(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
         def stand_in(tensor: torch.Tensor) -> torch.Tensor:
             return self.handle(tensor).tensor
 
         args, keywords = _mapped(args, stand_in), {name: _mapped(arg, stand_in) for name, arg in kwargs.items()}
         return self._fakes.run(op, variants.look_up(SHAPES, op) or op, args, keywords)
 
-    def _fresh(self, result: Any, values: list[Value]) -> Any:
+    def filled(self, result: Any, values: list[Value]) -> Any:
         remaining = iter(values)
 
         def bound(tensor: torch.Tensor) -> torch.Tensor:
@@ -312,7 +318,9 @@ class Tracer(TorchDispatchMode):
         handle = self.handle(target)
         with self.sizes.unguarded():
             if target.shape != result.shape or not torch.can_cast(result.dtype, target.dtype):
-                self._run_fake(aten.add_.Tensor, (target, result), {})  # raises eager's own error
+                self.run_fake(aten.add_.Tensor, (target, result), {})  # raises eager's own error
+        if target.dtype.is_complex != result.dtype.is_complex:
+            result = self._call(aten._to_copy.default, (result,), {"dtype": target.dtype})
         dtype, shape = handle.read().type
         handle.write(conform(self.handle(result).read().cast(dtype), shape))
 
@@ -328,10 +336,10 @@ class Tracer(TorchDispatchMode):
         if target.numel() or id(target) not in self.handles or isinstance(self.handle(target).cell.value.op, Input):
             raise Refusal("an `out` tensor of another shape")
         aten.resize_(target, result.shape)
-        self.store(target, self.handle(result).read().cast(ir_dtype(target.dtype)))
+        self.store(target, self.handle(result).read().cast(part_dtype(target)))
 
     def _as_strided(self, x: torch.Tensor, size: Any, stride: Any, offset: Any = None) -> torch.Tensor:
-        result = self._run_fake(aten.as_strided.default, (x, size, stride, offset), {})
+        result = self.run_fake(aten.as_strided.default, (x, size, stride, offset), {})
         cell, shape = self.handle(x).cell, self.sizes.shape
         if not self.handle(x).is_window:
             raise Refusal("a view as another dtype, or at a position that depends on data")
@@ -345,7 +353,7 @@ class Tracer(TorchDispatchMode):
         op = aten.select.int
         if not self.sizes.depends_on_data(index):
             return self._apply(op, RULES["select"], (x, dim, index), {})
-        start, result = mark(), self._run_fake(op, (x, dim, 0), {})
+        start, result = mark(), self.run_fake(op, (x, dim, 0), {})
         self.handles[id(result)] = self.handle(x).picked(result, dim % x.dim(), self.sizes.value(index))
         self.checks.note_failures([self.handles[id(result)].value], start)
         return result

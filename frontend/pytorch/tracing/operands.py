@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from tcc.frontend.assumptions import is_equal, needing
 from tcc.frontend.aten.checks import check
-from tcc.frontend.aten.table import RULES, Operands, Refusal, Rule
+from tcc.frontend.aten.table import RULES, Operands, Rule
 from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC, Sizes
 from tcc.frontend.pytorch.tensors import ir_dtype
 from tcc.frontend.pytorch.tracing.variants import look_up
@@ -104,8 +104,6 @@ class Call:
         """One of torch's arguments, in the terms of the IR."""
         if isinstance(arg, list | tuple):
             return [self._convert(item, role, dtype) for item in arg]
-        if isinstance(arg, complex):
-            raise Refusal("a complex number")
         if isinstance(arg, torch.Tensor):
             return self._promote(self.read(arg), role, dtype)
         if isinstance(arg, SYMBOLIC) and role is not _Role.OTHER:

@@ -8,7 +8,15 @@ import numpy as np
 import torch
 
 from tcc.frontend.aten.table import Refusal
-from tcc.frontend.pytorch.tensors import check_plain, identity, ir_dtype, overlaps_array, to_array
+from tcc.frontend.pytorch.tensors import (
+    check_plain,
+    identity,
+    ir_dtype,
+    overlaps_array,
+    pair_layout,
+    part_dtype,
+    to_array,
+)
 from tcc.frontend.pytorch.tracing.storage import Handle
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.formulas import SMALL_ELEMENTS
@@ -51,7 +59,7 @@ class Outside:
         key = identity(real)
         if key not in self.lifted:
             if key in self.written:
-                value = placeholder(f"state{len(self.state)}", ir_dtype(real.dtype), real.shape)
+                value = placeholder(f"state{len(self.state)}", part_dtype(real), pair_layout(real)[0])
             elif real.numel() > SMALL_ELEMENTS:
                 value = constant(to_array(real, may_share=True))
             else:
@@ -62,7 +70,7 @@ class Outside:
     @staticmethod
     def constant(real: torch.Tensor) -> Value:
         _check_has_data(real)
-        if real.dim() == 0:
+        if real.dim() == 0 and not real.is_complex():
             return as_value(real.item(), ir_dtype(real.dtype))
         return constant(to_array(real))
 

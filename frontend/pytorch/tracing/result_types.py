@@ -31,6 +31,7 @@ SHAPES: dict[str, Callable[..., Any]] = {
         x: partial(_unique, getattr(torch.ops.aten, x).default)
         for x in ("_unique2", "unique_dim", "unique_consecutive")
     },
+    "geqrf": lambda a: (a.new_empty(a.mT.shape).mT, a.new_empty(*a.shape[:-2], torch.sym_min(*a.shape[-2:]))),
     "_standard_gamma": lambda shape, generator=None: shape.new_empty(shape.shape),
     **dict.fromkeys(("rnn_tanh.input", "rnn_relu.input", "gru.input", "lstm.input"), _recurrent),
     **dict.fromkeys(

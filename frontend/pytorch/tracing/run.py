@@ -21,8 +21,9 @@ from tcc.frontend.pytorch.quantized.codes import refuse_quantized
 from tcc.frontend.pytorch.sizes.declaration import Declaration
 from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC, Sizes
 from tcc.frontend.pytorch.sources import Source
-from tcc.frontend.pytorch.tensors import check_plain, identity, ir_dtype, overlap, overlaps_itself, to_array
+from tcc.frontend.pytorch.tensors import check_plain, identity, overlap, overlaps_itself, part_dtype, to_array
 from tcc.frontend.pytorch.tracing.calls import Escape
+from tcc.frontend.pytorch.tracing.complex_numbers import pairs_of
 from tcc.frontend.pytorch.tracing.control import Control
 from tcc.frontend.pytorch.tracing.dispatch import Tracer
 from tcc.frontend.pytorch.tracing.outside import Outside
@@ -132,7 +133,7 @@ class Trace:
         if first == label:
             self.examples[label] = leaf
             self.inputs[label] = self._input(label, {})
-        return Slot(list(self.inputs).index(first))
+        return Slot(list(self.inputs).index(first), is_complex=leaf.is_complex())
 
     def inputs_at(self, sizes: Mapping[Symbol, int]) -> dict[str, tuple[Value, Handle]]:
         """Other inputs, of fixed sizes."""
@@ -143,10 +144,12 @@ class Trace:
         shape, strides, offset = [substitute(size, sizes) for size in declared], leaf.stride(), leaf.storage_offset()
         if free(*declared):
             strides, offset = dense_strides(shape, None if leaf.is_contiguous() else order_of(strides)), 0  # type: ignore[assignment]
-        value = placeholder(label, ir_dtype(leaf.dtype), shape, strides)
         fake = self.tracer.fake(
             [*map(self.sizes.number, shape)], [*map(self.sizes.number, strides)], leaf.dtype, leaf.device, offset
         )
+        if leaf.is_complex():
+            shape, strides = [*shape, 2], (*(2 * step for step in strides), 1)
+        value = placeholder(label, part_dtype(leaf), shape, strides)
         return value, self.tracer.bind(fake, value)
 
     @property
@@ -220,8 +223,8 @@ class Trace:
         graph = replace(graph, measures=needed_measures([*graph.outputs, *checks, *recording.measures]), checks=checks)
         if any(map(is_stale, graph.users)):
             raise TccError(
-                "the model writes in place to a result of a branch or a loop, or to a tensor that may be that result, "
-                "and then uses the other.\nMake one of the two a clone()."
+                "the model writes in place to a result of a branch, a loop or conj(), or to a tensor that may be that "
+                "result, and then uses the other.\nMake one of the two a clone()."
             )
         given, own = len(self.inputs), [State(to_array(x.real), identity(x.real)) for x in self.outside.state]
         roles: list[Role | State] = [*[Role.ARGUMENT] * given, *own, *(State(x.first, x.key) for x in carried)]
@@ -284,7 +287,7 @@ class Trace:
         try:
             if isinstance(leaf, torch.Tensor):
                 refuse_quantized(leaf, "that leaves the model")
-                returned.append((label, self.tracer.handle(leaf)))
+                returned.append((label, pairs_of(self.tracer, leaf) if leaf.is_complex() else self.tracer.handle(leaf)))
             elif isinstance(leaf, SYMBOLIC):
                 returned.append((label, self.sizes.value(leaf)))
             else:
@@ -292,7 +295,7 @@ class Trace:
                 return _constant(leaf, f"the result '{label}'", remedy)
         except Refusal as refusal:
             raise UnsupportedOpError({f"a result ({refusal})": [label]}) from None
-        return Slot(len(returned) - 1, isinstance(leaf, SYMBOLIC))
+        return Slot(len(returned) - 1, isinstance(leaf, SYMBOLIC), isinstance(leaf, torch.Tensor) and leaf.is_complex())
 
     def _check_writes(self) -> None:
         everything = [(f"input '{label}'", self.examples[label], *self.inputs[label]) for label in self.inputs]

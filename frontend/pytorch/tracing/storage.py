@@ -11,6 +11,7 @@ import torch
 
 from tcc.frontend.assumptions import fixed
 from tcc.frontend.aten.table import Refusal
+from tcc.frontend.pytorch.tensors import pair_layout
 from tcc.relay_ir.graph import Bitcast, Input, Op, Value, placeholder
 from tcc.relay_ir.indexing import Shape, dense_strides, order_of, position
 from tcc.relay_ir.ops.bits import Reinterpret
@@ -121,7 +122,7 @@ def is_stale(value: Value) -> bool:
 
 def whole(tensor: torch.Tensor, value: Value) -> Handle:
     """The handle of a tensor with a new storage."""
-    return Handle(tensor, Cell(value, tensor.stride(), tensor.storage_offset()), Views(), value, value)
+    return Handle(tensor, Cell(value, *pair_layout(tensor)[1:]), Views(), value, value)
 
 
 def _chain(start: Value, end: Value) -> tuple[Op, ...]:

@@ -1,6 +1,6 @@
 """Takes the tensors out of a call's nested arguments, and puts its results into the structure that the model returns.
 
-A tree is a dict whose "kind" is tensor, number, constant, float, tuple, list, dict or record.
+A tree is a dict whose "kind" is tensor, complex, number, constant, float, tuple, list, dict or record.
 """
 
 import collections
@@ -103,6 +103,8 @@ class Arguments:
         if kind == "tensor":
             if found.setdefault(tree["index"], value) is not value:
                 raise _mismatch(path, "a tensor of its own", f"the same one as '{self._inputs[tree['index']]['name']}'")
+        elif kind == "complex":
+            found[tree["index"]] = _as_pairs(value, path, self._inputs[tree["index"]])
         elif kind == "number":
             dtype = self._inputs[tree["index"]]["dtype"]
             if not isinstance(value, int | float | np.number) or not np.can_cast(type(value), dtype, "same_kind"):
@@ -130,6 +132,22 @@ class Arguments:
                 raise _misordered(f"the keys of '{path}'", keys)
             for key, item in tree["items"]:
                 self._match(item, fields[key], f"{path}[{key!r}]", found)
+
+
+def _as_pairs(z: Any, path: str, spec: dict[str, Any]) -> Any:
+    if "complex" not in str(getattr(z, "dtype", "")):
+        raise _mismatch(path, f"of {z.dtype}" if hasattr(z, "dtype") else _describe(z), "a complex tensor")
+    if isinstance(z, np.ndarray | np.generic):
+        return np.asarray(z)[..., None].view(z.real.dtype)
+    if z.is_conj() and spec["is_updated"]:
+        raise TccError(f"the model writes to '{path}', which is a conjugated view.\nPass its resolve_conj().")
+    return sys.modules["torch"].view_as_real(z.resolve_conj())
+
+
+def _from_pairs(pairs: Any) -> Any:
+    if isinstance(pairs, np.ndarray):
+        return pairs.view(f"c{2 * pairs.itemsize}")[..., 0]
+    return sys.modules["torch"].view_as_complex(pairs)
 
 
 def _fields(value: Any) -> Mapping[Any, Any]:
@@ -187,6 +205,8 @@ def builder(tree: Tree) -> Callable[[Sequence[Any]], Any]:
     kind = tree["kind"]
     if kind == "tensor":
         return itemgetter(tree["index"])
+    if kind == "complex":
+        return lambda results: _from_pairs(results[tree["index"]])
     if kind == "number":
         return lambda results: results[tree["index"]].item()
     if kind in ("constant", "float"):

@@ -111,7 +111,7 @@ def _joined(operator: str, operands: list[Any]) -> dims.Dim:
 
 def _tree(tree: Tree) -> dict[str, Any]:
     if isinstance(tree, Slot):
-        return {"kind": "number" if tree.is_number else "tensor", "index": tree.index}
+        return {"kind": "number" if tree.is_number else "complex" if tree.is_complex else "tensor", "index": tree.index}
     if isinstance(tree, Record):
         return {"kind": "record", "class": tree.kind, "is_tuple": tree.is_tuple, "items": _items(tree.fields)}
     if isinstance(tree, dict):

@@ -144,7 +144,7 @@ class Freezer:
         value, cell = handle.read(), handle.cell
         leaf = Leaf(tensor, torch.Tensor, (id(tensor), cell.value), None if free(*value.shape) else value.type, value)
         leaf.varies, leaf.is_sized = _dependence(value, cell.value)
-        leaf.cell, leaf.content = cell, cell.value
+        leaf.cell, leaf.content, leaf.type = cell, cell.value, None if tensor.dtype.is_complex else leaf.type
         if any(cell is each.handle.cell for each in self.tracer.outside.state):
             # A view of a buffer follows the buffer, so that no copy can stand for it.
             place = self.tracer.sizes.shape((*tensor.shape, *tensor.stride(), tensor.storage_offset()))

@@ -61,6 +61,7 @@ class Eager:
                 return spare
             if id(x) not in made:
                 (values,), _ = split_inputs(change(x, to_array(x)))
+                values = torch.view_as_complex(values.contiguous()) if x.is_complex() else values
                 if values.shape != x.shape:
                     spare = torch.empty_permuted(values.shape, x.dim_order(), dtype=x.dtype, device=x.device)
                 made[id(x)] = spare if overlaps_itself(spare) else spare.copy_(values)
@@ -105,7 +106,8 @@ def as_example_inputs(model: Any, inputs: Inputs) -> tuple[Any, ...] | dict[str,
 
 
 def _in_float64(inputs: Inputs) -> Inputs:
-    return tree_map_only(torch.Tensor, lambda x: x.double() if x.dtype == torch.float32 else x, inputs)
+    wider = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+    return tree_map_only(torch.Tensor, lambda x: x.to(wider.get(x.dtype, x.dtype)), inputs)
 
 
 def _call_on_cpu(module: Module, /, *args: Any, **kwargs: Any) -> Any:
