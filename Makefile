@@ -4,7 +4,7 @@ BIN := .venv/bin
 PINS := torch==2.14.1 torchvision==0.29.1
 VIEW := build/view/tcc
 
-.PHONY: precision-accuracy precision-speed soak fuzz sanitize graph-size test-oldest models bench-dynamic gpu-test gpu-bench gpu-build bench-operators stateful graphs workloads demo test onnx-sweep test-published operators lint format view
+.PHONY: precision-accuracy precision-speed soak fuzz sanitize graph-size test-oldest models bench-dynamic bench-ordinary gpu-test gpu-bench gpu-build bench-operators stateful graphs workloads demo test onnx-sweep test-published operators lint format view
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -85,6 +85,10 @@ gpu-build: view
 # One model of each family from torchvision, timm and transformers, against eager. Without ARGS, it rewrites the table in the docs.
 models: .venv/installed
 	$(BIN)/python -m benchmarks.sweep $(or $(ARGS),--table docs/models.md)
+
+# Downloads published models, about 500 MB. Checks each against its original, and races it.
+bench-ordinary: .venv/installed
+	$(BIN)/python -m benchmarks.ordinary $(ARGS)
 
 bench-dynamic: .venv/installed
 	$(BIN)/python -m benchmarks.dynamic $(ARGS)

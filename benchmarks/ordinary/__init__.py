@@ -1,0 +1,1 @@
+"""Published models, compiled as people wrote them."""

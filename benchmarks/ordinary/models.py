@@ -1,0 +1,122 @@
+"""The table of models. Each is what its publisher ships, or what a standard tool makes of that."""
+
+import subprocess
+import sys
+import zipfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Inputs = dict[str, Any] | tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Ordinary:
+    model: Any
+    """The path of an ONNX file, which is held to ONNX Runtime, or a PyTorch model, which is held to eager."""
+    inputs: Sequence[Inputs]
+    """The example, then those that are checked. The last is timed too."""
+    dynamic_shapes: Any = None
+    tolerance: float = 1e-4
+    """Of the largest difference, over the largest value of that output."""
+
+
+MODELS: dict[str, Callable[[Path], Ordinary]] = {}
+"""Each takes a folder for the files that it makes."""
+_random = np.random.default_rng
+
+
+def _published(repository: str, name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(repository, name))
+
+
+def _optimise(source: Path, path: Path) -> None:
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    optimize_model(str(source), "bert", num_heads=12, hidden_size=384, opt_level=0).save_model_to_file(str(path))
+
+
+def _quantise(source: Path, path: Path, accuracy_level: int | None = None) -> None:
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantizer = MatMulNBitsQuantizer(str(source), block_size=32, is_symmetric=True, accuracy_level=accuracy_level)
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(path))
+
+
+def _minilm(tool: Callable[[Path, Path], None], folder: Path) -> Ordinary:
+    if not (path := folder / "model.onnx").exists():
+        tool(_published("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+
+    def sentences(batch: int, length: int) -> Inputs:
+        mask = (np.arange(length) < length - 3 * np.arange(batch)[:, None]).astype(np.int64)
+        ids = _random(length).integers(1000, 30000, mask.shape) * mask
+        return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(mask)}
+
+    return Ordinary(path, [sentences(1, 64), sentences(1, 5), sentences(3, 41), sentences(1, 128)], True)
+
+
+def _silero(folder: Path) -> Ordinary:
+    if not list(folder.glob("*.whl")):
+        download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder, "silero-vad"]
+        subprocess.run(download, check=True)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        path = Path(wheel.extract("silero_vad/data/silero_vad.onnx", folder))
+
+    def chunk(batch: int, rate: int, seed: int) -> Inputs:
+        times, noise = np.arange(rate * 36 // 1000) / rate, _random(seed).standard_normal
+        sound = np.sin(times * 900) * np.sin(times * 70) / 2 + noise((batch, times.size)) / 50
+        return {"input": np.float32(sound), "state": np.float32(noise((2, batch, 128)) / 3), "sr": np.array(rate)}
+
+    return Ordinary(path, [chunk(1, 16000, 0), chunk(2, 8000, 1), chunk(3, 16000, 2), chunk(1, 16000, 3)], True)
+
+
+def _piper(folder: Path) -> Ordinary:
+    def phonemes(count: int) -> Inputs:
+        ids = np.zeros((1, count), np.int64)
+        ids[0, ::2] = _random(count).integers(14, 60, (count + 1) // 2)
+        # The first and the last scale are those of its noise.
+        return {"input": ids, "input_lengths": np.array([count]), "scales": np.float32([0, 1, 0])}
+
+    path = _published("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    return Ordinary(path, [phonemes(count) for count in (41, 9, 23, 61)], True, 1e-3)
+
+
+def _kokoro(folder: Path) -> Ordinary:
+    def phonemes(count: int) -> Inputs:
+        ids = np.pad(_random(count).integers(43, 69, (1, count)), ((0, 0), (1, 1)))
+        return {"input_ids": ids, "style": np.float32(_random(0).normal(0, 0.1, (1, 256))), "speed": np.float32([1])}
+
+    path = _published("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+    return Ordinary(path, [phonemes(count) for count in (20, 5, 14)], True, 1e-3)
+
+
+def _quantised_resnet(folder: Path) -> Ordinary:
+    """With random weights, calibrated on noise. A code on a boundary may differ, and others then follow."""
+    import torch
+    from torchvision.models.quantization import resnet18
+
+    torch.manual_seed(0)
+    model, images = resnet18().train(), torch.randn(5, 1, 3, 224, 224)
+    with torch.no_grad():
+        model(images[:2, 0])  # which gives the batch norms statistics
+        model.eval().fuse_model()
+        model.qconfig = torch.ao.quantization.get_default_qconfig()
+        torch.ao.quantization.prepare(model, inplace=True)(images[:2, 0])
+    return Ordinary(torch.ao.quantization.convert(model), [(x,) for x in images[2:]], tolerance=0.04)
+
+
+MODELS |= {
+    "minilm-optimised": partial(_minilm, _optimise),
+    "minilm-4-bit": partial(_minilm, _quantise),
+    "silero-vad": _silero,
+    "piper": _piper,
+    "kokoro": _kokoro,
+    "resnet18-quantised": _quantised_resnet,
+}
