@@ -20,6 +20,11 @@ TCC_EXPORT int TCC_NAME(run_on_device)(tcc_context *context, int64_t *sizes, voi
 TCC_EXPORT int TCC_NAME(run_entry_on_device)(tcc_context *context, int entry, int64_t *sizes, void *const *inputs,
                                              void **outputs, int device, void *stream);
 
+/* Memory that both the host and the device can use, and that moves to whichever last did. `run` copies no input
+   that lies in it, aligned to 16 bytes. The result is NULL where the device cannot share memory while it works. */
+TCC_EXPORT int TCC_NAME(allocate_shared)(tcc_context *context, int64_t bytes, void **memory);
+TCC_EXPORT void TCC_NAME(free_shared)(tcc_context *context, void *memory);
+
 /* Waits for all the work on the context's device. */
 TCC_EXPORT int TCC_NAME(synchronize)(tcc_context *context);
 

@@ -70,6 +70,7 @@ struct tcc_context : tcc_call {
     std::vector<char> host_state = std::vector<char>(model.state_bytes);
     bool state_is_on_host = true, uses_graphs = true;
     std::map<int, std::vector<char>> host_outputs; /* those whose size depends on data */
+    std::map<uintptr_t, int64_t> shared;           /* the start and the bytes of each block of shared memory */
     double *seconds = nullptr;
     std::unique_ptr<Residence> residence;
 
@@ -172,13 +173,22 @@ struct tcc_context : tcc_call {
         if (fault) throw Failure{fault};
     }
 
+    bool is_shared(const void *address, int64_t bytes) const {
+        auto after = shared.upper_bound((uintptr_t)address);
+        if (after == shared.begin() || (uintptr_t)address % 16) return false;
+        return --after, (uintptr_t)address + bytes <= after->first + after->second;
+    }
+
     void run_from_host(const tcc_entry_point &entry, int64_t *call_sizes, void *const *from, void **to) {
         std::vector<tcc_tensor> tensors(entry.inputs + entry.outputs);
         entry.measure(call_sizes, tensors.data());
         std::vector<void *> staged;
-        for (size_t n = 0; n < tensors.size(); n++) staged.push_back(residence->staged[n].fit(tensors[n].bytes));
+        for (int n = 0; n < entry.inputs + entry.outputs; n++) {
+            const bool stays = n < entry.inputs && is_shared(from[n], tensors[n].bytes);
+            staged.push_back(stays ? from[n] : residence->staged[n].fit(tensors[n].bytes));
+        }
         for (int n = 0; n < entry.inputs; n++)
-            if (tensors[n].bytes > 0)
+            if (tensors[n].bytes > 0 && staged[n] != from[n])
                 check(cudaMemcpyAsync(staged[n], from[n], tensors[n].bytes, cudaMemcpyHostToDevice, nullptr));
         std::vector<void *> results(staged.begin() + entry.inputs, staged.end());
         const int status = attempt([&] {
@@ -188,7 +198,8 @@ struct tcc_context : tcc_call {
         });
         /* What was written before a fault stays written. */
         for (int n = 0; n < entry.inputs && status < TCC_ERROR_CUDA; n++)
-            if (tensors[n].is_written) copy(from[n], staged[n], tensors[n].bytes, cudaMemcpyDeviceToHost, nullptr);
+            if (tensors[n].is_written && staged[n] != from[n])
+                copy(from[n], staged[n], tensors[n].bytes, cudaMemcpyDeviceToHost, nullptr);
         if (status) throw Failure{status};
         entry.measure(call_sizes, tensors.data());
         for (int n = 0; n < entry.outputs; n++) {
@@ -283,6 +294,25 @@ int TCC_NAME(run)(tcc_context *context, int64_t *sizes, void *const *inputs, voi
 int TCC_NAME(run_on_device)(tcc_context *context, int64_t *sizes, void *const *inputs, void **outputs, int device,
                             void *stream) {
     return TCC_NAME(run_entry_on_device)(context, 0, sizes, inputs, outputs, device, stream);
+}
+
+int TCC_NAME(allocate_shared)(tcc_context *context, int64_t bytes, void **memory) {
+    *memory = nullptr;
+    return in_turn(context, [&] {
+        int device = context->residence ? context->residence->device : 0, can_share;
+        if (!context->residence) check(cudaGetDevice(&device));
+        OnDevice on(device);
+        check(cudaDeviceGetAttribute(&can_share, cudaDevAttrConcurrentManagedAccess, device));
+        if (!can_share) return;
+        check(cudaMallocManaged(memory, std::max<int64_t>(bytes, 1), cudaMemAttachGlobal));
+        context->shared[(uintptr_t)*memory] = bytes;
+    });
+}
+
+void TCC_NAME(free_shared)(tcc_context *context, void *memory) {
+    in_turn(context, [&] {
+        if (context->shared.erase((uintptr_t)memory)) cudaFree(memory);
+    });
 }
 
 int TCC_NAME(synchronize)(tcc_context *context) {

@@ -97,16 +97,21 @@ cudaError_t cudaSetDevice(int device) {
     return 0 <= device && device < DEVICES ? (current_device = device, cudaSuccess) : cudaErrorInvalidDevice;
 }
 
-cudaError_t cudaMalloc(void **memory, size_t bytes) {
+cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr, int) { return *value = 1, cudaSuccess; }
+
+static cudaError_t allocate(void **memory, size_t bytes, uintptr_t mark) {
     std::lock_guard<std::mutex> locked(lock);
     void *host;
     if (bytes > MEMORY_BYTES - allocated || posix_memalign(&host, ALIGNMENT, bytes)) return cudaErrorMemoryAllocation;
     memset(host, POISON, bytes);
-    *memory = (void *)((uintptr_t)host | DEVICE_BIT);
+    *memory = (void *)((uintptr_t)host | mark);
     allocations[(uintptr_t)*memory] = {bytes, current_device};
     allocated += bytes;
     return cudaSuccess;
 }
+
+cudaError_t cudaMalloc(void **memory, size_t bytes) { return allocate(memory, bytes, DEVICE_BIT); }
+cudaError_t cudaMallocManaged(void **memory, size_t bytes, unsigned) { return allocate(memory, bytes, 0); }
 
 cudaError_t cudaFree(void *memory) {
     std::lock_guard<std::mutex> locked(lock);

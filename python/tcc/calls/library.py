@@ -76,6 +76,21 @@ class Context:
         run = getattr(self._functions, f"tcc_run_entry{suffix}")
         return lambda handle, *rest: run(handle, entry, *rest)
 
+    def shared_bytes(self, size: int) -> np.ndarray | None:
+        """Fresh memory that calls on a GPU use in place, or None if the library or the device has none."""
+        if not hasattr(self._functions, "tcc_allocate_shared"):
+            return None
+        memory = c_void_p()
+        self.library.check(self._functions.tcc_allocate_shared(self.handle, c_int64(size), ctypes.byref(memory)))
+        if not memory.value:
+            return None
+        block = (ctypes.c_uint8 * size).from_address(memory.value)
+        _when_dropped(block, self._free_shared, memory)
+        return np.frombuffer(block, np.uint8)
+
+    def _free_shared(self, memory: c_void_p) -> None:
+        self._functions.tcc_free_shared(self.handle, memory)
+
     def reset(self) -> None:
         self.library.check(self._functions.tcc_reset(self.handle))
 

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tcc.calls.tensors import array_address, item_bytes
+from tcc.calls.tensors import item_bytes
 from tcc.generation.inputs import Prompt
-from tcc.generation.steps import Held, Steps
+from tcc.generation.steps import ALIGNMENT, Held, Steps
 from tcc.relay_ir.errors import TccError
 
 CHUNK = 512
 """The tokens of a prompt that one step reads. It bounds the working memory, and the wait for Ctrl-C."""
-_GRAIN = 64  # of the capacity in tokens, and of addresses in bytes
+_GRAIN = 64  # of the capacity
 
 
 class _Kind(NamedTuple):
@@ -98,7 +98,7 @@ class Cache:
                 array[kind.part(moved, first, length)] = array[kind.part(rows[moved], first, length)]
         if not is_alike:
             self.origins = origins
-            self._hold([x[origins] for x in self._encoded])
+            self._hold([self._steps.for_steps(x[origins]) for x in self._encoded])
         self._length = length
 
     def _encode(self, source: list[np.ndarray]) -> None:
@@ -144,7 +144,8 @@ class Cache:
             dtype = np.dtype(np.int64 if kind is _TOKENS else f"u{item_bytes(kind.dtype)}")
             shape = (count, *(capacity if n is None else n for n in kind.shape))
             size = math.prod(shape) * dtype.itemsize
-            block = _zeros(caches * (pitch := size + -size % _GRAIN))
+            pitch = size + -size % ALIGNMENT
+            block = np.zeros(caches * pitch, np.uint8) if kind is _TOKENS else self._steps.zeros(caches * pitch)
             array = block.reshape(caches, pitch)[:, :size].view(dtype).reshape(caches, *shape)
             if length:
                 array[kind.part(slice(None), 0, length)] = self._arrays[kind][kind.part(rows, 0, length)]
@@ -172,13 +173,3 @@ class Cache:
             f"the compiled model cannot read {count} tokens after {length}, in a batch of {rows}: its code takes "
             "another way at these sizes.\nUse a shorter text or a smaller batch."
         )
-
-
-def _zeros(size: int) -> np.ndarray:
-    try:
-        block = np.zeros(size + _GRAIN, np.uint8)
-    except MemoryError as error:
-        raise TccError(
-            f"there is no room for a cache of {size >> 20} MB.\nUse a shorter text, a smaller batch or fewer beams."
-        ) from error
-    return block[-array_address(block) % _GRAIN :][:size]

@@ -3,14 +3,18 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
+from tcc.calibration import Driver
 from tcc.compiler import Options, capturing_pytorch, compile_captured
+from tcc.generation.calibrating import feed
 from tcc.generation.generator import Generator
 from tcc.generation.steps import check_steps
+from tcc.precision import check_lowering
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.program import Entry
 
@@ -32,6 +36,7 @@ def compile_generator(
     `options` are those of `tcc.compile`. Each item of `calibration` is token ids, or a dict of `generate`'s inputs.
     """
     chosen = Options.of(options)
+    check_lowering(chosen.precision, chosen.calibration, chosen.keep_float32)
     description: dict[str, Any] = {"files": [], "unsafe": {}}
     if max_length is not None and not (isinstance(max_length, int | np.integer) and max_length > 1):
         raise TccError(f"max_length is {max_length!r}.\nPass a whole number from 2, or None for the model's own.")
@@ -55,6 +60,8 @@ def compile_generator(
         description.update(described | conventions)
         return entries, "cuda" if opened.device.type == "cuda" else "cpu"
 
+    if chosen.calibration is not None:
+        chosen = replace(chosen, calibration=Driver(partial(feed, chosen.calibration, description)))
     module = compile_captured(capture, chosen)
     check_steps(manifest := module.bundle.manifest | {"generator": description})
     return Generator(module.with_bundle(replace(module.bundle, manifest=manifest)))

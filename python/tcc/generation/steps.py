@@ -13,7 +13,7 @@ from tcc.module import Module
 from tcc.relay_ir.errors import IndexOutOfRangeError, InvalidGraphError, TccError
 from tcc.relay_ir.symbolic import holds
 
-ENCODE = "encode"
+ENCODE, ALIGNMENT = "encode", 64
 
 
 def entries_of(manifest: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -37,9 +37,29 @@ class Steps:
         self.context, self._entries = module._runnable().context, entries_of(module.bundle.manifest)
         self._functions = {name: self.context.function(number) for number, name in enumerate(self._entries)}
 
+    def zeros(self, size: int) -> np.ndarray:
+        """Aligned bytes, which on a GPU stay there between steps."""
+        if (block := self.context.shared_bytes(size)) is not None:
+            block.fill(0)
+            return block
+        try:
+            block = np.zeros(size + ALIGNMENT, np.uint8)
+        except MemoryError as error:
+            raise TccError(
+                f"there is no room for a cache of {size >> 20} MB.\nUse a shorter text, a smaller batch or fewer beams."
+            ) from error
+        return block[-array_address(block) % ALIGNMENT :][:size]
+
+    def for_steps(self, array: np.ndarray) -> np.ndarray:
+        """The array or a copy, which steps can read where it is."""
+        if (block := self.context.shared_bytes(array.nbytes)) is None:
+            return np.ascontiguousarray(array)
+        (copy := block.view(array.dtype).reshape(array.shape))[...] = array
+        return copy
+
     def encode(self, source: Sequence[np.ndarray]) -> list[np.ndarray]:
         try:
-            return [np.ascontiguousarray(x) for x in self.module.methods[ENCODE].run(*source)]
+            return list(map(self.for_steps, self.module.methods[ENCODE].run(*source)))
         except IndexOutOfRangeError as error:
             raise TccError(
                 "the encoder's input has an id outside its vocabulary, or is longer than the model allows.\n"

@@ -74,8 +74,8 @@ def pair():
 def configured():
     """Gives a generator as if the model had these options in its generation config, without compiling again."""
 
-    def configure(generator, options):
-        description = generator.description | {"generation_config": generator.generation_config | options}
+    def configure(generator, options, **facts):
+        description = generator.description | {"generation_config": generator.generation_config | options} | facts
         bundle = generator.module.bundle
         return tcc.Generator(
             generator.module.with_bundle(replace(bundle, manifest=bundle.manifest | {"generator": description}))
