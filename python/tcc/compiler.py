@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tcc.cache import cached, folder
+from tcc.calibration import Samples
 from tcc.codegen.artifact import Artifact
 from tcc.codegen.memory.storage import Storage
 from tcc.codegen.target import Target
@@ -110,7 +111,7 @@ class Options:
 
     target: str | None = None
     precision: str | None = None
-    calibration: Iterable[Any] | None = None
+    calibration: Samples | None = None
     keep_float32: str | Sequence[str] | None = None
     threads: int | None = None
     cpu: str | None = None

@@ -84,7 +84,7 @@ class Context:
         self.library.check(self._functions.tcc_allocate_shared(self.handle, c_int64(size), ctypes.byref(memory)))
         if not memory.value:
             return None
-        block = (ctypes.c_uint8 * size).from_address(memory.value)
+        block: Any = (ctypes.c_uint8 * size).from_address(memory.value)
         _when_dropped(block, self._free_shared, memory)
         return np.frombuffer(block, np.uint8)
 
