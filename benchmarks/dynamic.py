@@ -17,14 +17,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tcc
 from benchmarks.models import UNet
-from examples import classify, embed, generate
+from benchmarks.turns import token_seconds
+from examples import classify, embed
 
 Row = tuple[str, str, float, float]
 """What was timed, what it is compared with, and the seconds of each."""
 
+_DECODER = "distilbert/distilgpt2"
 _SECONDS = 1.5
 _TOKENS = 64
 _BURST = 3  # calls in a row, of which the first pays for the other side's threads and cache
@@ -65,29 +68,20 @@ def resnet() -> Iterator[Row]:
 
 
 def generation() -> Iterator[Row]:
-    model = generate.AutoModelForCausalLM.from_pretrained(generate.NAME)
-    prompt = generate.AutoTokenizer.from_pretrained(generate.NAME)("A compiler is", return_tensors="pt").input_ids
-    decoder = generate.compile_decoder(model)
+    model = AutoModelForCausalLM.from_pretrained(_DECODER)
+    prompt = AutoTokenizer.from_pretrained(_DECODER)("A compiler is", return_tensors="pt")
+    generator = tcc.compile_generator(model)
+    options = {"max_new_tokens": _TOKENS, "do_sample": False, "eos_token_id": None}
 
-    def theirs() -> list[int]:
-        options = {"max_new_tokens": _TOKENS, "do_sample": False, "eos_token_id": None}
-        return model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)[0, -_TOKENS:].tolist()
+    def ours() -> Tensor:
+        generator.reset()
+        return generator.generate(**prompt, **options)
 
-    ours = partial(generate.generate, decoder, prompt, _TOKENS)
-    assert ours() == theirs(), "the tokens differ"
+    theirs = partial(model.generate, **prompt, **options)
+    assert ours().equal(theirs()), "the tokens differ"
     first, second = race(ours, theirs, burst=1)
     yield f"distilgpt2, each of {_TOKENS} tokens", "transformers", first / _TOKENS, second / _TOKENS
-
-    def token_after(count: int) -> float:
-        decoder.reset()
-        token, times = decoder(torch.randint(1000, (1, count))), []
-        for _ in range(32):
-            start = time.perf_counter()
-            token = decoder(token)
-            times.append(time.perf_counter() - start)
-        return statistics.median(times)
-
-    yield "distilgpt2, a token after 900", "a token after 4", token_after(900), token_after(4)
+    yield "distilgpt2, a token after 900", "a token after 4", token_seconds(generator, 900), token_seconds(generator, 4)
 
 
 class Encoder(nn.Module):

@@ -17,10 +17,11 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 import tcc
 from benchmarks.models import MODELS, relative_error
 from benchmarks.precision.rival import dead_leaves, exact_session, quantized
-from examples import embed, generate
+from examples import embed
 from tcc.verify.onnx.engines import runtime_session
 
 _HERE = Path(__file__).parent
+_DECODER = "distilbert/distilgpt2"
 _BATCH = 20
 _IMAGES = 16
 
@@ -78,9 +79,9 @@ class _Logits(nn.Module):
 
 
 def distilgpt2() -> Iterator[Row]:
-    model = _Logits(AutoModelForCausalLM.from_pretrained(generate.NAME))
+    model = _Logits(AutoModelForCausalLM.from_pretrained(_DECODER))
     text = (_HERE / "passage.txt").read_text()
-    ids = AutoTokenizer.from_pretrained(generate.NAME)(text, return_tensors="pt").input_ids
+    ids = AutoTokenizer.from_pretrained(_DECODER)(text, return_tensors="pt").input_ids
 
     def perplexity(logits: Tensor) -> float:
         return math.exp(nn.functional.cross_entropy(logits[:-1], ids[0, 1:]))

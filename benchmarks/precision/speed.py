@@ -5,24 +5,21 @@ The engines of a row take turns, so that they share whatever else the machine is
 
 import argparse
 import statistics
-import time
 import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
 from transformers import AutoModelForCausalLM
 
 import tcc
 from benchmarks.models import MODELS
 from benchmarks.precision.rival import dead_leaves, quantized
-from benchmarks.turns import take_turns
-from examples import generate
+from benchmarks.turns import take_turns, token_seconds
 from tcc.verify.onnx.engines import runtime_session
 
 _CALLS = 5
-_PROMPT, _TOKENS = 8, 24
+_PROMPT = 8
 
 Row = tuple[str, str, float, float]  # what, beside what, its seconds, the other's
 
@@ -42,17 +39,9 @@ def against_onnxruntime(name: str, threads: int, rounds: int) -> Iterator[Row]:
 
 
 def decoding(threads: int, rounds: int) -> Iterator[Row]:
-    def per_token(decoder: tcc.Module) -> float:
-        decoder.reset()
-        token = decoder(torch.arange(1000, 1000 + _PROMPT)[None])
-        start = time.perf_counter()
-        for _ in range(_TOKENS):
-            token = decoder(token)
-        return (time.perf_counter() - start) / _TOKENS
-
-    model = AutoModelForCausalLM.from_pretrained(generate.NAME)
-    decoders = [generate.compile_decoder(model, precision=each, threads=threads) for each in (None, "bf16", "int8")]
-    plain, half, byte = take_turns(*(partial(per_token, decoder) for decoder in decoders), rounds=rounds)
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    generators = [tcc.compile_generator(model, precision=each, threads=threads) for each in (None, "bf16", "int8")]
+    plain, half, byte = take_turns(*(partial(token_seconds, each, _PROMPT) for each in generators), rounds=rounds)
     yield "`distilgpt2`, one token in bf16", "tcc's float32", half, plain
     yield "`distilgpt2`, one token in int8", "tcc's float32", byte, plain
 

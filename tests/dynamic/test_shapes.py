@@ -8,7 +8,7 @@ from torch.export import Dim
 from transformers import BertConfig, BertModel, GPT2Config, GPT2LMHeadModel
 
 import tcc
-from examples import classify, embed, generate
+from examples import classify, embed
 from tcc.cli import main
 
 
@@ -68,14 +68,41 @@ def test_a_convolutional_network_takes_any_batch_and_size(target):
     assert_follows(module, model, [(torch.randn(n, 3, h, w),) for n, h, w in [(1, 1, 1), (2, 33, 7), (1, 18, 61)]])
 
 
-def test_a_decoder_with_a_cache_generates_what_transformers_does():
+class Decoder(nn.Module):
+    """Takes the tokens that it has not seen yet, and gives the likeliest next one. It is its model's cache."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.filled = model, nn.Buffer(torch.tensor(0))
+        self.keys, self.values = (nn.Buffer(torch.zeros(2, 1, 2, 64, 16)) for _ in range(2))
+
+    def forward(self, ids):
+        positions = self.filled + torch.arange(ids.shape[1])
+        visible = torch.arange(self.filled.item() + ids.shape[1]) <= positions[:, None]
+        hidden = self.model.transformer(
+            ids, cache=self, position_ids=positions[None], attention_mask=visible[None, None], use_cache=True
+        ).last_hidden_state
+        self.filled += ids.shape[1]
+        return self.model.lm_head(hidden[:, -1:]).argmax(-1)
+
+    def update(self, keys, values, layer, **unused):
+        positions, length = self.filled + torch.arange(keys.shape[2]), self.filled.item() + keys.shape[2]
+        pairs = (self.keys[layer], keys), (self.values[layer], values)
+        return [cache.index_copy_(2, positions, new).narrow(2, 0, length) for cache, new in pairs]
+
+
+def test_a_decoder_whose_cache_is_its_state_generates_what_transformers_does():
     torch.manual_seed(0)
     sizes = {"n_layer": 2, "n_embd": 32, "n_head": 2, "vocab_size": 300, "n_positions": 64}
     model = GPT2LMHeadModel(GPT2Config(**sizes, initializer_range=0.3, bos_token_id=None, eos_token_id=None)).eval()
-    decoder = generate.compile_decoder(model)
-    for prompt in (torch.tensor([[5, 7, 9]]), torch.tensor([[8]])):
-        expected = model.generate(prompt, max_new_tokens=30, do_sample=False)[0, -30:].tolist()
-        assert generate.generate(decoder, prompt, 30) == expected
+    example, axes = torch.zeros(1, 4, dtype=torch.int64), {1: Dim("length", min=1, max=64)}
+    decoder = tcc.compile(Decoder(model), example, dynamic_shapes=[axes])
+    for ids in (torch.tensor([[5, 7, 9]]), torch.tensor([[8]])):
+        expected = model.generate(ids, max_new_tokens=30, do_sample=False)[0, -30:].tolist()
+        decoder.reset()
+        for token in expected:
+            ids = decoder(ids)
+            assert ids.item() == token
 
 
 @pytest.mark.published
@@ -91,11 +118,3 @@ def test_one_resnet_serves_all_sizes():
     model = classify.timm.create_model(classify.NAME, pretrained=True)
     sizes = [(1, 224, 224), (1, 1, 1), (5, 33, 97), (2, 300, 65)]
     assert_follows(classify.compile_classifier(model), model, [(torch.randn(n, 3, h, w),) for n, h, w in sizes])
-
-
-@pytest.mark.published
-def test_distilgpt2_generates_the_tokens_of_transformers():
-    model = generate.AutoModelForCausalLM.from_pretrained(generate.NAME)
-    prompt = generate.AutoTokenizer.from_pretrained(generate.NAME)("A compiler is", return_tensors="pt").input_ids
-    expected = model.generate(prompt, max_new_tokens=64, do_sample=False, eos_token_id=None)[0, -64:].tolist()
-    assert generate.generate(generate.compile_decoder(model), prompt, 64) == expected

@@ -4,17 +4,23 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tcc.calls.tensors import numpy_dtype
 from tcc.input_shapes import InputShape, example_shapes, make_arrays, match_names
-from tcc.module import Module
+from tcc.module import Method
 from tcc.relay_ir.errors import TccError
 from tcc.saved.folders import replacing
 
+if TYPE_CHECKING:
+    from tcc.generation.generator import Generator
 
-def made_up_inputs(module: Module, shapes: list[InputShape] | None) -> list[np.ndarray]:
+_PROMPT_TOKENS, _NEW_TOKENS = 128, 32
+
+
+def made_up_inputs(module: Method, shapes: list[InputShape] | None) -> list[np.ndarray]:
     """An array for each of the module's inputs, of the shape given for it or else the one it was compiled for."""
     given = match_names(shapes or [], [spec.name for spec in module.inputs])
     known = module.example_shapes
@@ -25,7 +31,20 @@ def made_up_inputs(module: Module, shapes: list[InputShape] | None) -> list[np.n
     return make_arrays(zip(example_shapes(entries, known), dtypes, strict=True))
 
 
-def read_inputs(module: Module, paths: Sequence[Path]) -> list[np.ndarray]:
+def made_up_prompt(generator: "Generator") -> np.ndarray:
+    """One row of what its `generate` takes."""
+    if generator.is_encoder_decoder and (encode := generator.module.methods["encode"]).inputs[0].dtype != "int64":
+        return make_arrays([((1, *encode.example_shapes[0][1:]), "float32")])[0]
+    return np.arange(min(_PROMPT_TOKENS, generator.max_length // 2))[None] % generator.vocabulary
+
+
+def timed_generation(generator: "Generator") -> dict[str, Any]:
+    """Options for the same number of steps, whichever tokens come out."""
+    count = max(1, min(_NEW_TOKENS, generator.max_length // 4))
+    return {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "num_beams": 1}
+
+
+def read_inputs(module: Method, paths: Sequence[Path]) -> list[np.ndarray]:
     """The module's inputs from .npy and .npz files: by name where an archive uses its names, else in order."""
     names = [spec.name for spec in module.inputs]
     found = [entry for path in paths for entry in _read(path)]

@@ -7,24 +7,28 @@ from typing import Annotated, Any
 
 import typer
 
-from tcc.cli.arrays import made_up_inputs
-from tcc.cli.opening import open_or_compile
+from tcc.cli.arrays import made_up_inputs, made_up_prompt, timed_generation
+from tcc.cli.opening import choose_method, is_generator, open_or_compile
 from tcc.cli.options import (
     Arch,
     Calibration,
     Cpu,
     Keep,
+    MethodName,
     ModelOrModule,
     Precision,
     Shapes,
     Target,
     Threads,
+    Trust,
     Winograd,
     parse_shapes,
 )
 from tcc.cli.precision import lowering_options
 from tcc.cli.reports import show_profile
 from tcc.cli.terminal import say
+from tcc.module import Module
+from tcc.relay_ir.errors import TccError
 
 _TIMING_ROUNDS = 20
 _MOST_PROFILED = 1000
@@ -41,26 +45,54 @@ def bench(
     calibration: Calibration = None,
     keep: Keep = None,
     winograd: Winograd = True,
+    method: MethodName = None,
+    trusted: Trust = False,
     profile: Annotated[bool, typer.Option("--profile", help="Time each kernel, beside this machine's limits.")] = False,
     seconds: Annotated[float, typer.Option(min=0, help="Roughly how long to time each engine for.")] = 2.0,
 ) -> None:
     """Time a saved module or a model file.
 
-    A model file is timed beside eager PyTorch or ONNX Runtime.
+    A model file is timed beside eager PyTorch or ONNX Runtime. A generator reads a prompt and continues it.
     """
     shapes = parse_shapes(input_shapes)
     options = {"target": target, "cpu": cpu, "arch": arch, "winograd": winograd}
-    module, file = open_or_compile(model, shapes, threads, **options, **lowering_options(precision, calibration, keep))
+    options |= lowering_options(precision, calibration, keep)
+    module, file = open_or_compile(model, shapes, trusted, threads, **options)
     # Timing runs with no progress display, whose thread would compete with the model.
-    if file is None or profile:
-        arrays = made_up_inputs(module, shapes)
-        median = _time("tcc", lambda: module.run(*arrays), seconds)
+    if is_generator(module):
+        if profile or method or shapes:
+            raise TccError("a generator is timed as a whole.\nLeave out --profile, --method and --input-shapes.")
+        _time_generator(module, seconds)
+    elif (call := choose_method(module, method)) and (file is None or profile):
+        if profile and method not in (None, first := next(iter(module.methods))):
+            raise TccError(f"only a module's first method, '{first}', can be profiled.\nLeave --profile out.")
+        arrays = made_up_inputs(call, shapes)
+        median = _time("tcc", lambda: call.run(*arrays), seconds)
         if profile:
             show_profile(module, module.profile(*arrays, calls=min(max(int(seconds / median), 3), _MOST_PROFILED)))
+    if file is None or profile:
         return
     with file.race(module) as (ours, rival, theirs):
         compiled, other = _time("tcc".ljust(len(rival)), ours, seconds), _time(rival, theirs, seconds)
     say(f"tcc runs at {other / compiled:.2f}× the speed of {rival}")
+
+
+def _time_generator(module: Module, seconds: float) -> None:
+    from tcc.generation.generator import Generator
+
+    generator = Generator(module)
+    prompt, options = made_up_prompt(generator), timed_generation(generator)
+    count = options["max_new_tokens"]
+
+    def call(tokens: int) -> None:
+        generator.reset()
+        generator.generate(prompt, **options | {"max_new_tokens": tokens, "min_new_tokens": tokens})
+
+    first = _time("1 token".ljust(10), lambda: call(1), seconds / 2)
+    whole = _time(f"{count} tokens".ljust(10), lambda: call(count), seconds / 2)
+    read = f"{prompt.size} tokens at {prompt.size / first:.0f} tokens a second"
+    read = read if prompt.ndim == 2 else f"an input of shape {prompt.shape} in {first * 1e3:.1f} ms"
+    say(f"reads {read}" + (f", and generates {(count - 1) / (whole - first):.1f} a second" if whole > first else ""))
 
 
 def _time(engine: str, call: Callable[[], Any], seconds: float) -> float:

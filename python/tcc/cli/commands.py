@@ -1,8 +1,5 @@
-"""The commands of `tcc`. The three longest have files of their own."""
+"""The commands of `tcc`. The longer ones have files of their own."""
 
-import copy
-import time
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -13,28 +10,14 @@ import typer
 import tcc
 from tcc.cli.arrays import made_up_inputs, read_inputs, write_outputs
 from tcc.cli.bench import bench
-from tcc.cli.destination import choose_destination
+from tcc.cli.convert import convert
+from tcc.cli.generate import generate
 from tcc.cli.inspect import inspect
-from tcc.cli.opening import open_file, open_or_compile
-from tcc.cli.options import (
-    Arch,
-    Calibration,
-    Cpu,
-    Keep,
-    ModelOrModule,
-    Precision,
-    Shapes,
-    Target,
-    Threads,
-    Winograd,
-    parse_shapes,
-)
-from tcc.cli.precision import lowering_options
-from tcc.cli.reports import show_summary
-from tcc.cli.terminal import progress, report, say
+from tcc.cli.opening import choose_method, is_generator, open_or_compile
+from tcc.cli.options import MethodName, ModelOrModule, Shapes, Target, Threads, Trust, parse_shapes
+from tcc.cli.terminal import report, say
 from tcc.cli.verify import verify
 from tcc.relay_ir.errors import TccError
-from tcc.saved.writing import write_bundle
 
 app = typer.Typer(
     add_completion=False,
@@ -58,53 +41,7 @@ def options(
     """Compile PyTorch and ONNX models to fast C."""
 
 
-@app.command()
-def convert(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A TorchScript, torch.export or ONNX file.")],
-    output: Annotated[
-        Path | None, typer.Option("-o", "--output", help="The folder to write. The default is MODEL with suffix .tcc.")
-    ] = None,
-    target: Target = None,
-    cpu: Cpu = None,
-    arch: Arch = None,
-    input_shapes: Shapes = None,
-    precision: Precision = None,
-    calibration: Calibration = None,
-    keep: Keep = None,
-    winograd: Winograd = True,
-    standalone: Annotated[
-        bool, typer.Option("--standalone", help="Add a Makefile, an example in C, and a sample for `make check`.")
-    ] = False,
-    real_sample: Annotated[
-        bool,
-        typer.Option("--real-sample", help="Take the example input in the file as the sample, not made-up values."),
-    ] = False,
-) -> None:
-    """Compile a model file and save it as a module."""
-    shapes = parse_shapes(input_shapes)
-    if real_sample and not standalone:
-        raise typer.BadParameter("only --standalone adds a sample", param_hint="--real-sample")
-    start = time.perf_counter()
-    with progress("loading the model") as step:
-        file = open_file(model, shapes)
-        output = choose_destination(model, output)
-        lowering = lowering_options(precision, calibration, keep)
-        module = file.compile(target=target, cpu=cpu, arch=arch, winograd=winograd, progress=step, **lowering)
-        step("saving")
-        bundle = replace(module.bundle, sources=(model, *file.other_files()))
-        if standalone:
-            from tcc.saved.standalone import save_standalone
-
-            args, kwargs, expected = file.sample(module, real_sample)
-            if precision:
-                # A lowered module is not meant to match the model closely, so its copy in C is held to itself.
-                spare_args, spare_kwargs = copy.deepcopy((args, kwargs))
-                expected = module.context()(*spare_args, **spare_kwargs)
-            save_standalone(bundle, output, args, kwargs, expected, model)
-        else:
-            write_bundle(bundle, output, origin=model)
-    say(f"wrote {output} in {time.perf_counter() - start:.1f} s")
-    show_summary(module)
+app.command()(convert)
 
 
 @app.command()
@@ -117,12 +54,17 @@ def run(
     target: Target = None,
     input_shapes: Shapes = None,
     threads: Threads = None,
+    method: MethodName = None,
+    trusted: Trust = False,
 ) -> None:
     """Run a module once, and show or save its results."""
     shapes = parse_shapes(input_shapes)
     if output is not None and output.suffix.lower() not in (".npy", ".npz"):
         raise typer.BadParameter("name a .npy or .npz file", param_hint="--output")
-    module, _ = open_or_compile(model, shapes, threads, target=target)
+    whole, _ = open_or_compile(model, shapes, trusted, threads, target=target)
+    if is_generator(whole):
+        raise TccError(f"'{model}' generates tokens, a step at a time.\nUse `tcc generate` on its saved folder.")
+    module = choose_method(whole, method)
     if not inputs and module.inputs:
         report("note", "no input files were given, so the inputs are made up.")
     results = module.run(*(read_inputs(module, inputs) if inputs else made_up_inputs(module, shapes)))
@@ -136,7 +78,7 @@ def run(
         say(f"wrote {output}")
 
 
-for command in (verify, bench, inspect):
+for command in (generate, verify, bench, inspect):
     app.command()(command)
 
 

@@ -9,9 +9,9 @@ from tcc.saved.reading import MANIFEST, recorded_origin
 from tcc.saved.writing import check_destination
 
 
-def choose_destination(model: Path, output: Path | None) -> Path:
+def choose_destination(model: Path, output: Path | None, is_folder: bool) -> Path:
     """Raises if saving there would cost the user a file, or another model's module."""
-    folder = output or model.with_suffix(".tcc")
+    folder = output or (model.with_name(f"{model.name}.tcc") if is_folder else model.with_suffix(".tcc"))
     check_destination(folder)
     if output is None and (folder / MANIFEST).exists():
         if origin := recorded_origin(folder):

@@ -15,6 +15,7 @@ from tcc.cli.options import (
     Precision,
     Shapes,
     Target,
+    Trust,
     Winograd,
     parse_shapes,
 )
@@ -33,6 +34,7 @@ def inspect(
     calibration: Calibration = None,
     keep: Keep = None,
     winograd: Winograd = True,
+    trusted: Trust = False,
     ir: Annotated[bool, typer.Option("--ir", help="Print only the optimised graph.")] = False,
     source: Annotated[bool, typer.Option("--source", help="Print only the generated source.")] = False,
     passes: Annotated[bool, typer.Option("--passes", help="List the passes, and the nodes that each leaves.")] = False,
@@ -60,13 +62,13 @@ def inspect(
         from tcc.cli.insides import Insides
 
         with progress("compiling the model"):
-            insides = Insides(open_file(model, shapes).capture(), **options)
+            insides = Insides(open_file(model, shapes, trusted).capture(), **options)
         insides.show(passes, after, fusion, why, picture)
         if not (ir or source):
             return
     if is_saved(model):
         refuse_build_options(input_shapes=shapes)
-    module, _ = open_or_compile(model, shapes, **options)
+    module, _ = open_or_compile(model, shapes, trusted, **options)
     if ir or source:
         say("\n".join([module.ir] * ir + [module.source] * source))
     else:

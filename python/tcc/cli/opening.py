@@ -1,22 +1,33 @@
-"""Opens what a command's MODEL names: a saved module, or a model file of either kind."""
+"""Opens what a command's MODEL names: a saved module, a model file of either kind, or a model of transformers."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from tcc.cli.model_files import ModelFile
 from tcc.cli.terminal import progress
 from tcc.frontend.onnx import is_onnx
+from tcc.frontend.transformers.names import is_pretrained
 from tcc.input_shapes import InputShape
-from tcc.module import Module, open_saved
+from tcc.loading import load
+from tcc.module import Method, Module, open_saved
 from tcc.relay_ir.errors import TccError
+
+if TYPE_CHECKING:
+    from tcc.generation.generator import Generator
 
 
 def is_saved(path: Path) -> bool:
+    if is_pretrained(path):
+        return False
     if not path.exists():
         raise TccError(f"'{path}' does not exist.\nCheck the path.")
     return path.is_dir()
+
+
+def is_generator(module: Module) -> bool:
+    return "generator" in module.bundle.manifest
 
 
 def refuse_build_options(**options: Any) -> None:
@@ -28,18 +39,24 @@ def refuse_build_options(**options: Any) -> None:
 
 
 def open_or_compile(
-    path: Path, shapes: list[InputShape] | None, threads: int | None = None, **options: Any
+    path: Path, shapes: list[InputShape] | None, trusted: bool, threads: int | None = None, **options: Any
 ) -> tuple[Module, ModelFile | None]:
     """A saved module, or else one compiled from a model file, and that file."""
     if is_saved(path):
         refuse_build_options(**options)
         return open_saved(path, threads), None
     with progress("loading the model") as step:
-        file = open_file(path, shapes)
+        file = open_file(path, shapes, trusted)
         return file.compile(threads=threads, progress=step, **options), file
 
 
-def open_file(path: Path, shapes: list[InputShape] | None) -> ModelFile:
+def open_file(path: Path, shapes: list[InputShape] | None, trusted: bool) -> ModelFile:
+    if is_pretrained(path):
+        from tcc.cli.model_files.pretrained import open_pretrained
+
+        return open_pretrained(path, shapes, trusted)
+    if (path.parent / "config.json").is_file() and (path.suffix == ".safetensors" or path.name == "config.json"):
+        raise TccError(f"'{path}' is only a part of a model.\nName its folder, '{path.parent}'.")
     if is_onnx(path):
         from tcc.cli.model_files.onnx import OnnxFile
 
@@ -48,3 +65,22 @@ def open_file(path: Path, shapes: list[InputShape] | None) -> ModelFile:
     from tcc.cli.model_files.pytorch import TorchFile
 
     return TorchFile.open(path, shapes)
+
+
+def open_generator(path: Path, threads: int | None) -> "Generator":
+    if is_pretrained(path):
+        fault = "is a model that is not compiled yet" if path.exists() else "does not exist"
+        raise TccError(f"'{path}' {fault}.\nName a folder that `tcc convert MODEL -o FOLDER` has written.")
+    is_saved(path)
+    if isinstance(generator := load(path, threads=threads), Module):
+        raise TccError(f"'{path}' is a module that does not generate tokens.\nRun it with `tcc run`.")
+    return generator
+
+
+def choose_method(module: Module, name: str | None) -> Method:
+    """By default, the one that calling the module runs."""
+    if name is not None and name not in module.methods:
+        raise TccError(f"the module has no method '{name}'.\nChoose one of: {', '.join(module.methods)}.")
+    if name is None and len(module.methods) > 1 and "forward" not in module.methods:
+        raise TccError(f"the module has several methods.\nChoose one with --method: {', '.join(module.methods)}.")
+    return module if name is None else module.methods[name]

@@ -9,7 +9,7 @@ from tcc.codegen.c.machine import CPUS
 from tcc.input_shapes import InputShape, parse_input_shapes
 from tcc.relay_ir.errors import TccError
 
-ModelOrModule = Annotated[Path, typer.Argument(metavar="MODEL", help="A saved module, or a model file to compile.")]
+ModelOrModule = Annotated[Path, typer.Argument(metavar="MODEL", help="A saved module, or a model to compile.")]
 Shapes = Annotated[
     str | None,
     typer.Option("--input-shapes", metavar="SHAPES", help='For example "x:[1,3,224,224] mask:[1,128]:int64".'),
@@ -21,11 +21,14 @@ Threads = Annotated[int | None, typer.Option(min=1, help="Threads to run on. The
 Winograd = Annotated[bool, typer.Option(help="Faster 3×3 convolutions, which round a little more.")]
 Precision = Annotated[str | None, typer.Option(help="Lower the weights to bf16, fp16, int8 or int4.")]
 Calibration = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="A .npz file of stacked sample inputs, for static scales in int8.")
+    Path | None,
+    typer.Option(metavar="FILE", help="Samples for int8 or int4: stacked inputs as .npz, or text for a generator."),
 ]
 Keep = Annotated[
     list[str] | None, typer.Option("--keep-float32", metavar="LAYER", help="A layer not to lower. May be repeated.")
 ]
+MethodName = Annotated[str | None, typer.Option("--method", help="Which of a saved module's methods to call.")]
+Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the Python code in a model's repository.")]
 
 
 def parse_shapes(input_shapes: str | None) -> list[InputShape] | None:

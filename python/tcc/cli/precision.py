@@ -1,7 +1,7 @@
 """The command line's side of lower precision: calibration files and the report of `tcc verify`."""
 
 import math
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,16 @@ _LAYERS_SHOWN = 5
 _SAMPLES_MEASURED = 16
 
 
+@dataclass(frozen=True)
+class SampleFile:
+    """A module reads arrays from it, and a generator text."""
+
+    path: Path
+
+    def __call__(self, module: Module) -> list[list[np.ndarray]]:
+        return read_samples(self.path, module)
+
+
 def lowering_options(precision: str | None, calibration: Path | None, keep: list[str] | None) -> dict[str, Any]:
     """As `tcc.compile` takes them."""
     options = {"precision": precision, "calibration": None, "keep_float32": keep or None}
@@ -25,7 +35,7 @@ def lowering_options(precision: str | None, calibration: Path | None, keep: list
         return options
     from tcc.calibration import SampleReader
 
-    return options | {"calibration": SampleReader(partial(read_samples, calibration))}
+    return options | {"calibration": SampleReader(SampleFile(calibration))}
 
 
 def read_samples(path: Path, module: Module) -> list[list[np.ndarray]]:

@@ -16,9 +16,18 @@ def show_summary(module: Module) -> None:
         f"  target {module.target} for {module.arch or module.cpu}{precision}, {count} kernel{'s' * (count != 1)}, "
         f"weights {module.weights_bytes / 1e6:.2f} MB, arena {module.arena_bytes / 1e6:.2f} MB"
     )
-    for role, specs in (("input", module.inputs), ("output", module.outputs)):
-        for spec in specs:
-            say(f"  {role} {spec.name}: {spec.dtype} {spec.shape}")
+    if description := module.bundle.manifest.get("generator"):
+        from tcc.generation.text import describe_files
+
+        kind = "an encoder-decoder" if "encode" in module.methods else "a decoder"
+        say(f"  {kind} of up to {description['max_length']} tokens, with {describe_files(module.bundle.files)}")
+        return
+    for name, method in module.methods.items():
+        if is_named := list(module.methods) != ["forward"]:
+            say(f"  method {name}")
+        for role, specs in (("input", method.inputs), ("output", method.outputs)):
+            for spec in specs:
+                say(f"  {'  ' * is_named}{role} {spec.name}: {spec.dtype} {spec.shape}")
 
 
 def show_kernels(kernels: Sequence[Kernel]) -> None:

@@ -1,29 +1,52 @@
-"""Writes to the terminal. Text is never read as markup, because it holds users' paths, names and shapes."""
+"""Writes to the terminal. Text is never read as markup, because it holds users' paths, names and shapes.
 
+rich is imported on first use, since that would delay a generator's first token.
+"""
+
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-from rich.text import Text
+if TYPE_CHECKING:
+    from rich.console import Console
 
-_stdout = Console(soft_wrap=True)
-_stderr = Console(soft_wrap=True, stderr=True)
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def say(text: str) -> None:
-    _stdout.print(Text(text))
+    from rich.text import Text
+
+    _console(stderr=False).print(Text(text))
 
 
 def report(level: str, message: str) -> None:
-    _stderr.print(Text.assemble((f"{level}: ", _STYLES[level]), message))
+    from rich.text import Text
+
+    _console(stderr=True).print(Text.assemble((f"{level}: ", _STYLES[level]), inert(message)))
+
+
+def inert(text: str) -> str:
+    """With the characters that a terminal would obey spelled out, except for tabs and the ends of lines."""
+    return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r", ""))
 
 
 @contextmanager
 def progress(first_step: str) -> Iterator[Callable[[str], None]]:
     """Show the current step while the block runs, on a terminal only. Yields the function that names the next."""
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    with Progress(*columns, console=_stderr, transient=True, disable=not _stderr.is_terminal) as display:
+    console = _console(stderr=True)
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as display:
         task = display.add_task(first_step, total=None)
         yield lambda step: display.update(task, description=step)
+
+
+@cache
+def _console(stderr: bool) -> "Console":
+    from rich.console import Console
+
+    return Console(soft_wrap=True, stderr=stderr)

@@ -1,6 +1,7 @@
 """The way from a model of the transformers library to a generator."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,7 @@ from tcc.compiler import Options, capturing_pytorch, compile_captured
 from tcc.generation.calibrating import feed
 from tcc.generation.generator import Generator
 from tcc.generation.steps import check_steps
+from tcc.generation.text import tokenizer_files
 from tcc.precision import check_lowering
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.program import Entry
@@ -26,6 +28,7 @@ def compile_generator(
     *,
     max_length: int | None = None,
     cache_dtype: Any = None,
+    tokenizer: Any = None,
     trust_remote_code: bool = False,
     **options: Any,
 ) -> Generator:
@@ -33,6 +36,7 @@ def compile_generator(
 
     `max_length` is the most tokens of a prompt and its continuation, by default all that the model allows.
     `cache_dtype` is that of the cached keys and values: by default float32, or 16 bits under a lower `precision`.
+    `tokenizer` is one of transformers, or its name or folder, to carry along. A named model brings its own.
     `options` are those of `tcc.compile`. Each item of `calibration` is token ids, or a dict of `generate`'s inputs.
     """
     chosen = Options.of(options)
@@ -45,6 +49,7 @@ def compile_generator(
         raise TccError(f"cache_dtype is {cache_dtype!r}.\nChoose one of {', '.join(_CACHE_DTYPES)}.")
     if not find_spec("transformers"):
         raise TccError("compiling a generator needs the transformers library.\nRun `pip install transformers`.")
+    files = {} if tokenizer is None else _carried(tokenizer, trust_remote_code, is_needed=True)
 
     def capture() -> tuple[Sequence[Entry], str]:
         import torch
@@ -54,6 +59,8 @@ def compile_generator(
         from tcc.frontend.transformers.pretrained import load_model
 
         opened = load_model(model, trust_remote_code) if isinstance(model, str | os.PathLike) else model
+        if opened is not model and tokenizer is None:
+            files.update(own_tokenizer(model, trust_remote_code))
         conventions = conventions_of(opened)
         with capturing_pytorch(depth=3):
             entries, described = capture_generator(opened, max_length and int(max_length), getattr(torch, dtype))
@@ -64,4 +71,23 @@ def compile_generator(
         chosen = replace(chosen, calibration=Driver(partial(feed, chosen.calibration, description)))
     module = compile_captured(capture, chosen)
     check_steps(manifest := module.bundle.manifest | {"generator": description})
-    return Generator(module.with_bundle(replace(module.bundle, manifest=manifest)))
+    return Generator(module.with_bundle(replace(module.bundle, manifest=manifest))).with_files(files)
+
+
+def own_tokenizer(name: str | os.PathLike[str], trust_remote_code: bool) -> dict[str, bytes]:
+    """The files of a model's tokenizer. Without them, its generator still takes and gives ids."""
+    try:
+        return _carried(name, trust_remote_code, is_needed=False)
+    except TccError as error:
+        warnings.warn(f"the generator gets no tokenizer: {error}", stacklevel=5)
+        return {}
+
+
+def _carried(tokenizer: Any, trust_remote_code: bool, is_needed: bool) -> dict[str, bytes]:
+    from tcc.frontend.transformers.pretrained import load_tokenizer
+    from tcc.frontend.transformers.tokenizer import describe_tokenizer
+
+    opened = load_tokenizer(tokenizer, trust_remote_code) if isinstance(tokenizer, str | os.PathLike) else tokenizer
+    if opened is None and is_needed:
+        raise TccError(f"'{tokenizer}' holds no tokenizer.\nName one that does, or leave tokenizer out.")
+    return {} if opened is None else tokenizer_files(*describe_tokenizer(opened))

@@ -4,6 +4,7 @@ import copy
 import threading
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from tcc.generation.inputs import Prompt, converter
 from tcc.generation.request import Converting, Request
 from tcc.generation.search import Generated
 from tcc.generation.steps import ENCODE, Steps
+from tcc.generation.text import TOKENIZER, Tokenizer
 from tcc.generation.transcription import Transcription
 from tcc.module import Module
 from tcc.relay_ir.errors import TccError
@@ -81,6 +83,10 @@ class Generator:
     def save(self, path: StrPath) -> None:
         """Write a folder that `tcc.load` reads."""
         self.module.save(path)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return Tokenizer(files) if TOKENIZER in (files := self.files) else None
 
     @property
     def files(self) -> dict[str, bytes]:

@@ -1,9 +1,12 @@
 """`verify_model` and its kin. Only a PyTorch model imports torch."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from tcc.frontend.onnx import is_onnx
+from tcc.frontend.transformers.names import is_pretrained
 from tcc.targets import targets_to_verify
 from tcc.verify.reference import Reference
 from tcc.verify.trial import Trial
@@ -25,9 +28,17 @@ def verify_model(
     `input_data` is a tensor, a tuple or a dict of keyword arguments. Without it, inputs are made up: of the shapes
     that the model records, or else of several shapes that it accepts. `targets` defaults to all that can run here.
     Several calls in a row are compared, on other values too, and at other sizes of the axes that are dynamic.
+
+    A model of transformers that generates with a cache, or its name or folder, is compiled as a generator. The logits
+    of each step are compared, after made-up prompts and after `input_data` if that is given.
     """
     references: Sequence[Reference]
     chosen = targets_to_verify(targets)
+    if dynamic_shapes is None and _is_for_generator(model, input_data):
+        from tcc.verify.generation.models import verify_generator
+
+        verify_generator(model, input_data, chosen, rtol, atol)
+        return
     if is_onnx(model):
         from tcc.verify.onnx.reference import open_onnx
 
@@ -64,6 +75,19 @@ def verify_script_model(
     from tcc.verify.pytorch.examples import open_scripted
 
     _verify([open_scripted(model, input_shapes)], targets, rtol, atol)
+
+
+def _is_for_generator(model: Any, inputs: Any) -> bool:
+    """Any other input than a prompt and its mask asks for the model's own call."""
+    if isinstance(model, str | os.PathLike):
+        return is_pretrained(Path(model))
+    if not (hasattr(type(model), "can_generate") and model.can_generate()):
+        return False
+    if isinstance(inputs, Mapping):
+        is_prompt = inputs.keys() - {"attention_mask"} == {model.main_input_name}
+    else:
+        is_prompt = not isinstance(inputs, tuple | list) or len(inputs) == 1
+    return is_prompt and bool(getattr(model.config.get_text_config(decoder=True), "use_cache", False))
 
 
 def _verify(references: Sequence[Reference], targets: Targets, rtol: float | None, atol: float | None) -> None:

@@ -1,14 +1,15 @@
-"""What the commands ask of a model file, be it PyTorch's or ONNX's."""
+"""What the commands ask of a model file, be it PyTorch's, ONNX's or a model of transformers."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from tcc.input_shapes import InputShape
 from tcc.module import Module
 
 if TYPE_CHECKING:
+    from tcc.cli.model_files.generator import GeneratorFile
     from tcc.relay_ir.program import Entry
 
 Step = Callable[[str], None]
@@ -41,3 +42,8 @@ class ModelFile(Protocol):
 
     def sample(self, module: Module, real: bool) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
         """Made-up arguments, or if `real` any that the file holds, and what the reference returns for them."""
+
+
+def generating(file: ModelFile) -> "GeneratorFile | None":
+    """The same file if it compiles to a generator. This imports no transformers, as `isinstance` would need."""
+    return cast("GeneratorFile", file) if hasattr(file, "max_length") else None

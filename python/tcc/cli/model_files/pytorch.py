@@ -36,7 +36,7 @@ class TorchFile:
     @staticmethod
     def open(path: Path, shapes: list[InputShape] | None) -> "TorchFile":
         archive = read_archive(path)
-        return TorchFile(archive, None, None) if shapes is None else _with_shapes(archive, shapes)
+        return TorchFile(archive, None, None) if shapes is None else with_shapes(archive, shapes)
 
     def compile(self, **options: Any) -> Module:
         return compiler.compile(self.archive, self.examples, dynamic_shapes=self.dynamic_shapes, **options)
@@ -103,7 +103,7 @@ def _worth(results: Any) -> float:
     return share if any(x.ne(0).any() for x in tensors) else share / 2
 
 
-def _with_shapes(archive: Archive, shapes: list[InputShape]) -> TorchFile:
+def with_shapes(archive: Archive, shapes: list[InputShape]) -> TorchFile:
     """Inputs of the given shapes. Where the file records an input, that supplies what the user left out."""
     source, _ = inspect_model(archive)
     recorded = dict(zip(source.parameters, source.args, strict=False)) | source.kwargs

@@ -1,0 +1,95 @@
+"""`tcc convert`: compiles a model and saves it."""
+
+import copy
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tcc.cli.destination import choose_destination
+from tcc.cli.model_files import ModelFile, generating
+from tcc.cli.opening import open_file
+from tcc.cli.options import Arch, Calibration, Cpu, Keep, Precision, Shapes, Target, Trust, Winograd, parse_shapes
+from tcc.cli.precision import lowering_options
+from tcc.cli.reports import show_summary
+from tcc.cli.terminal import progress, say
+from tcc.codegen.c.machine import missing_features
+from tcc.frontend.transformers.names import is_pretrained
+from tcc.module import Module
+from tcc.saved.writing import write_bundle
+
+_MODEL = "A TorchScript, torch.export or ONNX file, or the folder or hub name of a model of transformers."
+
+
+def convert(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help=_MODEL)],
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", help="The folder to write. The default is MODEL with suffix .tcc.")
+    ] = None,
+    target: Target = None,
+    cpu: Cpu = None,
+    arch: Arch = None,
+    input_shapes: Shapes = None,
+    max_length: Annotated[
+        int | None, typer.Option(min=2, help="The most tokens of a generator's text. The default is the model's own.")
+    ] = None,
+    precision: Precision = None,
+    calibration: Calibration = None,
+    keep: Keep = None,
+    winograd: Winograd = True,
+    trusted: Trust = False,
+    standalone: Annotated[
+        bool, typer.Option("--standalone", help="Add a Makefile, an example in C, and a sample for `make check`.")
+    ] = False,
+    real_sample: Annotated[
+        bool,
+        typer.Option("--real-sample", help="Take the example input in the file as the sample, not made-up values."),
+    ] = False,
+) -> None:
+    """Compile a model and save it as a module or a generator."""
+    shapes = parse_shapes(input_shapes)
+    if real_sample and not standalone:
+        raise typer.BadParameter("only --standalone adds a sample", param_hint="--real-sample")
+    start, checked = time.perf_counter(), None
+    with progress("loading the model") as step:
+        file = open_file(model, shapes, trusted)
+        # A model on the hub counts as one that lies here.
+        origin = (model.resolve() if model.exists() else Path(model.name)) if is_pretrained(model) else model
+        output = choose_destination(origin, output, is_pretrained(model))
+        if original := generating(file):
+            file = replace(original, max_length=max_length)
+        elif max_length:
+            raise typer.BadParameter("this model does not generate: use --input-shapes", param_hint="--max-length")
+        lowering = lowering_options(precision, calibration, keep)
+        module = file.compile(target=target, cpu=cpu, arch=arch, winograd=winograd, progress=step, **lowering)
+        if original and module.target == "c" and not missing_features(module.bundle.manifest["cpu"]["features"]):
+            step("comparing with the original")
+            checked = original.check(module)
+        step("saving")
+        module = module.with_bundle(replace(module.bundle, sources=(model, *file.other_files())))
+        if standalone:
+            _save_standalone(file, module, output, origin, real_sample)
+        else:
+            write_bundle(module.bundle, output, origin=origin)
+    say(f"wrote {output} in {time.perf_counter() - start:.1f} s")
+    show_summary(module)
+    if original:
+        say(f"  {checked or 'not compared with the original: use `tcc verify` where it can run'}")
+
+
+def _save_standalone(file: ModelFile, module: Module, output: Path, origin: Path, real_sample: bool) -> None:
+    from tcc.generation.generator import Generator
+    from tcc.generation.standalone import save_standalone_generator
+    from tcc.saved.standalone import save_standalone
+
+    args, kwargs, expected = file.sample(module, real_sample)
+    if generating(file):
+        save_standalone_generator(Generator(module), output, args[0], expected, origin)
+        return
+    if module.precision:
+        # A lowered module is not meant to match the model closely, so its copy in C is held to itself.
+        spare_args, spare_kwargs = copy.deepcopy((args, kwargs))
+        expected = module.context()(*spare_args, **spare_kwargs)
+    save_standalone(module.bundle, output, args, kwargs, expected, origin)
