@@ -1,100 +1,165 @@
-"""Makes a generator's entries and its description."""
+"""Makes a generator's entries, and the description by which they are run.
 
-import inspect
-from collections.abc import Callable
+The caches are arguments that a step writes in place, so that whoever runs it owns their memory. A step takes `ids` and
+`positions` [batch, count], a `mask` [batch, total] over all the tokens so far, the encoder's memories and the caches.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.export import Dim
-from transformers import cache_utils
 
 from tcc.frontend.pytorch.capture import capture_internal
 from tcc.frontend.pytorch.sources import Source
-from tcc.frontend.transformers.caches import cache_over, tensors_of, with_source
-from tcc.frontend.transformers.interfaces import prepared
+from tcc.frontend.transformers import positions
+from tcc.frontend.transformers.caches import Place, unknown_cache
+from tcc.frontend.transformers.encoders import BATCH
+from tcc.frontend.transformers.interfaces import evaluating, substituted
+from tcc.frontend.transformers.steps import Step
+from tcc.frontend.transformers.weights import Widening, narrow_tensors, replaced
+from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.passes.fold_constants import widen_weights
 from tcc.relay_ir.program import Entry
+from tcc.relay_ir.symbolic import holds
 
-_BATCH, _COUNT, _TOTAL, _CAPACITY, _SOURCE = 2, 7, 61, 127, 19
+_COUNT, _TOTAL = 7, 61  # of the example
+_UNLIMITED = 1 << 16
+_MOST_STEPS = 6
+
+
+class _Sizes(NamedTuple):
+    batch: int
+    count: int  # type: ignore[assignment]
+    total: int
 
 
 def capture_generator(
-    model: Any, max_length: int | None = None, cache_dtype: torch.dtype = torch.float32
+    model: Any, max_length: int | None = None, cache_dtype: torch.dtype = torch.float32, widen: bool = False
 ) -> tuple[list[Entry], dict[str, Any]]:
-    """The entries `encode`, if the model has an encoder, and the steps. Changes nothing of the model."""
-    text = model.config.get_text_config(decoder=True)
-    limits = (getattr(text, name, None) for name in ("max_target_positions", "max_position_embeddings"))
-    max_length = max_length or next(filter(None, limits), 2048)
-    batch, ids = Dim("batch", min=1), torch.zeros(_BATCH, 1, dtype=torch.int64)
-    accepted = inspect.signature(model.forward).parameters
-    options = {"use_cache": True, "return_dict": True} | ({"logits_to_keep": 1} if "logits_to_keep" in accepted else {})
-    entries, axes, source = [], {}, {}
-    memories: dict[str, torch.Tensor] = {}
-    with prepared(model):
-        if model.config.is_encoder_decoder:
-            if model.main_input_name == "input_ids":
-                source = {name: ids.new_ones(_BATCH, _SOURCE) for name in ("input_ids", "attention_mask")}
-                shapes = {name: {0: batch, 1: Dim("source", min=1)} for name in source}
-            else:
-                source = {model.main_input_name: torch.zeros(_BATCH, text.num_mel_bins, 2 * text.max_source_positions)}
-                shapes = {name: {0: batch} for name in source}
-            masks = len(source) - 1
+    """The entry `encode`, if the model has an encoder, and the steps. Changes nothing of the model.
 
-            def start(*given: Any) -> Any:
-                encoded = model.get_encoder()(**dict(zip(source, given, strict=True)), return_dict=True)
-                cache = cache_utils.EncoderDecoderCache(cache_utils.DynamicCache(), cache_utils.DynamicCache())
-                first = ids.new_zeros(given[0].shape[0], 1)
-                mask = given[1] if masks else None
-                model(decoder_input_ids=first, encoder_outputs=encoded, attention_mask=mask, cache=cache, **options)
-                return encoded[0], cache
-
-            def encode(*given: Any) -> dict[str, torch.Tensor]:
-                hidden, cache = start(*given)
-                kept = [hidden, *given[1:], *tensors_of(cache.cross_attention_cache)]
-                return {f"memory{n}": x.clone(memory_format=torch.contiguous_format) for n, x in enumerate(kept)}
-
-            entries.append(_entry("encode", model, encode, source, shapes))
-            hidden, both = start(*source.values())
-            own, kept = both.self_attention_cache, [hidden, *list(source.values())[1:]]
-            kept += tensors_of(both.cross_attention_cache)
-            for x, result in zip(kept, entries[0].signature.results, strict=True):
-                memories[name := f"memory{len(memories)}"] = torch.empty(x.shape, dtype=x.dtype)
-                axes[name] = {a: Dim(str(n), min=1) for a, n in enumerate(result.shape) if not isinstance(n, int)}
-        else:
-            own = model(input_ids=ids, **options).cache
-        stores = {
-            f"cache{n}": torch.empty(*x.shape[:-2], _CAPACITY, x.shape[-1], dtype=cache_dtype)
-            for n, x in enumerate(tensors_of(own))
+    With `widen`, a model of 16-bit weights is computed as if it had been converted to float32.
+    """
+    narrow, stated = narrow_tensors(model) if widen else [], positions.stated_limit(model.config.get_text_config(True))
+    if max_length and (limit := positions.dynamic_limit(model)) and max_length > limit:
+        raise TccError(
+            f"the model has dynamic rotary scaling, whose frequencies past {limit} tokens depend on its earlier calls.\n"
+            f"Pass a max_length of at most {limit}, or configure it for linear or yarn scaling."
+        )
+    with evaluating(model):
+        with Widening(narrow) if narrow else nullcontext():
+            step = Step(model)
+            unsafe = step.unsafe()
+        places = [_stored(place, cache_dtype) for place in step.places]
+        with substituted(model), positions.unscaled(model):
+            tracer = _Tracer(step, places, narrow)
+            steps = tracer.steps(max_length := max_length or stated or _UNLIMITED, stated, "chunks" in unsafe)
+        description = {
+            "steps": [entry.name for entry in steps],
+            "caches": [{"dtype": str(x.dtype).removeprefix("torch."), "shape": list(x.shape)} for x in places],
+            "packed": any(place.field == "compressed_states" for place in places),
+            "max_length": max_length,
+            "vocabulary": steps[0].signature.results[0].shape[-1],
+            "model_type": model.config.model_type,
+            "unsafe": unsafe,
         }
-
-        def step(ids: Any, positions: Any, mask: Any, *rest: Any) -> torch.Tensor:
-            cache = cache_over(rest[len(memories) :], mask.shape[1] - ids.shape[1])
-            if not memories:
-                given = {"input_ids": ids, "attention_mask": mask}
-                given |= {"position_ids": positions} if "position_ids" in accepted else {}
-            else:
-                cache = with_source(cache, rest[1 + masks : len(memories)])
-                given = {"decoder_input_ids": ids, "decoder_attention_mask": mask, "encoder_outputs": rest[:1]}
-                given |= {"attention_mask": rest[1]} if masks else {}
-            return model(**given, cache=cache, **options).logits[:, -1].float().contiguous()
-
-        count, total, capacity = (Dim(name, min=1) for name in ("count", "total", "capacity"))
-        sizes = {"ids": _COUNT, "positions": _COUNT, "mask": _TOTAL}
-        arguments = {name: ids.new_ones(_BATCH, size) for name, size in sizes.items()} | memories | stores
-        axes |= {name: {0: batch, 1: total if name == "mask" else count} for name in sizes}
-        axes |= {name: {0: batch, x.dim() - 2: capacity} for name, x in stores.items()}
-        entries.append(_entry("step", model, step, arguments, axes))
-    dtype = str(cache_dtype).removeprefix("torch.")
-    return entries, {
-        "steps": ["step"],
-        "caches": [{"dtype": dtype, "shape": [*x.shape[1:-2], None, x.shape[-1]]} for x in stores.values()],
-        "max_length": max_length,
-        "vocabulary": entries[-1].signature.results[0].shape[-1],
-        "model_type": model.config.model_type,
-        "unsafe": {},
-    }
+        if (length := positions.switching_length(model)) and max_length > length:
+            unsafe["chunks"] = f"the model's rotary frequencies change past {length} tokens, for all of a step"
+            description["reread_after"] = length if positions.rereads_at(model, step.own, length) else None
+    return [*tracer.encoders, *steps], description
 
 
-def _entry(name: str, model: Any, function: Callable[..., Any], arguments: dict[str, Any], axes: Any) -> Entry:
-    source = Source(function, function, model, tuple(arguments.values()), {}, tuple(arguments), axes)
-    return replace(capture_internal(source), name=name)
+def _stored(place: Place, cache_dtype: torch.dtype) -> Place:
+    """Keys and values are narrowed, but never widened. Errors in a recurrent state would add up."""
+    is_narrowed = place.key is None and cache_dtype.itemsize < place.dtype.itemsize
+    return place._replace(dtype=cache_dtype) if is_narrowed else place
+
+
+class _Tracer:
+    def __init__(self, step: Step, places: list[Place], narrow: list[torch.Tensor]) -> None:
+        self.step, self.places, self.narrow, self.model = step, places, narrow, step.model
+        self.rewritten, self.batch = positions.rewritten_buffers(self.model), Dim("batch", min=1)
+        self.encoders: list[Entry] = []
+        self.memory_axes: list[dict[int, Any]] = []
+        if encoder := step.encoder:
+            axes = {0: self.batch} | ({1: Dim("source", min=1)} if encoder.has_mask else {})
+            self.encoders = [self._entry("encode", encoder, {name: (x, axes) for name, x in encoder.inputs.items()})]
+            shapes = [result.shape for result in self.encoders[0].signature.results]
+            lengths = dict.fromkeys(size for shape in shapes for size in shape[1:] if not isinstance(size, int))
+            dims = {size: Dim(f"source{n or ''}", min=1) for n, size in enumerate(lengths)}
+            self.memory_axes = [{axis: dims[n] for axis, n in enumerate(shape) if n in dims} for shape in shapes]
+
+    def steps(self, max_length: int, stated: int | None, reads_whole: bool) -> list[Entry]:
+        """Most models need one. Where a model's code branches on sizes, each way has its own."""
+        entries: list[Entry] = []
+        for sizes in _needed(max_length, min(stated or _TOTAL, _TOTAL), self.step.is_serial, reads_whole):
+            if any(_serves(entry, sizes) for entry in entries):
+                continue
+            if len(entries) == _MOST_STEPS:
+                raise unknown_cache("takes too many different ways through its code as its text grows")
+            try:
+                entries.append(self._step(f"step{len(entries) or ''}", sizes))
+            except TccError as error:
+                if not stated or sizes.total <= stated:
+                    raise
+                raise TccError(
+                    f"the model takes at most {stated} tokens, but max_length is {max_length}.\nPass a smaller one."
+                ) from error
+        return entries
+
+    def _step(self, name: str, sizes: _Sizes) -> Entry:
+        """Sizes of 1 are fixed."""
+
+        def argument(shape: tuple[int, ...], dtype: torch.dtype, axes: dict[int, Any]) -> Any:
+            example = torch.empty(shape, dtype=dtype, device=self.model.device)
+            return example, {axis: dim for axis, dim in ({0: self.batch} | axes).items() if shape[axis] != 1}
+
+        count, total, capacity = (Dim(each, min=1) for each in ("count", "total", "capacity"))
+        arguments = {
+            "ids": argument((sizes.batch, sizes.count), torch.int64, {1: count}),
+            "positions": argument((sizes.batch, sizes.count), torch.int64, {1: count}),
+            "mask": argument((sizes.batch, sizes.total), torch.int64, {1: total}),
+        }
+        for n, (x, axes) in enumerate(zip(self.step.memories, self.memory_axes, strict=True)):
+            arguments[f"memory{n}"] = argument((sizes.batch, *x.shape[1:]), x.dtype, axes)
+        for n, place in enumerate(self.places):
+            axes = {1 + axis: capacity for axis, size in enumerate(place.shape) if size is None}
+            arguments[f"cache{n}"] = argument(place.sized(sizes.batch, sizes.total + 66), place.dtype, axes)
+        return self._entry(name, self.step, arguments)
+
+    def _entry(self, name: str, function: Callable[..., Any], arguments: dict[str, Any]) -> Entry:
+        """Each argument is an example and its dynamic axes."""
+
+        def traced(*args: Any) -> Any:
+            others = {id(x): x.clone() for x in self.rewritten} | {id(x): x.float() for x in self.narrow}
+            with replaced(self.model, others):
+                return function(*args)
+
+        examples, axes = zip(*arguments.values(), strict=True)
+        entry = capture_internal(Source(traced, traced, self.model, examples, {}, tuple(arguments), axes))
+        if entry.state:
+            raise unknown_cache("keeps state outside its cache")
+        return replace(entry, name=name, graph=widen_weights(entry.graph) if self.narrow else entry.graph)
+
+
+def _needed(max_length: int, total: int, is_serial: bool, reads_whole: bool) -> Iterator[_Sizes]:
+    """Samples of the sizes that must be served, with the best example first. A prompt can be read token by token."""
+    totals = {n + extra for n in (1 << bits for bits in range(max_length.bit_length())) for extra in (0, 1)}
+    totals = sorted({n for n in totals if n < max_length} | {max_length}, key=lambda n: abs(n - _TOTAL))
+    if not is_serial:
+        yield _Sizes(BATCH, total if reads_whole else min(_COUNT, total // 2), total)
+    for batch in (BATCH, 1):
+        yield from (_Sizes(batch, 1, n) for n in (total, *totals))
+        if not is_serial:
+            yield from (_Sizes(batch, n, n) for n in (totals if reads_whole else [min(_COUNT, total)]))
+
+
+def _serves(entry: Entry, sizes: _Sizes) -> bool:
+    given = sizes._asdict() | {"capacity": sizes.total}
+    values = {symbol: given[symbol.name] for symbol in entry.sizes if symbol.name in given}
+    dynamic = {symbol.name for symbol in values}
+    is_fixed_otherwise = any(size != 1 and name not in dynamic for name, size in sizes._asdict().items())
+    return not is_fixed_otherwise and all(holds(x.dim, x.relation, values) for x in entry.signature.conditions)

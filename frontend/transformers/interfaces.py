@@ -3,58 +3,90 @@
 Those take short cuts for one token or for no padding, each of which would need an entry of its own.
 """
 
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from transformers import PreTrainedConfig, masking_utils
-from transformers.integrations.sdpa_attention import create_position_bias_mask
+from transformers.integrations import moe, sdpa_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+_ONE_AT_A_TIME = threading.RLock()  # the library's tables are shared among threads
 
 
 @contextmanager
-def prepared(model: Any) -> Iterator[None]:
-    """Puts the model in eval mode, with the functions of this file. Afterwards all is as it was."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
+def evaluating(model: Any) -> Iterator[None]:
+    """Puts the model in eval mode, with attention that is written in PyTorch. Afterwards all is as it was."""
+    with _ONE_AT_A_TIME, torch.no_grad(), ExitStack() as stack:
         for module in model.modules():
             if module.training:
                 stack.callback(setattr, module, "training", True)
                 module.training = False
-        configs = {id(x): x for m in model.modules() if isinstance(x := getattr(m, "config", 0), PreTrainedConfig)}
-        for config in configs.values():
+        for config in _configs(model):
             if config._attn_implementation not in ("sdpa", "eager", None):
                 plain = "sdpa" if model._supports_sdpa else "eager"
                 stack.enter_context(patch.object(config, "_attn_implementation_internal", plain))
-            stack.enter_context(patch.object(config, "_experts_implementation_internal", "batched_mm", create=True))
-        masks = {"sdpa": _mask, "eager": _additive_mask}
-        stack.enter_context(patch.dict(masking_utils.ALL_MASK_ATTENTION_FUNCTIONS._local_mapping, masks))
-        attention = _attention(ALL_ATTENTION_FUNCTIONS["sdpa"])
-        stack.enter_context(patch.dict(ALL_ATTENTION_FUNCTIONS._local_mapping, sdpa=attention))
         yield
 
 
-def _attention(usual: Callable[..., Any]) -> Callable[..., Any]:
-    def attention(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(query, FakeTensor) or attention_mask is None or args or kwargs.get("softcap") is not None:
-            return usual(module, query, key, value, attention_mask, *args, **kwargs)
-        if (bias := kwargs.get("position_bias")) is not None:
-            attention_mask = create_position_bias_mask(bias, attention_mask, False, query, key)
-        result = torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, attention_mask, kwargs.get("dropout", 0), scale=kwargs.get("scaling"), enable_gqa=True
-        )
-        return result.transpose(1, 2).contiguous(), None
+@contextmanager
+def substituted(model: Any, windows: set[int | None] | None = None) -> Iterator[None]:
+    """Has the model use the functions of this file.
 
-    return attention
+    An eager run gives `windows`, to collect those of its masks. It keeps its own experts, since ours would be copied.
+    """
+    experts = windows is None
+    with ExitStack() as stack:
+        for config in _configs(model) if experts else ():
+            stack.enter_context(patch.object(config, "_experts_implementation_internal", "batched_mm", create=True))
+        for table, name, ours in (
+            (ALL_ATTENTION_FUNCTIONS, "sdpa", _attention),
+            (masking_utils.ALL_MASK_ATTENTION_FUNCTIONS, "sdpa", partial(_mask, windows)),
+            (masking_utils.ALL_MASK_ATTENTION_FUNCTIONS, "eager", partial(_additive_mask, windows)),
+            *[(moe.ALL_EXPERTS_FUNCTIONS, "batched_mm", _experts)] * experts,
+        ):
+            stack.enter_context(patch.dict(table._local_mapping, {name: _in_this_thread(ours, table[name])}))
+        # This one is in no table: each model imports it.
+        usual = masking_utils.create_recurrent_attention_mask
+        for file in {sys.modules.get(type(module).__module__) for module in model.modules()}:
+            if getattr(file, usual.__name__, None) is usual:
+                stack.enter_context(patch.object(file, usual.__name__, _in_this_thread(_recurrent_mask, usual)))
+        yield
 
 
-def _mask(*, attention_mask: Any = None, **kwargs: Any) -> Any:
+def _configs(model: Any) -> list[Any]:
+    found = (getattr(module, "config", None) for module in model.modules())
+    return list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
+
+
+def _in_this_thread(ours: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
+    """Another thread may be running a model meanwhile."""
+    thread = threading.get_ident()
+    return lambda *args, **kwargs: (ours if threading.get_ident() == thread else usual)(*args, **kwargs)
+
+
+def _attention(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, *args: Any, **kwargs: Any) -> Any:
+    """Grouped heads stay grouped."""
+    is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    if args or kwargs.get("softcap") is not None or (attention_mask is None and is_causal):
+        return sdpa_attention.sdpa_attention_forward(module, query, key, value, attention_mask, *args, **kwargs)
+    if (bias := kwargs.get("position_bias")) is not None:
+        attention_mask = sdpa_attention.create_position_bias_mask(bias, attention_mask, False, query, key)
+    result = torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, attention_mask, kwargs.get("dropout", 0), scale=kwargs.get("scaling"), enable_gqa=True
+    )
+    return result.transpose(1, 2).contiguous(), None
+
+
+def _mask(windows: set[int | None] | None, *, attention_mask: Any = None, **kwargs: Any) -> Any:
     """The padding is a slice, where the library gathers it with indices that would each be checked."""
-    if not isinstance(torch.empty(0), FakeTensor):
-        return masking_utils.sdpa_mask(attention_mask=attention_mask, **kwargs)
+    if windows is not None:
+        windows.add(kwargs.get("local_size"))
     if attention_mask is None and kwargs.get("allow_is_bidirectional_skip") and kwargs.get("local_size") is None:
         return None
     kwargs |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
@@ -66,8 +98,32 @@ def _mask(*, attention_mask: Any = None, **kwargs: Any) -> Any:
     return mask & padding.narrow(1, offset, length)[:, None, None].bool()
 
 
-def _additive_mask(*, dtype: torch.dtype = torch.float32, **kwargs: Any) -> Any:
-    mask = _mask(**kwargs | {"allow_is_causal_skip": False})
-    if mask is None:
+def _additive_mask(windows: set[int | None] | None, *, dtype: torch.dtype = torch.float32, **kwargs: Any) -> Any:
+    if (mask := _mask(windows, **kwargs)) is None:
         return None
     return torch.where(mask, torch.zeros((), dtype=dtype, device=mask.device), torch.finfo(dtype).min)
+
+
+def _recurrent_mask(config: Any, inputs_embeds: Any, attention_mask: Any, *args: Any, **kwargs: Any) -> Any:
+    """The library takes a lone token to be no padding, but here it may be one of a prompt."""
+    if attention_mask is None or attention_mask.ndim != 2:
+        return None
+    count = inputs_embeds.shape[1]
+    return attention_mask.narrow(1, attention_mask.shape[1] - count, count)
+
+
+def _experts(experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+    """Each token meets only the experts that it chose. Their gather fuses into the sum, so nothing is copied."""
+    chosen = top_k_index.flatten()
+
+    def project(x: Any, name: str) -> Any:
+        weights = getattr(experts, name).mT if experts.is_transposed else getattr(experts, name)
+        y = (weights[chosen].float() * x[:, None].float()).sum(-1).to(x.dtype)
+        return y + getattr(experts, f"{name}_bias")[chosen] if experts.has_bias else y
+
+    x = hidden_states[:, None].expand(-1, top_k_index.shape[1], -1).flatten(0, 1)
+    x = experts._apply_gate(project(x, "gate_up_proj")) if experts.has_gate else experts.act_fn(project(x, "up_proj"))
+    x = project(x, "down_proj")
+    if experts.has_post_expert_norm:
+        x = experts._apply_post_expert_norm(x, chosen)
+    return (x.unflatten(0, top_k_index.shape) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)

@@ -80,6 +80,9 @@ class Cache:
         self._reserve(self._length + 1)
         tokens = self._arrays[_TOKENS][:, : len(ids), self._length - 1 : self._length] + 1
         tokens[0, :, 0], tokens[2] = ids, 1
+        if self._length == self._steps.description.get("reread_after"):
+            tokens = np.concatenate([self._arrays[_TOKENS][:, : len(ids), : self._length], tokens], axis=2)
+            self._length = 0
         return self._read(tokens)
 
     def select(self, rows: np.ndarray) -> None:
@@ -91,7 +94,7 @@ class Cache:
             self._allocate(len(rows), self._capacity, rows, length)
         elif len(moved := np.flatnonzero(rows != np.arange(len(rows)))):
             first = 0
-            if is_alike:
+            if is_alike and not self._steps.description["packed"]:  # or else slots are not tokens
                 differs = (tokens[:, moved, :length] != tokens[:, rows[moved], :length]).any((0, 1))
                 first = int(differs.argmax()) if differs.any() else length
             for kind, array in self._arrays.items():
