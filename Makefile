@@ -4,7 +4,7 @@ BIN := .venv/bin
 PINS := torch==2.14.1 torchvision==0.29.1
 VIEW := build/view/tcc
 
-.PHONY: precision-accuracy precision-speed soak fuzz sanitize graph-size test-oldest models bench-dynamic bench-ordinary gpu-test gpu-bench gpu-build bench-operators stateful graphs workloads demo test onnx-sweep test-published operators lint format view
+.PHONY: precision-accuracy precision-speed soak fuzz sanitize graph-size test-oldest models bench-dynamic bench-ordinary gpu-test gpu-bench gpu-build bench-operators stateful generators graphs workloads demo test onnx-sweep test-published operators lint format view
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -51,6 +51,10 @@ operators: .venv/installed
 # Random models that keep state in Python, against eager.
 stateful: .venv/installed
 	$(BIN)/python -m tests.sweeps.stateful $(ARGS)
+
+# Each architecture of transformers that generates, against that library. Without ARGS, it rewrites the table in the docs.
+generators: .venv/installed
+	$(BIN)/python -m tests.sweeps.generators $(or $(ARGS),--table docs/generation-models.md)
 
 graphs: .venv/installed
 	$(BIN)/python -m tests.sweeps.graphs --count 1000 $(ARGS)

@@ -87,7 +87,7 @@ def in_place(own: Any, places: Sequence[Place], stores: Sequence[torch.Tensor], 
             fields["cumulative_length_linear"] = torch.full((), length, device=stores[0].device)
         if any(place.layer == number and place.field not in _RECURRENT for place in places):
             fields["stores"] = fields.pop("keys"), fields.pop("values")
-            made.layers[number] = object.__new__(_in_place_kind(type(made.layers[number])))
+            made.layers[number] = object.__new__(_in_place_kind(made.layers[number].__class__))
         vars(made.layers[number]).update(fields)
     return made
 

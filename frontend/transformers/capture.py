@@ -46,7 +46,7 @@ def capture_generator(
     narrow, stated = narrow_tensors(model) if widen else [], positions.stated_limit(model.config.get_text_config(True))
     if max_length and (limit := positions.dynamic_limit(model)) and max_length > limit:
         raise TccError(
-            f"the model has dynamic rotary scaling, whose frequencies past {limit} tokens depend on its earlier calls.\n"
+            f"the model has dynamic rotary scaling, so past {limit} tokens its results depend on its earlier calls.\n"
             f"Pass a max_length of at most {limit}, or configure it for linear or yarn scaling."
         )
     with evaluating(model):
@@ -147,8 +147,8 @@ class _Tracer:
 
 def _needed(max_length: int, total: int, is_serial: bool, reads_whole: bool) -> Iterator[_Sizes]:
     """Samples of the sizes that must be served, with the best example first. A prompt can be read token by token."""
-    totals = {n + extra for n in (1 << bits for bits in range(max_length.bit_length())) for extra in (0, 1)}
-    totals = sorted({n for n in totals if n < max_length} | {max_length}, key=lambda n: abs(n - _TOTAL))
+    edges = {n + extra for n in (1 << bits for bits in range(max_length.bit_length())) for extra in (0, 1)}
+    totals = sorted({n for n in edges if n < max_length} | {max_length}, key=lambda n: abs(n - _TOTAL))
     if not is_serial:
         yield _Sizes(BATCH, total if reads_whole else min(_COUNT, total // 2), total)
     for batch in (BATCH, 1):

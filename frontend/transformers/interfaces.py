@@ -52,10 +52,10 @@ def substituted(model: Any, windows: set[int | None] | None = None) -> Iterator[
         ):
             stack.enter_context(patch.dict(table._local_mapping, {name: _in_this_thread(ours, table[name])}))
         # This one is in no table: each model imports it.
-        usual = masking_utils.create_recurrent_attention_mask
+        usual = getattr(masking_utils, name := "create_recurrent_attention_mask")
         for file in {sys.modules.get(type(module).__module__) for module in model.modules()}:
-            if getattr(file, usual.__name__, None) is usual:
-                stack.enter_context(patch.object(file, usual.__name__, _in_this_thread(_recurrent_mask, usual)))
+            if getattr(file, name, None) is usual:
+                stack.enter_context(patch.object(file, name, _in_this_thread(_recurrent_mask, usual)))
         yield
 
 
@@ -64,7 +64,7 @@ def _configs(model: Any) -> list[Any]:
     return list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
 
 
-def _in_this_thread(ours: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
+def _in_this_thread(ours: Any, usual: Any) -> Callable[..., Any]:
     """Another thread may be running a model meanwhile."""
     thread = threading.get_ident()
     return lambda *args, **kwargs: (ours if threading.get_ident() == thread else usual)(*args, **kwargs)

@@ -55,5 +55,7 @@ def unscaled(model: Any) -> Iterator[None]:
     """Turns dynamic scaling off, which does nothing up to `dynamic_limit`."""
     with ExitStack() as stack:
         for module, key in list(_rotary(model, "dynamic")):
-            stack.enter_context(patch.object(module, "rope_type", module.rope_type | {key: "default"} if key else "default"))
+            stack.enter_context(
+                patch.object(module, "rope_type", module.rope_type | {key: "default"} if key else "default")
+            )
         yield

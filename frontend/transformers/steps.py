@@ -60,6 +60,8 @@ class Step:
     def __call__(self, ids: Any, positions: Any, mask: Any, *rest: Any) -> torch.Tensor:
         memories, stores = rest[: len(self.memories)], rest[len(self.memories) :]
         cache = in_place(self.own, self.places, stores, mask.shape[1] - ids.shape[1])
+        if all(None not in place.shape for place in self.places):  # with no attention, nothing looks back
+            mask = mask.narrow(1, mask.shape[1] - ids.shape[1], ids.shape[1])
         if self.encoder:
             given = {"decoder_input_ids": ids, "decoder_attention_mask": mask} | self.encoder.arguments(memories, cache)
         else:
@@ -74,7 +76,9 @@ class Step:
 
     def unsafe(self) -> dict[str, str]:
         """What this step does not do as the library does, with reasons. Raises if that is even a plain prompt."""
-        ways = [(range(_PROMPT + 2), {})] if self.is_serial else [((0, 3, 6), {}), ((0, 5, 6), {"chunks": _CHUNKS})]
+        ways: list[tuple[Sequence[int], dict[str, str]]] = [((0, 3, 6), {}), ((0, 5, 6), {"chunks": _CHUNKS})]
+        if self.is_serial:
+            ways = [(range(7), {})]
         for ends, unsafe in ways:
             if self._padded and self._agrees(self._padded, ends):
                 return unsafe

@@ -55,7 +55,8 @@ def generated(model, call):
 
 
 def assert_generates_alike(model, generator, expected=None):
-    for call, (tokens, logits) in zip(calls := calls_of(model), expected or [generated(model, x) for x in calls]):
+    calls = calls_of(model)
+    for call, (tokens, logits) in zip(calls, expected or [generated(model, x) for x in calls], strict=True):
         ours, our_logits = generated(generator, call)
         counted = logits.abs() < 1e4
         torch.testing.assert_close(our_logits, logits, rtol=1e-5, atol=TOLERANCE * logits[counted].std().item())

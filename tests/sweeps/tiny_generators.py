@@ -34,7 +34,7 @@ _SIZES = {
     r"\w*head_(dim|size)|d_kv|d_head|kv_channels": 8,
     r"\w*_rank|\w*state_size|\w*d_state|hidden_size_per_layer_input": 8,
     r"\w*(intermediate_size|ffn_dim|ffn_hidden_size|d_ff|n_inner|d_inner|dff|feed_forward_size|ff_dim)\w*": 48,
-    r"\w*(hidden_size|d_model|n_embd|embedding_dim|embed_dim|embedding_size|emb_dim|embed_proj_dim|hidden_dim)\w*|lru_width": 32,
+    r"\w*(hidden_(size|dim)|d_model|n_embd|emb(ed|edding|ed_proj)?_dim|embedding_size)\w*|lru_width": 32,
     r"\w*(experts_per_tok\w*|top_k\w*|moe_topk|moe_k|selected_experts)": 2,
     r"\w*shared_experts?|\w*n_groups?|topk_group|mamba_ngroups|first_k_dense_replace|num_dense_layers": 1,
     r"\w*experts|zero_expert_num": 4,
@@ -60,7 +60,15 @@ _SETTINGS = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": _HYBRID,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "kolibri1_1": {"head_dim": 16, "index_layers": [1], "kv_source_layers": [0, 1], "num_hidden_layers": 2, "layer_types": ["sliding_attention", "indexed_attention"], "index_pool_size": 16, "index_num_heads": 1},
+    "kolibri1_1": {
+        "head_dim": 16,
+        "index_layers": [1],
+        "kv_source_layers": [0, 1],
+        "num_hidden_layers": 2,
+        "layer_types": ["sliding_attention", "indexed_attention"],
+        "index_pool_size": 16,
+        "index_num_heads": 1,
+    },
     "led": {"attention_window": WINDOW},
     "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
@@ -77,7 +85,11 @@ _SETTINGS = {
     "wav2vec2": {"conv_dim": [8] * 7},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_heads": 2},
     "xmod": {"default_language": "en_XX"},
-    "zamba": {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"], "attention_hidden_size": 64},
+    "zamba": {
+        "num_hidden_layers": 3,
+        "layers_block_type": ["linear_attention", "hybrid", "hybrid"],
+        "attention_hidden_size": 64,
+    },
     "zaya": {"num_experts_per_tok": 1},
 }
 _PAIRS = {"encoder-decoder": "bert", "speech-encoder-decoder": "wav2vec2"}
