@@ -3,6 +3,7 @@
 import sys
 import warnings
 
+from tcc.cli.terminal import report
 from tcc.relay_ir.errors import TccError
 
 _INTERRUPTED = 130  # typer's status after Ctrl-C
@@ -18,17 +19,29 @@ def main() -> None:
     sys.exit(1)
 
 
+def _dispatch() -> None:
+    """Exits. `generate` goes round typer, to start sooner."""
+    if sys.argv[1:2] != ["generate"]:
+        from tcc.cli.commands import app
+
+        app(prog_name="tcc")
+    try:
+        from tcc.cli.generate import generate
+
+        generate(sys.argv[2:])
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    sys.exit(0)
+
+
 def _run() -> None:
     """Returns only once it has reported a failure."""
-    from tcc.cli.commands import app
-    from tcc.cli.terminal import report
-
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *details, **more: report("warning", str(message))
         try:
-            app(prog_name="tcc")
+            _dispatch()
         except SystemExit as stop:
-            if stop.code == _INTERRUPTED:
+            if stop.code == _INTERRUPTED and sys.argv[1:2] != ["generate"]:
                 report("error", "interrupted. Nothing is left half written.")
             raise
         except ModuleNotFoundError:

@@ -11,7 +11,6 @@ import tcc
 from tcc.cli.arrays import made_up_inputs, read_inputs, write_outputs
 from tcc.cli.bench import bench
 from tcc.cli.convert import convert
-from tcc.cli.generate import generate
 from tcc.cli.inspect import inspect
 from tcc.cli.opening import choose_method, is_generator, open_or_compile
 from tcc.cli.options import MethodName, ModelOrModule, Shapes, Target, Threads, Trust, parse_shapes
@@ -78,7 +77,15 @@ def run(
         say(f"wrote {output}")
 
 
-for command in (generate, verify, bench, inspect):
+@app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def generate(context: typer.Context) -> None:
+    """Generate text from a prompt, or hold a chat."""
+    from tcc.cli.generate import generate
+
+    generate(context.args)
+
+
+for command in (verify, bench, inspect):
     app.command()(command)
 
 

@@ -1,7 +1,7 @@
 """Opens what a command's MODEL names: a saved module, a model file of either kind, or a model of transformers."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import typer
 
@@ -10,12 +10,8 @@ from tcc.cli.terminal import progress
 from tcc.frontend.onnx import is_onnx
 from tcc.frontend.transformers.names import is_pretrained
 from tcc.input_shapes import InputShape
-from tcc.loading import load
 from tcc.module import Method, Module, open_saved
 from tcc.relay_ir.errors import TccError
-
-if TYPE_CHECKING:
-    from tcc.generation.generator import Generator
 
 
 def is_saved(path: Path) -> bool:
@@ -65,16 +61,6 @@ def open_file(path: Path, shapes: list[InputShape] | None, trusted: bool) -> Mod
     from tcc.cli.model_files.pytorch import TorchFile
 
     return TorchFile.open(path, shapes)
-
-
-def open_generator(path: Path, threads: int | None) -> "Generator":
-    if is_pretrained(path):
-        fault = "is a model that is not compiled yet" if path.exists() else "does not exist"
-        raise TccError(f"'{path}' {fault}.\nName a folder that `tcc convert MODEL -o FOLDER` has written.")
-    is_saved(path)
-    if isinstance(generator := load(path, threads=threads), Module):
-        raise TccError(f"'{path}' is a module that does not generate tokens.\nRun it with `tcc run`.")
-    return generator
 
 
 def choose_method(module: Module, name: str | None) -> Method:

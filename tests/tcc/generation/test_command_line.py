@@ -70,7 +70,7 @@ def feed(monkeypatch, content):
     ],
 )
 def test_the_answer_is_that_of_transformers(flags, options, answer, cli):
-    status, out, err = cli(f"generate chat.tcc 'é who?' -n 8 {flags}")
+    status, out, err = cli(f"generate chat.tcc -n 8 'é who?' {flags}")
     assert (status, out) == (0, shown(answer("é who?", **options)))
     assert "tokens a second" in err
 
@@ -201,6 +201,8 @@ def test_a_repositorys_code_runs_only_when_asked(file, changes, expected, answer
         ("generate chat.tcc -", 1, "not text in UTF-8"),
         ("generate chat.tcc hi --raw --system a", 2, "need the chat template"),
         ("generate chat.tcc hi --template rag", 1, "no chat template 'rag'"),
+        ("generate chat.tcc two words", 2, "in quotes"),
+        ("generate chat.tcc hi --top-p 2", 2, "from 0 to 1"),
         ("run chat.tcc", 1, "tcc generate"),
         ("bench chat.tcc --profile", 1, "timed as a whole"),
     ],
