@@ -102,6 +102,13 @@ class CpuBuilder(Builder):
     def width(self, dtype: DType) -> int:
         return self.cpu.lanes(dtype)
 
+    def in_use(self, position: Dim) -> Term:
+        """False in the idle lanes of a tail."""
+        lane = self.lane_of(position)
+        if lane is None or self.lanes[lane].in_use == self.lanes[lane].width:
+            return scalar(True, BOOL)
+        return Term("nonnegative", BOOL, self.lanes[lane].in_use - 1 - lane)
+
     def sweep(self, extent: Dim, write: Callable[[Dim], Write], multiple_of: int = 1) -> None:
         """One store for each position, in vectors. `multiple_of` vouches for a divisor of the extent."""
         loop = counter(self.name("x"), extent)
@@ -226,9 +233,7 @@ class CpuBuilder(Builder):
     ) -> None:
         if lane := self.lane_of(position):
             running = [substitute(total, {own: lane}) for total in running]
-            width, count = self.lanes[lane]
-            if count != width:
-                value = Term("nonnegative", BOOL, count - 1 - lane).where(value, start)
+            value = self.in_use(lane).where(value, start)
         fused = combine == "add" and value.op == "mul" and value.dtype.is_float
         updated = Term.apply("fma", *value.operands, running[0]) if fused else Term.apply(combine, running[0], value)
         for total, following in zip(running, [*running[1:], self.let(updated)], strict=True):

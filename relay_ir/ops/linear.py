@@ -178,6 +178,10 @@ class Attention(Anchor):
     def fuses_operand(self, number: int) -> bool:
         return number == 0
 
+    def order(self, rank: int) -> tuple[int, ...]:
+        """Each query's heads lie side by side, as the layer after it reads them."""
+        return (0, rank - 2, *range(1, rank - 2), rank - 1) if rank > 3 else tuple(range(rank))
+
 
 def matmul(a: Value, b: Value) -> Value:
     """With numpy's rules for vectors and batches."""

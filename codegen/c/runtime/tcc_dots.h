@@ -15,13 +15,6 @@ typedef uint16_t tcc_unsigned_shorts __attribute__((vector_size(TCC_VECTOR_BYTES
 typedef int8_t tcc_half_of_bytes __attribute__((vector_size(TCC_VECTOR_BYTES / 2)));
 typedef int16_t tcc_pairs_of_bytes __attribute__((vector_size(TCC_VECTOR_BYTES / 2)));
 
-/* Given the choice, Clang copies the operand to the stack. */
-#ifdef __clang__
-#define TCC_REGISTER_OR_MEMORY "v"
-#else
-#define TCC_REGISTER_OR_MEMORY "vm"
-#endif
-
 /* The number in each lane that starts at a bit. */
 #define TCC_SIGNED_FIELD(x, bit, bits) ((tcc_words)((tcc_unsigned_words)(x) << (32 - (bit) - (bits))) >> (32 - (bits)))
 #define TCC_FIELD_int8(x, bit) TCC_SIGNED_FIELD(x, bit, 8)

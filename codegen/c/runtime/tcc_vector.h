@@ -66,6 +66,7 @@ TCC_INLINE int64_t tcc_floor_mod(int64_t a, int64_t b) { return b > 0 ? a % b + 
 #else
 #define TCC_ANY(mask) ({ int any_ = 0; for (int l = 0; l < TCC_LANES(mask); l++) any_ |= (mask)[l]; any_; })
 #endif
+#define TCC_BREAK_IF_ANY(mask) if (TCC_ANY(mask)) break
 #define TCC_BREAK_UNLESS_ANY(mask) if (!TCC_ANY(mask)) break
 
 /* Between eight 32-bit lanes and narrower ones, where compilers take five instructions for what needs one or three. */
@@ -127,6 +128,13 @@ static const int32_t tcc_ones_then_zeros[16] __attribute__((unused)) = {-1, -1, 
 #define TCC_STORE_LANES(T, address, count, value) \
     ({ const T some_ = (value); TCC_FIRST_LANES(some_, count) (address)[l] = some_[l]; })
 
+/* Given the choice, Clang copies the operand to the stack. */
+#ifdef __clang__
+#define TCC_REGISTER_OR_MEMORY "v"
+#else
+#define TCC_REGISTER_OR_MEMORY "vm"
+#endif
+
 /* Single instructions. `above` and `below` give their second operand if either is NaN. */
 #if TCC_AVX
 #define TCC_ASM_1(T, instruction, x) ({ T r_; __asm__(instruction " %1, %0" : "=v"(r_) : "v"(x)); r_; })
@@ -146,7 +154,8 @@ static const int32_t tcc_ones_then_zeros[16] __attribute__((unused)) = {-1, -1, 
 #define TCC_FMA_f64x8(a, b, c) __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4)
 #define TCC_FMA(T, a, b, c) TCC_FMA_##T(a, b, c)
 #define TCC_FUSES 1
-#define TCC_FROM_HALF(T, x) TCC_ASM_1(T, "vcvtph2ps", x)
+/* From a register, it would take the units that multiply on some CPUs. */
+#define TCC_FROM_HALF(T, x) ({ T r_; __asm__("vcvtph2ps %1, %0" : "=v"(r_) : TCC_REGISTER_OR_MEMORY(x)); r_; })
 #define TCC_TO_HALF(T, x) TCC_ASM_1(T, "vcvtps2ph $8,", x)
 #else
 #define TCC_ABOVE(T, kind, a, b) TCC_SELECT(a > b, a, b)

@@ -17,7 +17,7 @@ from tcc.codegen.memory.plan import aligned
 from tcc.codegen.options import Config
 from tcc.relay_ir.indexing import Index, flatten_index
 from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, minimum, product, substitute
-from tcc.relay_ir.terms import Term, nonnegative, reduce, scalar
+from tcc.relay_ir.terms import Term, reduce, scalar
 
 _LINE = 64  # bytes, of the cache
 
@@ -28,6 +28,7 @@ class Few(Config):
     part: int  # the most keys in one, a multiple of the lanes
     keys_abreast: int = field(repr=False)
     vectors_abreast: int = field(repr=False)  # of a value
+    unroll: int = field(repr=False)  # of the loop over a key's vectors
     cycles: float = field(repr=False)  # of a task
     joining_cycles: float = field(repr=False)  # for one query of one head
 
@@ -87,11 +88,10 @@ class _Part:
         """For each member and key, a vector whose lanes add up to their product."""
         b, heads = self.b, self.heads
         sums = [[b.variable(scalar(0, heads.dtype), own) for _ in keys] for _ in range(heads.group)]
-        for d in b.vectors(heads.depth, self.lanes, unroll=b.habits.tile_unroll):
+        for d in b.vectors(heads.depth, self.lanes, unroll=self.config.unroll):
             lane = b.lane_of(d)
             assert lane
-            in_use = nonnegative(b.lanes[lane].in_use - 1 - lane)
-            elements = [b.let(in_use.where(heads.key(self.at, key, d), 0)) for key in keys]
+            elements = [b.let(b.in_use(d).where(heads.key(self.at, key, d), 0)) for key in keys]
             for member, row in enumerate(sums):
                 query = b.let(queries[member * heads.depth + d])
                 for element, total in zip(elements, row, strict=True):
@@ -115,11 +115,10 @@ class _Part:
             with b.loop(self.count, "key") as s:
                 later = minimum(self.start + self.count + s, keys - 1)
                 _prefetch(b, len(columns) * self.lanes, heads.key(self.at, later, left))
-                values = [b.let(heads.value(self.at, self.start + s, e)) for e in columns]
-                for member, row in enumerate(sums):
-                    weight = b.let(self.scores[member * self.config.part + s])
-                    for value, total in zip(values, row, strict=True):
-                        b.assign(total, Term.apply("fma", weight, value, total))
+                weights = [b.let(self.scores[member * self.config.part + s]) for member in range(heads.group)]
+                for n, e in enumerate(columns):
+                    for weight, row in zip(weights, sums, strict=True):
+                        b.assign(row[n], Term.apply("fma", weight, heads.value(self.at, self.start + s, e), row[n]))
             for member, row in enumerate(sums):
                 for e, total in zip(columns, row, strict=True):
                     b.store(records, record(member) + e, total)

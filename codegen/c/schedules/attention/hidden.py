@@ -1,19 +1,17 @@
 """Finds the keys at either end that a mask hides from a whole panel of queries, as causal masks and windows do.
 
-Leaving them out changes no result. A key is hidden only if its bias lies so far below each query's largest that no
+Leaving them out changes no result. A key is hidden only if its bias lies so far below another of each query's that no
 tame score can make up for it. If a number is not tame, as a NaN is, all keys are read, and it spreads as it would.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 from tcc.codegen.c.builder import CpuBuilder
 from tcc.codegen.c.schedules.attention.heads import Heads
-from tcc.relay_ir.dtypes import INT32
 from tcc.relay_ir.indexing import Index
-from tcc.relay_ir.symbolic import Dim, counter, maximum
+from tcc.relay_ir.symbolic import Dim, counter, maximum, minimum
 from tcc.relay_ir.terms import Term, as_index, nonnegative, reduce, scalar
 
 _GAP = 2.0**110  # more than the rounding of the lowest float32, which many masks are made of
@@ -22,16 +20,10 @@ _TAME = 2.0**100  # a sum of the squares of queries and keys bounds each of thei
 
 def visible_keys(b: CpuBuilder, heads: Heads, at: Index, first: Dim, count: Dim, keys: Dim) -> tuple[Dim, Dim]:
     """The start and the stop of those that must be read."""
-    zero = scalar(0, heads.dtype)
-
-    def bias(member: Dim, query: Dim, key: Dim) -> Term:
-        return heads.logit(zero, at, member, first + query, key)
-
     start, stop = b.variable(scalar(0)), b.variable(scalar(keys))
-    with b.when(nonnegative(keys - 1) & nonnegative(int(INT32.highest) - keys)):
-        has_hidden_corner = (bias(0, 0, keys - 1) <= -_GAP) | (bias(0, count - 1, 0) <= -_GAP)
-        with b.when(has_hidden_corner):
-            low, high = _ends(b, heads, bias, count, keys)
+    with b.when(nonnegative(keys - 1)):
+        low, high = _ends(b, heads, at, first, count, keys)
+        with b.when(nonnegative(keys - (high - low) - count)):  # or else checking the queries costs more than it saves
             energy = _energy(b, heads, at, first, count, low, high, keys)
             with b.when(energy * max(1, abs(heads.op.scale)) < _TAME):
                 b.assign(start, scalar(low))
@@ -39,24 +31,27 @@ def visible_keys(b: CpuBuilder, heads: Heads, at: Index, first: Dim, count: Dim,
     return as_index(b.let(start), 0), as_index(b.let(stop), 0)
 
 
-def _ends(b: CpuBuilder, heads: Heads, bias: Callable[[Dim, Dim, Dim], Term], count: Dim, keys: Dim) -> tuple[Dim, Dim]:
+def _ends(b: CpuBuilder, heads: Heads, at: Index, first: Dim, count: Dim, keys: Dim) -> tuple[Dim, Dim]:
+    """Any key will do to compare the others with. Most masks show a query the first one, or its own."""
+
+    def bias(member: Dim, query: Dim, key: Dim) -> Term:
+        return heads.logit(scalar(0, heads.dtype), at, member, first + query, key)
+
     probe = counter("member", heads.group)
-    low, high = b.variable(scalar(keys, INT32)), b.variable(scalar(0, INT32))
+    runs = [b.variable(scalar(keys)) for _ in range(2)]  # of hidden keys, at the start and at the end
     with b.loop(heads.group if probe in bias(probe, 0, 0).free else 1, "member") as member:
         for j in b.vectors(count, b.width(heads.dtype)):
-            lane = b.lane_of(j)
-            assert lane
-            top = b.let(Term.apply("min", reduce("max", [keys], lambda s: bias(member, j, *s)), 0))
-            limit = b.let(nonnegative(b.lanes[lane].in_use - 1 - lane).where(top - _GAP, math.inf))
-            least, most = b.variable(low, j), b.variable(high, j)
-            with b.loop(keys, "key") as s:
-                is_hidden, here = bias(member, j, s) <= limit, scalar(s, INT32)
-                b.assign(least, Term.apply("min", least, is_hidden.where(INT32.highest, here)))
-                b.assign(most, is_hidden.where(most, Term.apply("max", most, here + 1)))
-            b.assign(low, b.across_lanes("min", least, lane))
-            b.assign(high, b.across_lanes("max", most, lane))
-    start = as_index(b.let(low), 0)
-    return start, maximum(start, as_index(b.let(high), 0))
+            own = minimum(keys - 1, maximum(0, heads.keys - heads.queries + first + j))
+            limit = b.let(Term.apply("min", Term.apply("max", bias(member, j, 0), bias(member, j, own)), 0) - _GAP)
+            for is_end, run in enumerate(runs):
+                longest = as_index(b.let(run), 0)
+                b.assign(run, scalar(0))
+                with b.loop(longest, "key") as s:
+                    is_hidden = bias(member, j, keys - 1 - s if is_end else s) <= limit
+                    b.call("TCC_BREAK_IF_ANY", b.in_use(j) & ~is_hidden)
+                    b.assign(run, scalar(s + 1))
+    start, end = (as_index(b.let(run), 0) for run in runs)
+    return start, maximum(start, keys - end)
 
 
 def _energy(b: CpuBuilder, heads: Heads, at: Index, first: Dim, count: Dim, low: Dim, high: Dim, keys: Dim) -> Term:
