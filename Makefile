@@ -4,7 +4,7 @@ BIN := .venv/bin
 PINS := torch==2.14.1 torchvision==0.29.1
 VIEW := build/view/tcc
 
-.PHONY: precision-accuracy precision-speed soak fuzz sanitize graph-size test-oldest models bench-dynamic bench-ordinary gpu-test gpu-bench gpu-build bench-operators stateful generators graphs workloads demo test onnx-sweep test-published operators lint format view
+.PHONY: precision-accuracy precision-speed soak fuzz sanitize graph-size test-oldest models bench-dynamic bench-generation bench-ordinary gpu-test gpu-bench gpu-build bench-operators stateful generators graphs workloads demo test onnx-sweep test-published operators lint format view
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -103,6 +103,11 @@ precision-accuracy: .venv/installed
 
 precision-speed: .venv/installed
 	$(BIN)/python -m benchmarks.precision.speed $(ARGS)
+
+# PEER is the folder of llama.cpp's programs. See docs/benchmarks.md.
+bench-generation: .venv/installed
+	$(BIN)/python -m benchmarks.generation prepare --peer "$(PEER)" $(ARGS)
+	$(BIN)/python -m benchmarks.generation run --peer "$(PEER)" $(ARGS)
 
 lint: .venv/installed view
 	$(BIN)/ruff check .

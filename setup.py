@@ -45,7 +45,7 @@ setup(
         "onnx": ["onnx"],
         "text": ["jinja2>=3.1.6", "tokenizers"],
         "transformers": ["jinja2>=3.1.6", "tokenizers", "transformers>=5"],
-        "bench": ["onnx", "onnxruntime", "onnxscript", "openvino", "timm", "torchvision", "transformers"],
+        "bench": ["gguf", "onnx", "onnxruntime", "onnxscript", "openvino", "timm", "torchvision", "transformers"],
     },
     entry_points={
         "console_scripts": ["tcc = tcc.cli:main"],

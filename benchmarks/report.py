@@ -149,14 +149,14 @@ def _latency_table(heats: dict[str, Heat], engines: Sequence[str]) -> str:
         columns[ENGINES[name].title] = cells(_field(name, "latency_ms"), "{:.4g}")
     if "tcc" in engines:
         columns |= {f"tcc vs {rival}": cells(column, "{:.2f}×") for rival, column in _speedup_columns().items()}
-    return _table(columns)
+    return table(columns)
 
 
 def _error_table(heats: dict[str, Heat], engines: Sequence[str]) -> str:
     columns = _field_columns(heats, engines, "relative_error", "{:.1e}")
     if "tcc" in engines:
         columns["tcc matches"] = ["yes" if matches(heat) else "NO" for heat in heats.values()]
-    return _table(columns)
+    return table(columns)
 
 
 def _compile_table(heats: dict[str, Heat], engines: Sequence[str]) -> str:
@@ -164,7 +164,7 @@ def _compile_table(heats: dict[str, Heat], engines: Sequence[str]) -> str:
     if "tcc" in engines:
         sizes = [heat["tcc"].arena_bytes for heat in heats.values()]
         columns["tcc's arena, MB"] = [_cell(size and size / 1e6, "{:.2f}") for size in sizes]
-    return _table(columns)
+    return table(columns)
 
 
 def _field(engine: str, attribute: str) -> Column:
@@ -182,7 +182,7 @@ def _cell(value: float | None, spec: str) -> str:
     return "-" if value is None else spec.format(value)
 
 
-def _table(columns: dict[str, list[str]]) -> str:
+def table(columns: dict[str, list[str]]) -> str:
     """Lay out a Markdown table that also lines up in a terminal: names to the left, figures to the right."""
     padded = []
     for index, (title, cells) in enumerate(columns.items()):

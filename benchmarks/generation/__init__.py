@@ -1,0 +1,1 @@
+"""Races generators against llama.cpp, and Whisper against transformers."""
