@@ -18,6 +18,7 @@ from tcc.codegen.c.choices.lines import line_choices
 from tcc.codegen.c.choices.pointwise import pointwise_choices
 from tcc.codegen.c.choices.products import blocking_choices
 from tcc.codegen.c.choices.winograd import block_choices
+from tcc.codegen.c.halves import halve_exact_weights
 from tcc.codegen.c.machine import Cpu
 from tcc.codegen.c.prepare import prepare
 from tcc.codegen.c.printer import CPrinter
@@ -82,7 +83,7 @@ def passes(cpu: Cpu, options: Options, shared: SharedLayouts | None = None) -> l
 
 def generate(program: Program, cpu: Cpu, options: Options) -> Artifact:
     shared = SharedLayouts() if len(program.entries) > 1 else None
-    return _Source(program, cpu, options).generate(passes(cpu, options, shared))
+    return _Source(halve_exact_weights(program, cpu), cpu, options).generate(passes(cpu, options, shared))
 
 
 @dataclass

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import tcc
+from tcc.codegen.c.machine import missing_features
 from tests.codegen.test_anchors import WIDTHS
 from tests.frontend.agreement import assert_agrees
 from tests.sweeps.graphs import compiler
@@ -98,3 +99,22 @@ def test_long_static_attention_goes_in_blocks():
     torch.manual_seed(0)
     inputs = torch.randn(2, 290, 16) * 3, torch.randn(2, 301, 16), torch.randn(2, 301, 8)
     assert_agrees(tcc.compile(model, inputs), model, inputs)
+
+
+@pytest.mark.parametrize(("published", "size"), [(torch.float16, 2), (torch.bfloat16, 2), (torch.float32, 4)])
+def test_a_decoder_keeps_weights_in_16_bits_only_if_that_is_exact(published, size):
+    torch.manual_seed(0)
+    table = torch.randn(700, 100).half().float()
+    table[-1, -1] = {torch.float16: 2.0**-24, torch.bfloat16: 2.0**-30, torch.float32: 1 + 2.0**-12}[published]
+    table = table.to(published).float()
+
+    def step(ids, cache):
+        cache.copy_(F.embedding(ids, table))
+        return F.linear(cache, table)
+
+    inputs = torch.tensor([699]), torch.zeros(1, 100)
+    module = tcc.compile(step, inputs)
+    assert_agrees(module, step, inputs)
+    assert module(*inputs).shape == (1, 700) and torch.equal(inputs[1][0], table[-1])
+    if size == 4 or not missing_features(["f16c"]):
+        assert round(module.weights_bytes / table.numel()) == size

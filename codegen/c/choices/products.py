@@ -75,6 +75,11 @@ def depth_choices(a: Value, b: Value) -> list[int | None]:
     return choices
 
 
+def is_bound_by_weights(a: Value, b: Value) -> bool:
+    """Whether the rows may be so few that the time goes to reading the right operand."""
+    return bounds(a.shape[-2])[0] <= _FEW_ROWS and b.typical_numel * b.dtype.size >= _STREAMED_BYTES
+
+
 def packing_choices(cpu: Cpu, a: Value, b: Value, dot: Instruction | None, longest_sum: int | None) -> list[Packing]:
     rows = a.shape[-2] if isinstance(a.shape[-2], int) else max(typical(a.shape[-2]), _DYNAMIC_ROWS)
     if rows <= _FEW_ROWS and typical(product(b.shape[-2:])) * b.dtype.size > cpu.l2_bytes:

@@ -1,0 +1,47 @@
+"""Keeps a decoder's float32 weights in 16 bits where that loses nothing, as when they were published so.
+
+A step of decoding takes the time to read its weights, and widening them as they are loaded gives the same products.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from tcc.codegen.c.choices.products import is_bound_by_weights
+from tcc.codegen.c.machine import Cpu
+from tcc.relay_ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from tcc.relay_ir.formulas import pieces
+from tcc.relay_ir.graph import Constant, Node, Op, Value
+from tcc.relay_ir.ops.linear import Matmul
+from tcc.relay_ir.ops.movement import Lookup
+from tcc.relay_ir.passes.fold_constants import cast_constant
+from tcc.relay_ir.passes.rewrite import rewrite
+from tcc.relay_ir.program import Program
+
+
+def halve_exact_weights(program: Program, cpu: Cpu) -> Program:
+    """A decoder's step is an entry that updates a cache. Any other has rows enough to pay for reading its weights."""
+    dtypes = [FLOAT16, BFLOAT16] if "f16c" in cpu.features else [BFLOAT16]
+    nodes = (node for entry in program.entries if entry.updates for node in entry.graph.nodes)
+    products = (node.operands for node in nodes if isinstance(node.op, Matmul))
+    halves: dict[Op, Op] = {}
+    for w in dict.fromkeys(w for x, w in products if x.dtype is w.dtype is FLOAT32 and is_bound_by_weights(x, w)):
+        if isinstance(w.op, Constant) and (dtype := next((x for x in dtypes if _fits(w.op, x)), None)):
+            halves[w.op] = cast_constant(w, dtype).op
+
+    def rule(old: Node, new: Node) -> Value | None:
+        if isinstance(new.op, Matmul | Lookup) and any(x.op in halves for x in new.operands):
+            return new.op(*(halves[x.op]() if x.op in halves else x for x in new.operands)).widened()
+        return None
+
+    if not halves:
+        return program
+    entries = (replace(entry, graph=rewrite(entry.graph, rule, lambda region: region)) for entry in program.entries)
+    return replace(program, entries=tuple(entries))
+
+
+def _fits(weights: Constant, dtype: DType) -> bool:
+    with np.errstate(all="ignore"):
+        return all(np.array_equal(x.astype(dtype.numpy).astype(x.dtype), x) for x in pieces(weights.contents))
