@@ -26,6 +26,7 @@ from tcc.codegen.memory.plan import (
 from tcc.codegen.memory.storage import Storage
 from tcc.codegen.options import Options
 from tcc.relay_ir.errors import INDEX_FAULT
+from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.passes import Pass, optimize
 from tcc.relay_ir.program import Entry, Program
 from tcc.relay_ir.symbolic import Dim, subexpressions
@@ -62,6 +63,7 @@ class Source(Generic[D]):
         self.definitions: dict[Hashable, D] = {}
         self.kernels: list[Kernel] = []
         self._dims: list[Dim] = []  # all that the function that is being written has computed
+        self._named: dict[Dim, str] = {}  # those that it computes once, at its start
         self.host: list[str] = []
         self.rows: list[str] = []  # of the table of entries
         self.slots = 0
@@ -105,7 +107,9 @@ class Source(Generic[D]):
     def run(self, steps: Sequence[Step]) -> list[str]:
         """The body of a function that takes these steps of the plan."""
         self._dims.clear()
+        self._named.clear()
         plan, body, given = self.plan, list(self.steps(steps)), len(self.entry.sizes)
+        body[:0] = [f"    const int64_t {name} = {self.dim(dim)};" for dim, name in self._named.items()]
         if len(plan.sizes) == given and not count_slots(plan.steps):
             return [*self.declare_sizes(self._dims, "call->sizes"), *body]
         # The caller's array has room only for the sizes that it is told.
@@ -155,7 +159,7 @@ class Source(Generic[D]):
                 yield indent + "}"
 
     def memory(self, allocation: Allocation) -> str:
-        position = self.dim(allocation.position)
+        position = self.named(allocation.position, "offset")
         if allocation.region in ("inputs", "outputs"):
             return f"call->{allocation.region}[{position}]"
         if allocation.region in ("reserved", "boxed"):
@@ -166,6 +170,12 @@ class Source(Generic[D]):
         """An expression for a step of the plan."""
         self._dims.append(dim)
         return self.printer.dim(dim)
+
+    def named(self, dim: Dim, kind: str) -> str:
+        """The same, for one that many steps share. Written out at each, it would take most of the compiler's time."""
+        if isinstance(dim, int) or measured(dim):
+            return self.dim(dim)
+        return self._named.setdefault(dim, f"{kind}{len(self._named)}")
 
     def size_numbers(self, dims: Iterable[Dim]) -> list[int]:
         """Those of the dynamic sizes that some expressions use."""

@@ -108,7 +108,8 @@ class _Source(Source[_Definition]):
 
     def launch(self, number: int, definition: _Definition, access: Access) -> str:
         buffers = f"(void *[]){{{', '.join(map(self.memory, access.arguments))}}}"
-        calls = (f"tcc_launch(call, {number}, {x.name}, {buffers}, {self.dim(x.tasks)})" for x in definition.functions)
+        tasks = {x.name: self.named(x.tasks, "tasks") for x in definition.functions}
+        calls = (f"tcc_launch(call, {number}, {name}, {buffers}, {count})" for name, count in tasks.items())
         launch = ", ".join(calls) + ";"
         if measured(definition.scratch_bytes):
             return f"tcc_reserve_scratch(call, {self.dim(definition.scratch_bytes)}), {launch}"

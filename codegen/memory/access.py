@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tcc.codegen.artifact import Kernel
 from tcc.codegen.loops.ir import Buffer
-from tcc.codegen.memory.plan import Allocation, Launch
+from tcc.codegen.memory.plan import Allocation, Launch, Place
 from tcc.relay_ir.dtypes import BOOL, UINT8
 from tcc.relay_ir.graph import Node, Operand, Value
 from tcc.relay_ir.indexing import Index, replaced
@@ -50,9 +50,23 @@ def _bytes_of(bools: Operand) -> Operand:
 class Access:
     def __init__(self, launch: Launch) -> None:
         self.launch, self.group = launch, launch.group
-        self.buffers = {x: Buffer(f"in{n}", x.dtype, False) for n, x in enumerate(launch.reads)}
+        self._nodes: dict[Node, None] = {}
+        self._reads: dict[Value, Place] = {}
+        for root in launch.writes:
+            self._visit(root.node)
+        self.buffers = {x: Buffer(f"in{n}", x.dtype, False) for n, x in enumerate(self._reads)}
         self.buffers |= {y: Buffer(f"out{n}", y.dtype, True) for n, y in enumerate(launch.writes)}
-        self.places = launch.reads | launch.writes
+        self.places = self._reads | launch.writes
+
+    def _visit(self, node: Node) -> None:
+        """Lists nodes and reads by their place in the kernel. By age, a first layer would differ from the others."""
+        if node not in self._nodes:
+            for x in node.operands:
+                if x in self.launch.reads:
+                    self._reads[x] = self.launch.reads[x]
+                else:
+                    self._visit(x.node)
+            self._nodes[node] = None
 
     @property
     def arguments(self) -> list[Allocation]:
@@ -65,8 +79,8 @@ class Access:
 
     def key(self) -> Hashable:
         """Equal for kernels that differ only in their arguments."""
-        inner = [node for node in self.group.nodes if node.operands]
-        numbers = {x: n for n, x in enumerate([*self.launch.reads, *(y for node in inner for y in node.results)])}
+        inner = [node for node in self._nodes if node.operands]
+        numbers = {x: n for n, x in enumerate([*self._reads, *(y for node in inner for y in node.results)])}
         nodes = tuple((node.op, *(numbers.get(x, x.op) for x in node.operands)) for node in inner)
         return nodes, tuple((numbers.get(x, x.op), x.type, place.offset) for x, place in self.places.items())
 
