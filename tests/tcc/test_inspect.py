@@ -51,7 +51,7 @@ def test_passes_and_fusion_are_shown(options, shown, hidden, model, cli):
         ("model.pt --why a c", 1, "no kernel computes a layer named 'c'"),
         ("model.pt --picture graph.doc", 2, ".svg"),
         ("model.pt --picture nowhere/graph.dot", 1, "cannot write"),
-        ("model.pt --fusion --precision int4", 1, "no precision 'int4'"),
+        ("model.pt --fusion --precision int3", 1, "no precision 'int3'"),
         (". --precision int8", 2, "already built"),
         (". --no-winograd", 2, "--no-winograd"),
         (". --input-shapes [1]", 2, "--input-shapes"),
