@@ -25,6 +25,7 @@ setup(
     extras_require={
         "dev": [
             "build",
+            "diffusers",
             "expecttest",
             "hypothesis",
             "import-linter>=2.18",

@@ -107,7 +107,7 @@ def training() -> Iterator[Row]:
         ("U-Net (16, 32) at 8×3×64×64", UNet((16, 32)), (torch.randn(8, 3, 64, 64), torch.randint(2, (8, 64, 64)))),
         ("2-layer transformer at 8×64", Encoder(), (ids, ids.flatten())),
     ):
-        models: list[Any] = [torch.compile(copy.deepcopy(eager), backend="tcc"), eager]
+        models: list[Any] = [torch.compile(copy.deepcopy(eager), backend="tcc", options={"fallback": False}), eager]
         steps = [partial(step, model, torch.optim.SGD(model.parameters(), 0.01), *batch) for model in models]
         for _ in range(3):
             torch.testing.assert_close(*(each() for each in steps), rtol=1e-3, atol=0)

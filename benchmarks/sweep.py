@@ -5,6 +5,7 @@ python -m benchmarks.sweep [--table docs/models.md] [--resume] [NAME ...]
 
 import argparse
 import json
+import math
 import multiprocessing
 import sys
 from collections import Counter
@@ -12,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import timm
 import torch
 import torchvision
@@ -24,6 +26,11 @@ MATCHES, REFUSED, WRONG, CRASHED = "matches", "refused", "wrong", "crashed"
 TOLERANCE = 1e-4
 RESULTS = Path("build/sweep.json")
 Outcome = dict[str, Any]
+
+
+def distance(a: torch.Tensor, b: torch.Tensor) -> float:
+    gap = torch.where(a == b, 0, a.double() - b.double()).abs().max()
+    return (gap / b.double().nan_to_num(posinf=0, neginf=0).abs().max()).item() if gap else 0.0
 
 
 def judge(name: str, target: str = "c", winograd: bool = True) -> Outcome:
@@ -40,11 +47,11 @@ def judge(name: str, target: str = "c", winograd: bool = True) -> Outcome:
         ours, theirs = module(*args, **kwargs), model(*args, **kwargs)
     if type(ours) is not type(theirs):
         return {"verdict": WRONG, "note": f"returns {type(ours).__name__} for {type(theirs).__name__}"}
-    pairs = zip(tree_leaves(ours), tree_leaves(theirs), strict=True)
-    error = max(((a - b).abs().max() / b.abs().max()).item() for a, b in pairs)
+    pairs = [(a, b) for a, b in zip(tree_leaves(ours), tree_leaves(theirs), strict=True) if torch.is_tensor(b)]
+    error = max((distance(a, b) for a, b in pairs), key=lambda x: math.inf if math.isnan(x) else x)
     outcome = {"verdict": MATCHES, "kernels": len(module.kernels), "error": error}
     if not error <= TOLERANCE:
-        smallest = min(x.abs().max().item() for x in tree_leaves(theirs))
+        smallest = min(x.abs().max().item() for _, x in pairs)
         try:
             assert_agrees(module, model, args, kwargs, rtol=0, atol=TOLERANCE * smallest)
             outcome["note"] = "about as close to float64 as eager is"
@@ -78,7 +85,7 @@ def table(outcomes: dict[str, Outcome]) -> str:
 
     counts = Counter(outcomes.get(name, {"verdict": "not run"})["verdict"] for name in ZOO)
     versions = ", ".join(
-        f"{x.__name__} {x.__version__.partition('+')[0]}" for x in (torch, torchvision, timm, transformers)
+        f"{x.__name__} {x.__version__.partition('+')[0]}" for x in (torch, torchvision, timm, transformers, diffusers)
     )
     lines = [
         "# Models",
@@ -89,8 +96,8 @@ def table(outcomes: dict[str, Outcome]) -> str:
         "",
         "Each model is its library's own class, given to `tcc.compile` as it is, with random weights. Parameters that "
         "start as a constant are redrawn and batch norms are calibrated, so that no branch is silent. The image models "
-        "have their full depth and width. The transformers models have small configurations, and those that generate "
-        "have `use_cache=False`; [dynamic.md](dynamic.md) shows a cache.",
+        "have their full depth and width. The models of transformers and diffusers have small configurations. "
+        "Those that generate have [a table of their own](generation-models.md).",
         "",
         "The error is the largest difference from eager, over the largest value of that output. A model matches if it "
         f"returns eager's output class and the error is at most {TOLERANCE:g}, or if it is within twice eager's "

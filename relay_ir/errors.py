@@ -19,10 +19,11 @@ class TccError(Exception):
 class UnsupportedOpError(TccError):
     """The model uses operators that tcc lacks. `missing` maps each one to the places in the model that call it."""
 
-    def __init__(self, missing: dict[str, list[str]]) -> None:
+    def __init__(self, missing: dict[str, list[str]], other: str = "") -> None:
+        """`other` explains an obstacle of another kind that was met on the way."""
         # Pickling rebuilds an exception from its arguments, so they are the table and not the message.
-        super().__init__(missing)
-        self.missing = missing
+        super().__init__(missing, other)
+        self.missing, self.other = missing, other
 
     def __str__(self) -> str:
         count = len(self.missing)
@@ -33,6 +34,7 @@ class UnsupportedOpError(TccError):
                 *(f"  {operator}{_describe(places)}" for operator, places in sorted(self.missing.items())),
                 f"Express {pronoun} with the operators that `tcc ops` lists, in the model or with tcc.define_operator, "
                 "or compile the rest of the model alone.",
+                *[f"Besides, {self.other}"] * bool(self.other),
             ]
         )
 

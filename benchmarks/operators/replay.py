@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import tcc
 from benchmarks.operators import aten_calls, opperf, quantize, tensor_ops
 from benchmarks.operators.cases import Case, Function, Row, build, directions
-from tcc.verify.pytorch.copies import copy_inputs
+from tcc.frontend.pytorch.copies import copy_inputs
 from tcc.verify.pytorch.reference import assert_agrees
 
 WORKLOADS = {"aten": aten_calls.rows, "opperf": opperf.rows, "quantize": quantize.rows, "tensor": tensor_ops.rows}

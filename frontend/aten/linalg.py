@@ -16,7 +16,7 @@ from tcc.relay_ir.ops.linear import matmul
 from tcc.relay_ir.ops.movement import triangle
 from tcc.relay_ir.ops.pointwise import absolute, ceil, exp, log, maximum, sign, sqrt
 from tcc.relay_ir.ops.reductions import fold
-from tcc.relay_ir.ops.regions import loop
+from tcc.relay_ir.ops.regions import Round, loop
 from tcc.relay_ir.ops.views import flip, full, iota, narrow, reshape, transpose, unsqueeze
 from tcc.relay_ir.symbolic import minimum
 
@@ -228,11 +228,11 @@ def matrix_exp(a: Value) -> Value:
     halvings = ((norm > 1) & (norm < math.inf)).where(ceil(log(norm) / math.log(2)), 0)
     a, one = a * exp(halvings * -math.log(2)), _identity_like(a)
 
-    def term(y: Value, k: Value) -> tuple[Value, list[Value]]:
-        return k > 1, [one + matmul(a, y) / k, k - 1]
+    def term(y: Value, k: Value) -> Round:
+        return Round(k > 1, [one + matmul(a, y) / k, k - 1])
 
-    def square(y: Value, done: Value) -> tuple[Value, list[Value]]:
-        return done + 1 < most, [(done < halvings).where(matmul(y, y), y), done + 1]
+    def square(y: Value, done: Value) -> Round:
+        return Round(done + 1 < most, [(done < halvings).where(matmul(y, y), y), done + 1])
 
     most, terms = reshape(fold("max", halvings, range(a.rank)), ()), as_value(_TAYLOR_TERMS, FLOAT64)
     return loop(most > 0, [loop(terms > 0, [one, terms], term)[0], as_value(0, FLOAT64)], square)[0]

@@ -13,7 +13,7 @@ from tcc.relay_ir.ops import bessel, special
 from tcc.relay_ir.ops.bessel import sin
 from tcc.relay_ir.ops.pointwise import absolute, exp, fmod, is_nan, primitive, trunc
 from tcc.relay_ir.ops.reductions import fold
-from tcc.relay_ir.ops.regions import loop
+from tcc.relay_ir.ops.regions import Round, loop
 from tcc.relay_ir.ops.views import expand, full, reshape
 
 _MOST_DEGREES = 2**20  # each is a round of a loop
@@ -80,8 +80,8 @@ def by_recurrence(step: Callable[..., Value], x: Value, degree: Value | Number) 
     degree = as_value(degree, x.dtype)
     shape, count = broadcast_shapes(x.shape, degree.shape), trunc(degree)
 
-    def advance(k: Value, before: Value, current: Value) -> tuple[Value, list[Value]]:
-        return k + 1 < most, [k + 1, current, (k < count).where(step(k, x, current, before), current)]
+    def advance(k: Value, before: Value, current: Value) -> Round:
+        return Round(k + 1 < most, [k + 1, current, (k < count).where(step(k, x, current, before), current)])
 
     most = reshape(fold("max", (count < _MOST_DEGREES).where(count, 0), range(count.rank)), ())
     check(~(count >= _MOST_DEGREES), f"tcc computes polynomials of degrees below {_MOST_DEGREES}.")

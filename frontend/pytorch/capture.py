@@ -1,11 +1,14 @@
 """Captures a PyTorch model as an entry: traces it until what a trace finds agrees with what it began by assuming."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from tcc.frontend.assumptions import Assumptions, collecting
+from tcc.frontend.pytorch.copies import borrowed, copy_inputs
 from tcc.frontend.pytorch.effects.probes import with_demands
 from tcc.frontend.pytorch.effects.state.machine import traced_entry
 from tcc.frontend.pytorch.exits import place_exits
@@ -13,7 +16,7 @@ from tcc.frontend.pytorch.sizes.conditions import assume_valid, is_frozen
 from tcc.frontend.pytorch.sizes.declaration import Declaration
 from tcc.frontend.pytorch.sizes.short_cuts import Settled, widened
 from tcc.frontend.pytorch.sources import Source
-from tcc.frontend.pytorch.tracing.run import Trace, named_arguments
+from tcc.frontend.pytorch.tracing.run import Stopped, Trace, named_arguments, place_of
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
 from tcc.relay_ir.passes.demand import demand_conditions
 from tcc.relay_ir.program import Condition, Entry, State
@@ -22,9 +25,39 @@ from tcc.relay_ir.symbolic import Symbol, free
 _MOST_TRACES = 16
 
 
+@contextmanager
+def _blaming() -> Iterator[None]:
+    """Says whether an error in the model's code is its own, by running a copy in PyTorch."""
+    try:
+        yield
+    except Stopped as stopped:
+        args, kwargs = copy_inputs((stopped.source.args, stopped.source.kwargs))
+        with ExitStack() as stack:
+            try:
+                model = stack.enter_context(borrowed(stopped.source.eager))
+            except Exception:
+                raise stopped from stopped.__cause__
+            try:
+                with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                    model(*args, **kwargs)
+            except Exception as error:
+                raise TccError(
+                    f"the model fails on its example inputs{place_of(error)}: {type(error).__name__}: {error}\n"
+                    "It does so in PyTorch too. Give it inputs that it takes."
+                ) from error
+        raise TccError(f"the model runs in PyTorch, but {stopped}") from stopped.__cause__
+
+
+@_blaming()
 def capture(source: Source) -> Entry:
     """Changes neither the model nor its example inputs."""
-    return _finish(_settle(source))
+    try:
+        return _finish(_settle(source))
+    except TccError:
+        if not source.is_exported and source.variables is None:
+            with suppress(TccError):
+                return _finish(_settle(replace(source, as_export=True)))
+        raise
 
 
 def capture_internal(source: Source) -> Entry:
@@ -32,6 +65,7 @@ def capture_internal(source: Source) -> Entry:
     return place_exits(demand_conditions(widened(_settle(source), _settle)))
 
 
+@_blaming()
 def capture_methods(sources: Mapping[str, Source]) -> list[Entry]:
     """Entries that share their state. If any method changes something, each is traced among all the others."""
     with suppress(TccError):

@@ -132,6 +132,12 @@ def check_exported_inputs(program: ExportedProgram, contract: Contract, args: An
     contract.check(*tree_flatten_spec((args, kwargs), spec))
 
 
+def _given_name(env: Any, symbol: Any) -> str | None:
+    """That of the `Dim` which it was exported with. A saved program no longer has it."""
+    sources = (source.name() if callable(source.name) else source.name for source in env.var_to_sources.get(symbol, ()))
+    return next(filter(str.isidentifier, (env.source_name_to_debug_name.get(source, "") for source in sources)), None)
+
+
 def exported_dynamic_shapes(program: ExportedProgram, parameters: tuple[str, ...]) -> dict[str, Any] | None:
     """The program's symbolic input sizes in the format that torch.export takes, or None if all are fixed."""
     dims: dict[Any, Any] = {}
@@ -144,6 +150,7 @@ def exported_dynamic_shapes(program: ExportedProgram, parameters: tuple[str, ...
             bounds = program.range_constraints[symbol]
             # The root of a derived size is said to start at 2, whatever was declared. The contract has its true start.
             low = int(bounds.lower) if size.node.expr is symbol or bounds.lower > 2 or offset < 0 else None
+            name = _given_name(size.node.shape_env, symbol) or name
             dims[symbol] = Dim(name, min=low, max=int(bounds.upper) if bounds.upper.is_Integer else None)
         scaled = dims[symbol] if scale == 1 else scale * dims[symbol]
         return scaled + offset if offset else scaled

@@ -45,6 +45,8 @@ class Source:
     """For TorchScript, the attributes that `function` may change, which it keeps apart from the module's."""
     keeps_twins: bool = False
     """Whether a tensor that the example holds twice is one input."""
+    as_export: bool = False
+    """Whether the model is told that it is being exported, for which libraries have other paths."""
     methods: "tuple[Source | None, ...]" = (None,)
     """All that may be called on the same state, in any order. None is this one."""
 
@@ -58,7 +60,8 @@ def open_source(model: Any, example_inputs: Any = None, dynamic_shapes: Any = No
             "Pass example_inputs, or on the command line --input-shapes. "
             "Only an exported program, a fresh trace and the file first saved from a traced module record them."
         )
-    return source if dynamic_shapes is None else replace(source, dynamic_shapes=dynamic_shapes)
+    is_said = dynamic_shapes is None or (dynamic_shapes is True and source.dynamic_shapes)
+    return source if is_said else replace(source, dynamic_shapes=dynamic_shapes)
 
 
 def inspect_model(model: Any, example_inputs: Any = None) -> tuple[Source, bool]:

@@ -3,34 +3,80 @@
 AOTAutograd hands over functional graphs that take the parameters as inputs, so every call sees their present values.
 """
 
-from collections.abc import Hashable, Sequence
+import copy
+import logging
+import operator
+from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.export import Dim
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
+from torch.fx.passes.split_module import split_module
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy
 
 from tcc import compiler
 from tcc.frontend.pytorch import training
 from tcc.frontend.pytorch.fx import with_locations
 from tcc.module import Module
-from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.errors import TccError, UnsupportedOpError
 
-_OPTIONS = ("target", "threads", "cpu")
+_OPTIONS = ("target", "threads", "cpu", "fallback")
+_log = logging.getLogger("tcc")
 
 
 def backend(graph: GraphModule, example_inputs: Sequence[Any], options: Any = None, mode: Any = None) -> Any:
-    """`options` may give the target, threads and cpu of `tcc.compile`."""
+    """`options` may give the target, threads and cpu of `tcc.compile`. With `fallback` false, an operator that tcc
+    lacks is an error; by default PyTorch runs it."""
     options = dict(options or {})
     if unknown := [*(f"option {name!r}" for name in options if name not in _OPTIONS), *[f"mode {mode!r}"] * bool(mode)]:
         raise TccError(f"the tcc back end has no {unknown[0]}.\nIts options are {', '.join(_OPTIONS)}.")
     return aot_autograd(
         fw_compiler=lambda graph, _: CompiledGraph(graph, options),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=_partition,
         keep_inference_input_mutations=True,
     )(graph, example_inputs)
+
+
+def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """A checkpoint keeps its random numbers, since tcc's stream cannot be wound back to draw them again."""
+    for node in joint.graph.nodes:
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            for each in (node, *(user for user in node.users if user.target is operator.getitem)):
+                each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+
+def _around(graph: GraphModule, missing: Collection[str], options: dict[str, Any]) -> Callable[..., Any]:
+    """The graph with the missing operators left to PyTorch, and each stretch between them compiled."""
+    names = {name.partition(" ")[0] for name in missing}
+    numbers: dict[Node, int] = {}  # odd for PyTorch's
+    number, found = 0, False
+    for node in graph.graph.nodes:
+        op: Any = node.args[1] if str(node.target) == "with_effects" else node.target
+        name = op._schema.name if isinstance(op, torch._ops.OpOverload) else f"higher_order::{op}"
+        found |= name in names
+        is_left = name in names or name == "aten::copy_" or not all(map(_is_plain, (node, *node.all_input_nodes)))
+        if node.op == "call_function" and node.target is not operator.getitem:
+            number += number % 2 != is_left
+        numbers[node] = numbers[node.all_input_nodes[0]] if node.target is operator.getitem else number
+    if not found:
+        return graph
+    split: Any = split_module(graph, graph, numbers.__getitem__, keep_original_order=True)
+    for name, part in split.named_children():
+        if name.startswith("submod_") and int(name.removeprefix("submod_")) % 2 == 0:
+            part.forward = partial(
+                lambda compiled, *args: compiled(list(args)), CompiledGraph(copy.copy(part), options)
+            )
+    return split
+
+
+def _is_plain(node: Node) -> bool:
+    return all(x.layout is torch.strided for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor))
 
 
 class CompiledGraph:
@@ -42,7 +88,8 @@ class CompiledGraph:
 
     def __init__(self, graph: GraphModule, options: dict[str, Any]) -> None:
         self._boxed_call = True  # tells AOTAutograd to pass a list, and not to hold on to the tensors in it
-        self._function, self._options = with_locations(graph), options
+        self._graph, self._function, self._options = graph, with_locations(graph), options
+        self._split: Callable[..., Any] | None = None
         self._declared = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
         self._is_static = not any(map(_symbolic, self._declared))
         self._general: Module | None = None
@@ -53,9 +100,15 @@ class CompiledGraph:
         inputs.clear()
         tensors = [x for x in args if isinstance(x, torch.Tensor)]
         key = () if self._is_static else tuple(x.shape if isinstance(x, torch.Tensor) else x for x in args)
-        if key not in self._modules:
-            self._modules[key] = self._general_for(args, tensors) or self._compile(args, {}, None)
-        return self._modules[key](*tensors)
+        if key not in self._modules and not self._split:
+            try:
+                self._modules[key] = self._general_for(args, tensors) or self._compile(args, {}, None)
+            except UnsupportedOpError as error:
+                if not self._options.get("fallback", True):
+                    raise
+                _log.warning("tcc leaves to PyTorch: %s", ", ".join(error.missing))
+                self._split = _around(self._graph, error.missing, self._options)
+        return self._split(*args) if self._split else self._modules[key](*tensors)
 
     def _general_for(self, args: list[Any], tensors: list[torch.Tensor]) -> Module | None:
         if not self._modules and not self._is_static:
@@ -83,11 +136,12 @@ class CompiledGraph:
             given = [next(remaining) if isinstance(x, torch.Tensor) else x for x in args]
             for number, (tensor, axis) in sizes.items():
                 given[number] = tensors[tensor].shape[axis]
-            return list(self._function(*given))
+            return list(result) if isinstance(result := self._function(*given), tuple | list) else result
 
         examples = tuple(x.detach() for x in args if isinstance(x, torch.Tensor))
         with training.noticing():  # training is intended here, so this keeps the warning away
-            return compiler.compile(run, examples, dynamic_shapes=dynamic_shapes, **self._options)
+            options = {name: value for name, value in self._options.items() if name != "fallback"}
+            return compiler.compile(run, examples, dynamic_shapes=dynamic_shapes, **options)
 
 
 def _symbolic(x: Any) -> bool:

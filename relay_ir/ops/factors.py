@@ -13,7 +13,7 @@ from tcc.relay_ir.ops.movement import Gather, concat, triangle
 from tcc.relay_ir.ops.ordering import Sort
 from tcc.relay_ir.ops.pointwise import absolute, fmod, primitive, sqrt
 from tcc.relay_ir.ops.reductions import extreme, fold
-from tcc.relay_ir.ops.regions import at_step, loop, scan
+from tcc.relay_ir.ops.regions import Round, at_step, loop, scan
 from tcc.relay_ir.ops.views import expand, full, iota, move_axis, narrow, reshape, transpose, unsqueeze
 from tcc.relay_ir.symbolic import Dim, minimum
 
@@ -166,7 +166,7 @@ def singular(a: Value) -> tuple[Value, Value, Value]:
     scale = fold("max", absolute(a), [last - 1, last])
     scale = scale.eq(0).where(1, scale)
 
-    def turn(both: Value, number: Value, quiet: Value) -> tuple[Value, list[Value]]:
+    def turn(both: Value, number: Value, quiet: Value) -> Round:
         partner = reshape(fmod(number + width - at, width), (*[1] * last, width))
         other = Gather((last,), True)(both, partner)
         x, y = (narrow(each, last - 1, 0, height) for each in (both, other))
@@ -177,7 +177,7 @@ def singular(a: Value) -> tuple[Value, Value, Value]:
         tangent = moves.where(((cotangent > 0) | (cotangent.eq(0) & (at < partner))).where(tangent, -tangent), 0)
         quiet = reshape(fold("max", moves, range(a.rank)), ()).where(0, quiet + 1)
         turned = (both - other * tangent) / sqrt(tangent * tangent + 1)
-        return (quiet < width) & (number < _MOST_SWEEPS * width), [turned, number + 1, quiet]
+        return Round((quiet < width) & (number < _MOST_SWEEPS * width), [turned, number + 1, quiet])
 
     start = concat([a / scale, identity(batch, width, width, FLOAT64)], last - 1)
     both, *_ = loop(as_value(width) > 1, [start, as_value(0), as_value(0)], turn)

@@ -17,7 +17,7 @@ from tcc.relay_ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from tcc.relay_ir.graph import Op, TensorType, Value, as_value, require
 from tcc.relay_ir.ops.movement import pad, stack, take
 from tcc.relay_ir.ops.pointwise import fmod, minimum, primitive
-from tcc.relay_ir.ops.regions import loop
+from tcc.relay_ir.ops.regions import Round, loop
 from tcc.relay_ir.ops.views import full, iota, narrow, reshape, select, transpose
 from tcc.relay_ir.symbolic import Dim, maximum, product, typical
 
@@ -143,18 +143,18 @@ def _convolved(
 def _convolved_in_loops(x: Value, sign: int, bins: Dim, parts: int) -> Value:
     """Stockham's stages of radix 2, in as much room as the power of two could need."""
     length = x.shape[-2]
-    (size,) = loop(as_value(length) > 1, [as_value(1)], lambda size: (size * 2 < 2 * length - 1, [size * 2]))
+    (size,) = loop(as_value(length) > 1, [as_value(1)], lambda size: Round(size * 2 < 2 * length - 1, [size * 2]))
     room = 4 * maximum(length, 1)
     at = iota(room) & (size - 1)
 
     def transform(signal: Value, way: int) -> Value:
         axis, circle = signal.rank - 2, turns(at, size, way, x.dtype)
 
-        def stage(y: Value, span: Value, stride: Value) -> tuple[Value, list[Value]]:
+        def stage(y: Value, span: Value, stride: Value) -> Round:
             source = ((at >> 1) & -span) | (at & (span - 1))
             even, odd = (take(y, axis, source + offset, trusted=True) for offset in (0, size >> 1))
             turned = _times(odd, take(circle, 0, (at * stride) & (size - 1), trusted=True))
-            return stride > 1, [even + turned, span * 2, stride >> 1]
+            return Round(stride > 1, [even + turned, span * 2, stride >> 1])
 
         return loop(size > 1, [signal, as_value(1, INT64), size >> 1], stage)[0]
 

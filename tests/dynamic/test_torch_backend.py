@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tcc import compiler
+from tcc import UnsupportedOpError, compiler
 
 
 @pytest.fixture(autouse=True)
@@ -96,3 +96,38 @@ def test_training_follows_eager(network, batch, modules, target):
     torch.testing.assert_close(ours.state_dict(), eager.state_dict(), rtol=1e-3, atol=1e-5)
     assert curve[-1] < curve[0]
     assert len(modules) == 2
+
+
+def partly_supported(x, total):
+    total += x.sum()
+    values = torch.linalg.eigvals(x @ x.T).real.sort().values
+    return (values * 2).tanh().sum() + x.to_sparse().to_dense().sin(), total
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_missing_operator_is_left_to_pytorch(dynamic, caplog, modules):
+    compiled = torch.compile(partly_supported, backend="tcc", dynamic=dynamic)
+    for rows in (3, 4)[: 1 + dynamic]:
+        x = (torch.randn(rows, 5) / 3).requires_grad_(not dynamic)
+        got, wanted = compiled(x, torch.ones(())), partly_supported(x, torch.ones(()))
+        torch.testing.assert_close(got, wanted)
+        if x.requires_grad:
+            torch.testing.assert_close(*(torch.autograd.grad(each[0].sum(), x) for each in (got, wanted)))
+    assert "leaves to PyTorch: aten::" in caplog.text
+    assert any("tanh" in kernel.name for module in modules for kernel in module.kernels)
+
+
+def test_an_option_makes_a_missing_operator_an_error():
+    compiled = torch.compile(lambda x: torch.linalg.eigvals(x), backend="tcc", options={"fallback": False})
+    with pytest.raises(UnsupportedOpError, match="linalg_eig"):
+        compiled(torch.eye(2))
+
+
+def test_checkpointed_dropout_keeps_its_mask():
+    def forward(x):
+        return torch.utils.checkpoint.checkpoint(lambda t: torch.dropout(t.exp(), 0.5, True), x, use_reentrant=False)
+
+    x = torch.randn(200, requires_grad=True)
+    y = torch.compile(forward, backend="tcc", options={"fallback": False})(x)
+    assert 50 < (y == 0).sum() < 150
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y)

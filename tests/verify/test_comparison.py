@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tcc.verify.pytorch.copies import copy_inputs
+from tcc.frontend.pytorch.copies import copy_inputs
 from tcc.verify.pytorch.reference import assert_agrees
 
 WRONG = {

@@ -84,6 +84,38 @@ def fused_gru_cell(x: Tensor, h: Tensor, state: Tensor, x_bias: Any = None, h_bi
     return new + keep * (state - new), torch.cat([reset, keep, new, state, held[2]], 1)
 
 
+@decomposes("_pack_padded_sequence")
+def pack_padded(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    x = x.transpose(0, 1) if batch_first else x
+    expect((lengths > 0) & (lengths <= x.shape[0]), "a length is not between 1 and that of the padded sequences")
+    expect(lengths[:-1] >= lengths[1:], "`lengths` must be sorted in decreasing order when `enforce_sorted` is True")
+    is_live = torch.arange(x.shape[0])[:, None] < lengths
+    counts = is_live.sum(1)
+    return x[is_live.to(x.device)], counts[counts > 0]
+
+
+@decomposes("_pad_packed_sequence")
+def pad_packed(data: Tensor, counts: Tensor, batch_first: bool, fill: Any, steps: Any) -> tuple[Tensor, Tensor]:
+    """PyTorch's wrapper has seen to it that `steps` are enough."""
+    places, at = torch.arange(counts[0].item()), torch.arange(steps).clamp(max=counts.shape[0])
+    counts = torch.cat([counts, counts.new_zeros(1)])[at, None]
+    is_live = places < counts
+    rows = torch.where(is_live, counts.cumsum(0) - counts + places, data.shape[0]).to(data.device)
+    y = torch.cat([data, data.new_full((1, *data.shape[1:]), fill)])[rows]
+    return y.transpose(0, 1) if batch_first else y, is_live.sum(0)
+
+
+def linspace(start: Any, end: Any, steps: Any, **options: Any) -> Tensor:
+    """The operator takes only a plain number of steps. Each half is counted from its own end."""
+    if not isinstance(steps, torch.SymInt):
+        return torch.linspace(start, end, steps, **options)
+    dtype, device = options.get("dtype") or torch.get_default_dtype(), options.get("device")
+    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.float64
+    first, last = ((torch.zeros((), dtype=torch.float64, device=device) + x).to(dtype).to(wide) for x in (start, end))
+    at, step = torch.arange(steps, device=device), (last - first) / torch.sym_max(steps - 1, 1)
+    return torch.where(at < torch.sym_max(steps // 2, 1), first + step * at, last - step * (steps - 1 - at)).to(dtype)
+
+
 @decomposes("native_dropout")
 def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     return (x.clone(), torch.ones_like(x, dtype=torch.bool)) if train is False or p == 0 else NotImplemented

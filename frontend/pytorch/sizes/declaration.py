@@ -51,11 +51,15 @@ class Declaration:
         elif (parts := children(argument)) is not None:
             for (key, part), inner in zip(parts.items(), _entries(f"'{label}'", parts, entry), strict=True):
                 self._read(f"{label}.{key}", part, inner)
-        elif entry is not None and getattr(getattr(entry, "type", None), "name", "") not in ("AUTO", "STATIC"):
+        elif entry not in (None, True) and getattr(getattr(entry, "type", None), "name", "") not in ("AUTO", "STATIC"):
             raise _error(f"makes '{label}' dynamic, but it is not a tensor and so is fixed at compile time")
 
     def _size(self, label: str, axis: int, example: int, entry: Any) -> Dim:
         where = f"axis {axis} of '{label}'"
+        if isinstance(entry, bool):
+            entry = torch.export.Dim.DYNAMIC if entry else None
+        if isinstance(entry, str) and entry.isidentifier():
+            return self._symbol(entry, None, None, example, where)
         if entry is None or isinstance(entry, int):
             if entry not in (None, example):
                 raise _error(f"fixes {where} at {entry}, but the example has {example}")
@@ -69,7 +73,7 @@ class Declaration:
             return self._symbol(root.__name__, root.min, root.max, (example - offset) // scale, where) * scale + offset
         kind = getattr(getattr(entry, "type", None), "name", None)
         if kind not in ("AUTO", "DYNAMIC", "STATIC"):
-            raise _error(f"gives {where} as {entry!r}, which is not a torch.export.Dim, an integer or None")
+            raise _error(f"gives {where} as {entry!r}, which is not a torch.export.Dim, a name, an integer or None")
         name = re.sub(r"\W", "_", f"{label}_{axis}")
         if kind == "STATIC" or name in self.static:
             return example
@@ -113,8 +117,8 @@ def _from_collection(arguments: dict[str, Any], collection: Any) -> Any:
 
 
 def _entries(owner: str, parts: Mapping[Any, Any], entry: Any) -> list[Any]:
-    if entry is None:
-        return [None] * len(parts)
+    if entry is None or isinstance(entry, bool):
+        return [entry or None] * len(parts)
     if isinstance(entry, Mapping) and entry.keys() <= parts.keys():
         return [entry.get(key) for key in parts]
     if isinstance(entry, Sequence) and len(entry) == len(parts):
@@ -123,8 +127,8 @@ def _entries(owner: str, parts: Mapping[Any, Any], entry: Any) -> list[Any]:
 
 
 def _by_axis(label: str, rank: int, entry: Any) -> dict[int, Any]:
-    if entry is None:
-        return {}
+    if entry is None or isinstance(entry, bool):
+        return dict.fromkeys(range(rank), torch.export.Dim.AUTO if entry else None)
     if isinstance(entry, Mapping) and all(isinstance(axis, int) and -rank <= axis < rank for axis in entry):
         return {axis % rank: size for axis, size in entry.items()}
     if isinstance(entry, Sequence) and len(entry) == rank:
@@ -135,5 +139,5 @@ def _by_axis(label: str, rank: int, entry: Any) -> dict[int, Any]:
 def _error(problem: str) -> TccError:
     return TccError(
         f"dynamic_shapes {problem}.\n"
-        "Give each input's dynamic axes as torch.export takes them, such as {'x': {0: torch.export.Dim('batch')}}."
+        "Give each input's dynamic axes as torch.export takes them, or by name, as in {'x': {0: 'batch'}}."
     )

@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from fractions import Fraction
 from typing import Any, cast
 
 import sympy
@@ -26,6 +27,7 @@ from tcc.relay_ir.symbolic import Binary, Dim, Expr, Symbol, ceil_div, maximum, 
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _LARGEST_EXACT_DENOMINATOR = 1024
+_LARGEST_MEANT_DENOMINATOR = 2**16  # for sizes below 2^32, its multiples keep further apart than rounding moves them
 _TYPICAL_DATUM = 2
 _BINARY: dict[str, Any] = {"//": operator.floordiv, "%": operator.mod, "min": torch.sym_min, "max": torch.sym_max}
 
@@ -184,6 +186,8 @@ class Sizes:
             return int(expr.p), int(expr.q)
         if expr.is_Float and (ratio := float(expr).as_integer_ratio())[1] <= _LARGEST_EXACT_DENOMINATOR:
             return ratio
+        if type(expr).__name__ in ("TruncToInt", "FloorToInt") and (scaled := self._scaled(expr)) is not None:
+            return scaled, 1
         tops, bottoms = zip(*map(self._fraction, expr.args), strict=True) if expr.args else ((), ())
         whole = all(bottom == 1 for bottom in bottoms)
         match type(expr).__name__:
@@ -209,6 +213,20 @@ class Sizes:
             case "TruncToInt":
                 return (tops[0] // bottoms[0] if is_at_least(tops[0], 0) else ceil_div(tops[0], bottoms[0])), 1
         raise Refusal(f"the size {expr}")
+
+    def _scaled(self, expr: Any) -> Dim | None:
+        """A size times a float that is not a plain fraction, rounded down. Where Python's rounding may take a whole
+        product below itself, as with 90 * 0.7, generated code does the same sum."""
+        factor, rest = expr.args[0].as_coeff_Mul()
+        exact = Fraction(float(factor))
+        if type(rest).__name__ != "ToFloat" or exact < 0 or exact.denominator <= _LARGEST_EXACT_DENOMINATOR:
+            return None
+        meant, size = exact.limit_denominator(_LARGEST_MEANT_DENOMINATOR), self._dim(rest.args[0])
+        if -(2.0**-54) * meant <= exact - meant <= 2.0**-52 * meant and is_at_least(size, 0):
+            return size * meant.numerator // meant.denominator
+        if expr not in self._dims:
+            self._dims[expr] = measure(self._value(expr), max(int(typical(size) * float(factor)), 1))
+        return self._dims[expr]
 
     def _holds(self, expr: Any) -> bool:
         if isinstance(expr, sympy.And | sympy.Or):

@@ -25,8 +25,8 @@ from tcc.relay_ir.errors import TccError, UnsupportedOpError
 _ESCAPES = {
     torch.Tensor.numpy: "converts a tensor to numpy",
     torch.Tensor.__array__: "converts a tensor to numpy",
+    **dict.fromkeys((torch.Tensor.apply_, torch.Tensor.map_, torch.Tensor.map2_), "calls Python for each element"),
     torch.Tensor.__dlpack__: "hands a tensor to another library",
-    torch.Tensor.data.__set__: "assigns to a tensor's `data`",  # type: ignore[attr-defined]
 }
 _ADDRESSES = (torch.Tensor.data_ptr, torch.Tensor.untyped_storage)
 
@@ -36,22 +36,23 @@ class Escape(TccError):
 
 
 class PythonCalls(TorchFunctionMode):
-    """Keeps composite operators whole, and catches the methods that reach a tensor's data without an operator.
+    """Keeps composite operators whole, and catches the methods that reach a tensor's data without an operator."""
 
-    Its mere presence also turns off the fused paths of `nn.MultiheadAttention` and `nn.TransformerEncoder`.
-    """
-
-    def __init__(self, locate: Callable[[], str], layouts: Layouts) -> None:
+    def __init__(self, locate: Callable[[], str], layouts: Layouts, assign: Callable[..., None]) -> None:
         super().__init__()
-        self.locate, self.layouts = locate, layouts
+        self.locate, self.layouts, self.assign = locate, layouts, assign
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func in _ESCAPES:
             raise Escape(_ESCAPES[func])
+        if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+            return self.assign(*args)
         caller = sys._getframe(1)
         if func in _ADDRESSES and isinstance(args[0], FakeTensor) and is_model_frame(caller):
             raise Escape("asks where a tensor lies in memory")
-        if isinstance(func, torch._ops.HigherOrderOperator) and func.name() in HIGHER_ORDER:
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            if func.name() not in HIGHER_ORDER:
+                raise UnsupportedOpError({f"higher_order::{func.name()}": [self.locate()]})
             torch.compiler.disable(forget_callers)()
             # PyTorch calls these under torch.compile, which must not go on to compile the tracer.
             with self:
@@ -180,6 +181,8 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     torch.Tensor.__deepcopy__: lambda tensor, memo: tensor.detach().clone(),
     **QUERIES,
     torch.Tensor.tolist: _to_list,
+    torch.linspace: operators.linspace,
+    torch._VF._pad_packed_sequence: operators.pad_packed,
     **dict.fromkeys((torch.tensor_split, torch.Tensor.tensor_split), _tensor_split),
     **dict.fromkeys((torch.equal, torch.Tensor.equal, torch.ops.aten.equal.default), _equal),
     **dict.fromkeys((torch.allclose, torch.Tensor.allclose, torch.ops.aten.allclose.default), _all_close),

@@ -31,11 +31,14 @@ class Checks:
         """Gives what Python now keeps for each input that stands for its state."""
         self._homes: dict[Cell, Value] = {}  # the input that each is the storage of
         self._noted: dict[Value, Value] = {}
-        self._in_operator = self._in_branch = False
+        self._in_operator = self._in_branch = self.is_in_region = False
         sizes.env.on_question, sizes.env.on_claim = self._question, self._claim
 
     def clear(self) -> None:
         self.listed, self._noted, self.kept = [], {}, dict
+
+    def is_home(self, cell: Cell) -> bool:
+        return cell in self._homes
 
     def watch(self, cell: Cell) -> None:
         if isinstance(cell.value.op, Input):
@@ -61,11 +64,12 @@ class Checks:
         """Gives the list for a branch or a loop's body."""
         outer, self.listed, self._noted = (self.listed, self._noted), [], dict(self._noted)
         was_in_branch, self._in_branch = self._in_branch, self._in_branch or is_branch
+        was_in_region, self.is_in_region = self.is_in_region, True
         try:
             with demanding(self._demand, self._in_branch):
                 yield self.listed
         finally:
-            (self.listed, self._noted), self._in_branch = outer, was_in_branch
+            (self.listed, self._noted), self._in_branch, self.is_in_region = outer, was_in_branch, was_in_region
 
     def note_writes(self) -> None:
         for home, value in {**{home: cell.value for cell, home in self._homes.items()}, **self.kept()}.items():

@@ -10,7 +10,7 @@ from torch import Tensor
 from tcc.frontend.aten.table import Refusal
 from tcc.frontend.pytorch.decompositions.complex_numbers import DATA, FORMULAS, REAL, SEPARATE, VIEWS, Parts
 from tcc.frontend.pytorch.tensors import pair_layout
-from tcc.frontend.pytorch.tracing.storage import Handle
+from tcc.frontend.pytorch.tracing.storage import Handle, make_rivals
 from tcc.frontend.pytorch.tracing.variants import base_name, look_up
 from tcc.relay_ir.graph import Value, as_value
 from tcc.relay_ir.ops import fourier
@@ -83,10 +83,7 @@ def _maybe_a_view(tracer: "Tracer", op: Any, z: Tensor) -> Tensor:
     """A copy where eager may have a view. A model that writes to one and then reads the other is refused."""
     with tracer:
         result = op(z)
-    old, new = tracer.handle(z).cell, tracer.handle(result).cell
-    for rival in (old, *old.rivals):
-        new.rivals.add(rival)
-        rival.rivals.add(new)
+    make_rivals(tracer.handle(result).cell, tracer.handle(z).cell)
     return result
 
 

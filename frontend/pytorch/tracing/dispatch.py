@@ -32,7 +32,8 @@ from tcc.frontend.pytorch.tracing.fakes import Fakes
 from tcc.frontend.pytorch.tracing.layouts import Layouts
 from tcc.frontend.pytorch.tracing.operands import Call, conform, find_rule
 from tcc.frontend.pytorch.tracing.outside import Lifted, Outside
-from tcc.frontend.pytorch.tracing.result_types import SHAPES
+from tcc.frontend.pytorch.tracing.rebinding import Rebinding
+from tcc.frontend.pytorch.tracing.result_types import SHAPES, clamped_slice, on_zeros
 from tcc.frontend.pytorch.tracing.storage import Handle, Views, whole, window
 from tcc.relay_ir.dtypes import BOOL, INT64
 from tcc.relay_ir.errors import UnsupportedOpError
@@ -80,6 +81,7 @@ class Tracer(TorchDispatchMode):
         self.layouts = Layouts(self.handle, self.handles, sizes)
         self._lifted: dict[int, tuple[torch.Tensor, Handle]] = {}
         self._fakes = Fakes(self.fake_mode, sizes)
+        self.rebinding = Rebinding(self)
         self._calls = 0
         self._quantized = Quantized(self._apply_plainly)
         self._active: list[Any] = []  # the operators being decomposed, outermost first
@@ -94,7 +96,7 @@ class Tracer(TorchDispatchMode):
                 checking_arithmetic(),
                 self.fake_mode,
                 self,
-                PythonCalls(self.locate, self.layouts),
+                PythonCalls(self.locate, self.layouts, self.rebinding.assign),
             ):
                 stack.enter_context(context)
             stack.callback(ACTIVE.reset, ACTIVE.set(Control(self)))
@@ -185,7 +187,11 @@ class Tracer(TorchDispatchMode):
         name = f"{op.namespace}::{variants.base_name(op)}" + (f" ({reason})" if reason else "")
         self.missing.setdefault(name, []).append(location)
         try:
-            result = self.run_fake(op, args, kwargs)
+            try:
+                result = self.run_fake(op, args, kwargs)
+            except Exception:
+                real = on_zeros(op, args, kwargs)
+                result = _mapped(real, lambda x: self.fake(x.shape, x.stride(), x.dtype, x.device))
             for tensor in _tensors(result):
                 if id(tensor) not in self.handles:
                     self.store(tensor, placeholder(name, *self.type_of(tensor)))
@@ -285,6 +291,10 @@ class Tracer(TorchDispatchMode):
             return self.handle(tensor).tensor
 
         args, keywords = _mapped(args, stand_in), {name: _mapped(arg, stand_in) for name, arg in kwargs.items()}
+        if op is aten.slice.Tensor and self._active == [op] and self.sizes.symbols:
+            with self.sizes.unguarded():
+                if (result := clamped_slice(*args, **keywords)) is not None:
+                    return result
         return self._fakes.run(op, variants.look_up(SHAPES, op) or op, args, keywords)
 
     def filled(self, result: Any, values: list[Value]) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.eval_frame import reset_code
+from torch._higher_order_ops.flex_attention import math_attention
 
 from tcc.frontend.pytorch.tracing.control import ACTIVE
 
@@ -30,12 +31,23 @@ def while_loop(
     return control.loop(control.truth(condition(*carried, *constant)), tuple(carried), advance)
 
 
+def with_effects(token: Any, op: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """The token only keeps such calls in order."""
+    result = op(*args, **kwargs)
+    return token, *(result if isinstance(result, tuple) else [result])
+
+
 def forget_callers() -> None:
     """Torch 2.11 never again compiles a function that it has once met under a dispatch mode. For the wrappers through
     which it calls these operators, that would break the model's next eager call."""
     for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name in ("_cond_op_wrapper", "_while_loop_op_wrapper"):
+        if frame.f_code.co_name in ("_cond_op_wrapper", "_while_loop_op_wrapper", "_flex_attention_hop_wrapper"):
             reset_code(frame.f_code)
 
 
-HIGHER_ORDER: dict[str, Callable[..., Any]] = {"cond": cond, "while_loop": while_loop}
+HIGHER_ORDER: dict[str, Callable[..., Any]] = {
+    "cond": cond,
+    "flex_attention": math_attention,
+    "with_effects": with_effects,
+    "while_loop": while_loop,
+}

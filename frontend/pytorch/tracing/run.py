@@ -27,6 +27,7 @@ from tcc.frontend.pytorch.tracing.complex_numbers import pairs_of
 from tcc.frontend.pytorch.tracing.control import Control
 from tcc.frontend.pytorch.tracing.dispatch import Tracer
 from tcc.frontend.pytorch.tracing.outside import Outside
+from tcc.frontend.pytorch.tracing.paths import plain_paths
 from tcc.frontend.pytorch.tracing.results import Returned, lay_out
 from tcc.frontend.pytorch.tracing.storage import Cell, Handle, is_stale
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
@@ -45,6 +46,12 @@ def named_arguments(source: Source) -> dict[str, Any]:
     """The example's arguments. Those that `*args` takes are named by their places."""
     names = [*source.parameters, *(f"input{n}" for n in range(len(source.parameters), len(source.args)))]
     return dict(zip(names, source.args, strict=False)) | source.kwargs
+
+
+class Stopped(TccError):
+    """The model's code raised an error while it was traced, which it may or may not do in PyTorch."""
+
+    source: Source
 
 
 class Outcome(NamedTuple):
@@ -188,6 +195,7 @@ class Trace:
                 f"the model seeds PyTorch's generator{line} and draws from it, and a compiled module has a stream "
                 "of its own.\nSeed before the call, or draw the numbers once and keep them in a buffer."
             )
+        self.tracer.rebinding.settle(self.watcher.heap)
         self.outside.check_arrays(self.watcher.heap.arrays)
         outcome = Outcome(trees.describe(result, "output", slot), containers.writes(written), labels, leaves)
         layouts, handles = self.tracer.layouts, self.tracer.handles
@@ -256,7 +264,7 @@ class Trace:
 
         count = len(self.source.args)
         try:
-            with self.tracer.running():
+            with self.tracer.running(), plain_paths(self.source.as_export):
                 named = [(name, trees.rebuild(x, name, argument)) for name, x in named_arguments(self.source).items()]
                 containers = Containers(dict(named))
                 result = self.watcher.call(self.source.function, [x for _, x in named[:count]], dict(named[count:]))
@@ -264,10 +272,12 @@ class Trace:
             raise UnsupportedOpError(self.tracer.missing | error.missing) from None
         except Exception as error:
             if self.tracer.missing:
-                raise UnsupportedOpError(self.tracer.missing) from None
+                is_obstacle = isinstance(error, GuardOnDataDependentSymNode | Escape)
+                other = str(_explained(error, self.source)) if is_obstacle else ""
+                raise UnsupportedOpError(self.tracer.missing, other) from None
             if isinstance(error, TccError) and not isinstance(error, Escape):
                 raise
-            raise _explained(error) from error
+            raise _explained(error, self.source) from error
         if self.tracer.missing:
             raise UnsupportedOpError(self.tracer.missing)
         for label, tensor in given.items():
@@ -334,9 +344,13 @@ def _defaults(source: Source) -> dict[str, Tree]:
     return {name: default for name, default in known.items() if isinstance(default, _CONSTANTS)}
 
 
-def _explained(error: Exception) -> TccError:
+def place_of(error: Exception) -> str:
     line = model_line(reversed(list(traceback.walk_tb(error.__traceback__)))) or getattr(error, "layer", "")
-    where = f" at {line}" if line else ""
+    return f" at {line}" if line else ""
+
+
+def _explained(error: Exception, source: Source) -> TccError:
+    where = place_of(error)
     if isinstance(error, GuardOnDataDependentSymNode):
         return TccError(
             f"the model's Python code{where} depends on the values in a tensor, which are not known until it runs.\n"
@@ -345,7 +359,9 @@ def _explained(error: Exception) -> TccError:
         )
     if isinstance(error, Escape):
         return TccError(f"the model {error}{where}, which cannot be compiled.\nUse PyTorch's operators there.")
-    return TccError(
-        f"the model fails on its example inputs{where}: {type(error).__name__}: {error}\n"
-        "Check that it runs on them in PyTorch, and that it reads tensors only through PyTorch's operators."
+    stopped = Stopped(
+        f"tracing it stopped{where}: {type(error).__name__}: {error}\n"
+        "There, use only PyTorch's operators on tensors and their sizes, or compile the model's torch.jit.trace."
     )
+    stopped.source = source
+    return stopped

@@ -111,6 +111,12 @@ class Handle:
         return Handle(tensor, self.cell, self.views.then(*_chain(self.read(), value)), value, self.cell.value)
 
 
+def make_rivals(new: Cell, old: Cell) -> None:
+    for rival in (old, *old.rivals):
+        new.rivals.add(rival)
+        rival.rivals.add(new)
+
+
 def stale(like: Value) -> Value:
     """What a cell holds once a rival has been written to. A graph that reads it is refused."""
     return placeholder(_STALE, like.dtype, like.shape)

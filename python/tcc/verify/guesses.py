@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from tcc.frontend.pytorch.copies import borrowed, copy_inputs
 from tcc.frontend.pytorch.sources import Source
 from tcc.relay_ir.errors import TccError
-from tcc.verify.pytorch.copies import borrowed, copy_inputs
 
 _SAMPLES = 3
 _MOST_INPUTS = 4

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from tcc import compiler
 from tcc.cli.arrays import made_up_inputs
 from tcc.cli.model_files import Race, Step
+from tcc.frontend.pytorch.copies import copy_inputs, copy_model
 from tcc.frontend.pytorch.files.archives import Archive, read_archive
 from tcc.frontend.pytorch.files.examples import stand_ins
 from tcc.frontend.pytorch.sources import Inputs, Source, inspect_model, open_source, split_inputs
@@ -19,7 +20,6 @@ from tcc.input_shapes import InputShape, example_shapes, make_arrays, match_name
 from tcc.module import Module
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.program import Entry
-from tcc.verify.pytorch.copies import copy_inputs, copy_model
 from tcc.verify.pytorch.examples import tensors_of
 from tcc.verify.pytorch.reference import Eager, as_example_inputs
 from tcc.verify.trial import Trial

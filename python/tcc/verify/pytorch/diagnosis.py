@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from tcc import compiler
 from tcc.frontend.pytorch import trees
+from tcc.frontend.pytorch.copies import fresh_source, restoring
 from tcc.frontend.pytorch.layers import END, Point, captured_points, eager_points
 from tcc.frontend.pytorch.sources import Inputs
 from tcc.frontend.pytorch.tensors import to_array
@@ -28,7 +29,6 @@ from tcc.relay_ir.ops.measures import needed_measures
 from tcc.relay_ir.program import Entry, Result, Role, Signature, Slot
 from tcc.targets import find_target
 from tcc.verify.comparison import Comparator
-from tcc.verify.pytorch.copies import fresh_source, restoring
 from tcc.verify.reference import Reference
 from tcc.verify.trial import Trial
 

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from tcc.frontend.pytorch.copies import borrowed, copy_inputs, copy_model, owner_of
 from tcc.frontend.pytorch.files.archives import Archive, read_archive
 from tcc.frontend.pytorch.sources import Inputs, inspect_model, split_inputs
 from tcc.verify.guesses import guess_inputs
-from tcc.verify.pytorch.copies import borrowed, copy_inputs, copy_model, owner_of
 from tcc.verify.pytorch.reference import Eager
 
 

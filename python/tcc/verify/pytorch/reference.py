@@ -9,11 +9,12 @@ import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_is_leaf, tree_leaves, tree_map, tree_map_only
 
 from tcc import compiler
+from tcc.frontend.pytorch.copies import borrowed, copy_inputs, fresh_source, owner_of, restoring
 from tcc.frontend.pytorch.sources import Inputs, inspect_model, split_inputs
 from tcc.frontend.pytorch.tensors import overlaps_itself, to_array
+from tcc.frontend.pytorch.tracing.paths import unfused_transformers
 from tcc.module import Module
 from tcc.verify.comparison import Comparator, Seen
-from tcc.verify.pytorch.copies import borrowed, copy_inputs, fresh_source, owner_of, restoring
 from tcc.verify.pytorch.diagnosis import diagnose
 from tcc.verify.pytorch.quantizers import compile_probe, following
 from tcc.verify.quantizers import Codes
@@ -124,7 +125,7 @@ def _call_on_cpu(module: Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _observe(model: Callable[..., Any], inputs: Inputs) -> Seen:
     args, kwargs = copy_inputs(inputs)
-    with torch.no_grad():
+    with torch.no_grad(), unfused_transformers():
         seen = dict(_parts("output", model(*args, **kwargs)))
     for key, value in (*enumerate(args), *kwargs.items()):
         for name, part in _parts(f"input {key}", value):
