@@ -1,5 +1,6 @@
 """The table of models. Each is what its publisher ships, or what a standard tool makes of that."""
 
+import logging
 import subprocess
 import sys
 import zipfile
@@ -42,10 +43,11 @@ def _optimise(source: Path, path: Path) -> None:
     optimize_model(str(source), "bert", num_heads=12, hidden_size=384, opt_level=0).save_model_to_file(str(path))
 
 
-def _quantise(source: Path, path: Path, accuracy_level: int | None = None) -> None:
+def _quantise(source: Path, path: Path) -> None:
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-    quantizer = MatMulNBitsQuantizer(str(source), block_size=32, is_symmetric=True, accuracy_level=accuracy_level)
+    logging.getLogger(MatMulNBitsQuantizer.__module__).setLevel(logging.WARNING)
+    quantizer = MatMulNBitsQuantizer(str(source), block_size=32, is_symmetric=True)
     quantizer.process()
     quantizer.model.save_model_to_file(str(path))
 

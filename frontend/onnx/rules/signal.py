@@ -8,7 +8,7 @@ from tcc.relay_ir.graph import Value
 from tcc.relay_ir.ops import fourier
 from tcc.relay_ir.ops.movement import pad
 from tcc.relay_ir.ops.pointwise import floor, primitive
-from tcc.relay_ir.ops.views import Windows, along, iota, move_axis, narrow, transpose
+from tcc.relay_ir.ops.views import Windows, along, iota, move_axis, narrow, transpose, unsqueeze
 from tcc.relay_ir.symbolic import Dim
 
 
@@ -35,6 +35,7 @@ def dft(
 @computes("STFT")
 def stft(x: Value, step: Value, window: Value | None = None, length: Value | None = None, *, onesided: int) -> Value:
     (size,), hop = dims(length) if length else window.shape if window else x.shape[1:2], number(step)
+    x = unsqueeze(x, 2) if x.rank == 2 else x  # PyTorch exports a real signal so
     frames = transpose(Windows(1, (x.shape[1] - size) // hop + 1, size, hop)(x))
     return _transform(frames * along(window, 0, 2) if window else frames, size, False, bool(onesided))
 

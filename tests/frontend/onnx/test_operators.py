@@ -140,6 +140,7 @@ CASES = [
         )
         for lengths in ('""', "n")
     ),
+    node("y = STFT(a, hop, b)", (2, 40), (8,), hop=3),
     node("y = Det(a)", (3, 5, 5)),
     node(
         "y = DeformConv<group=2, offset_group=2, strides=[2, 1], pads=[1, 0, 1, 0]>(a, b, c, d, e)",

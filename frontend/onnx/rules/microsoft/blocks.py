@@ -5,12 +5,16 @@ from tcc.frontend.onnx.folding import conform
 from tcc.frontend.onnx.registry import MICROSOFT, axis_of, computes, one_of, refuse, rule
 from tcc.frontend.onnx.rules.linear import matmul
 from tcc.frontend.onnx.rules.microsoft.fused import plus
-from tcc.relay_ir.dtypes import INT32, UINT8
-from tcc.relay_ir.graph import Value, as_value
+from tcc.relay_ir.dtypes import FLOAT32, INT32, UINT8
+from tcc.relay_ir.graph import Graph, Input, Value, as_value
+from tcc.relay_ir.interpreter import interpret
+from tcc.relay_ir.ops.grouped import Grouped
 from tcc.relay_ir.ops.movement import take, wrap_negative
 from tcc.relay_ir.ops.resampling import repeat_each
-from tcc.relay_ir.ops.views import iota, leading, narrow, reshape, transpose, unsqueeze
+from tcc.relay_ir.ops.views import full, iota, leading, narrow, reshape, transpose, unsqueeze
 from tcc.relay_ir.symbolic import Dim, ceil_div
+
+_INT8_LEVEL = 4
 
 
 def _unpacked(x: Value, bits: int) -> Value:
@@ -45,14 +49,25 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Value:
-    """`accuracy_level` is the least that the model asks for, and float32 is the highest."""
+    """`accuracy_level` is the least that the model asks for. Only the lowest is taken up."""
     refuse({"weight_prepacked": weight_prepacked, "g_idx": groups, "no weights": packed.numel == 0})
     blocks = ceil_div(K, block_size)
     codes = narrow(_unpacked(reshape(packed, (N, blocks * block_size * bits // 8)), bits), 1, 0, K)
     if zeros and zeros.dtype is UINT8:
         zeros = narrow(_unpacked(reshape(zeros, (N, ceil_div(blocks * bits, 8))), bits), 1, 0, blocks)
-    middle = reshape(zeros, (N, blocks)) if zeros else 2 ** (bits - 1)
-    return plus(matmul(x, transpose(_dequantized(codes, reshape(scales, (N, blocks)), middle, 1, block_size))), bias)
+    scales, zeros = reshape(scales, (N, blocks)), zeros and reshape(zeros, (N, blocks))
+    if bits <= 4 and x.dtype is FLOAT32 and (matrix := _grouped(codes, scales, zeros, bits, block_size)):
+        return plus(matrix.multiply(conform(x, -1, K), rounds=accuracy_level == _INT8_LEVEL), bias)
+    return plus(matmul(x, transpose(_dequantized(codes, scales, zeros or 2 ** (bits - 1), 1, block_size))), bias)
+
+
+def _grouped(codes: Value, scales: Value, zeros: Value | None, bits: int, block_size: int) -> Grouped | None:
+    """As the 4-bit kernels take them, if they are constants."""
+    graph = Graph((), (codes, scales, zeros or full(scales.shape, 2 ** (bits - 1), UINT8)))
+    if any(isinstance(node.op, Input) for node in graph.nodes) or (block_size != 16 and block_size % 32):
+        return None
+    own, steps, middles = interpret(graph, [])
+    return Grouped.pack(own, steps, middles, block_size)
 
 
 @rule(f"{MICROSOFT}.GatherBlockQuantized")
