@@ -17,11 +17,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 import tcc
 from benchmarks.ordinary.models import MODELS, Inputs, Ordinary
 from benchmarks.turns import take_turns
 from tcc.verify.onnx.engines import runtime_session
+from tcc.verify.onnx.graphs import describe_input
 
 _BURST_SECONDS = 0.2
 _WITHOUT_TORCH = """
@@ -56,14 +58,33 @@ def _error(ours: np.ndarray, theirs: np.ndarray) -> float:
     return np.abs(ours.astype(float) - theirs).max(initial=0) / (np.abs(theirs).max(initial=0) or 1)
 
 
-def check(case: Ordinary, saved: Path, original: Callable[[Inputs], Any]) -> float:
-    """The largest error of the saved module."""
+def _following(case: Ordinary, results: list[list[np.ndarray]]) -> list[Any]:
+    model = onnx.load(case.model)
+    name = model.graph.output[-1].name
+    maker = next(node for node in model.graph.node if node.output[0] == name)
+    maker.output[0] = model.graph.output[-1].name = f"{name} (its own)"
+    model.graph.input.append(describe_input(name, results[0][-1]))
+    session = runtime_session(model)
+    return [
+        session.run(None, dict(given) | {name: ours[-1]}) for given, ours in zip(case.inputs[1:], results, strict=True)
+    ]
+
+
+def check(case: Ordinary, saved: Path, original: Callable[[Inputs], Any]) -> tuple[str, bool]:
+    """The largest errors of the saved module, and whether they are within their tolerances."""
     command, given = [sys.executable, "-c", _WITHOUT_TORCH, str(saved)], list(map(_arrays, case.inputs[1:]))
     results = pickle.loads(
         subprocess.run(command, input=pickle.dumps(given), stdout=subprocess.PIPE, check=True).stdout
     )
-    pairs = zip(_arrays(results), _arrays(list(map(original, case.inputs[1:]))), strict=True)
-    return float(np.max([_error(*pair) for pair in pairs]))
+    expected = _following(case, results) if case.follows else list(map(original, case.inputs[1:]))
+    errors = [
+        [_error(*pair) for pair in zip(ours, _arrays(theirs), strict=True)]
+        for ours, theirs in zip(results, expected, strict=True)
+    ]
+    inner = np.max([each.pop() for each in errors]) if case.follows else 0
+    outer = np.max([error for each in errors for error in each])
+    is_right = outer <= case.tolerance and inner <= (case.follows or 0)
+    return f"{outer:.0e}" + f" ({inner:.0e} inside)" * bool(case.follows) + " WRONG" * (not is_right), is_right
 
 
 def _burst(call: Callable[[], Any]) -> float:
@@ -97,15 +118,15 @@ def main() -> int:
             failed = True
             continue
         rival, original = _original(case, options.threads)
-        difference, times = check(case, saved, original), "| |"
-        failed |= (is_wrong := not difference <= case.tolerance)
+        (errors, is_right), times = check(case, saved, original), "| |"
+        failed |= not is_right
         if options.rounds:
             module, timed = tcc.load(saved, threads=options.threads), case.inputs[-1]
             calls = partial(module.run, *_arrays(timed)), partial(original, timed)
             ours, theirs = take_turns(*(partial(_burst, call) for call in calls), rounds=options.rounds)
             speedups.append(theirs / ours)
             times = f"{ours * 1e3:.3g} | {theirs * 1e3:.3g} | {theirs / ours:.2f}×"
-        print(f"| {name} | {seconds} | {difference:.0e}{' WRONG' * is_wrong} | {rival} | {times} |", flush=True)
+        print(f"| {name} | {seconds} | {errors} | {rival} | {times} |", flush=True)
     if speedups:
         mean = statistics.geometric_mean(speedups)
         print(f"\nOn {options.threads} threads: {mean:.2f}× in geometric mean, and {min(speedups):.2f}× at the least")

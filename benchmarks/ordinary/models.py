@@ -24,6 +24,8 @@ class Ordinary:
     dynamic_shapes: Any = None
     tolerance: float = 1e-4
     """Of the largest difference, over the largest value of that output."""
+    follows: float | None = None
+    """If the last output is an inner value from which the original is to go on, the tolerance for that one."""
 
 
 MODELS: dict[str, Callable[[Path], Ordinary]] = {}
@@ -91,12 +93,20 @@ def _piper(folder: Path) -> Ordinary:
 
 
 def _kokoro(folder: Path) -> Ordinary:
+    """It takes the phase of bins that hold only rounding errors, so ONNX Runtime's own levels of optimisation give
+    unlike sounds. Its spectrum is therefore made an output, and each half of the model is checked."""
+    import onnx
+
     def phonemes(count: int) -> Inputs:
         ids = np.pad(_random(count).integers(43, 69, (1, count)), ((0, 0), (1, 1)))
         return {"input_ids": ids, "style": np.float32(_random(0).normal(0, 0.1, (1, 256))), "speed": np.float32([1])}
 
-    path = _published("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
-    return Ordinary(path, [phonemes(count) for count in (20, 5, 14)], True, 1e-3)
+    if not (path := folder / "model.onnx").exists():
+        model = onnx.load(_published("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+        model.graph.output.add(name=next(node.output[0] for node in model.graph.node if node.op_type == "STFT"))
+        onnx.save(model, path)
+    # The spectrum is that of sines whose angles, in float32, reach thousands of radians.
+    return Ordinary(path, [phonemes(count) for count in (20, 5, 14)], True, follows=0.03)
 
 
 def _quantised_resnet(folder: Path) -> Ordinary:

@@ -9,6 +9,7 @@ from tcc.relay_ir.graph import Graph
 from tcc.relay_ir.passes.fold_constants import fold_constants
 from tcc.relay_ir.passes.fold_scales import fold_scales
 from tcc.relay_ir.passes.recognize import recognize
+from tcc.relay_ir.passes.recover_groups import recover_groups
 from tcc.relay_ir.passes.recover_integers import recover_integers
 from tcc.relay_ir.passes.simplify import simplify
 from tcc.relay_ir.program import Entry
@@ -19,6 +20,7 @@ Pass = Callable[[Graph], Graph]
 PASSES: list[Pass] = [
     simplify,
     recover_integers,
+    recover_groups,
     fold_constants,
     simplify,
     recognize,

@@ -217,7 +217,7 @@ def test_a_dynamic_recurrent_layer_takes_the_integer_kernels():
 
 
 @pytest.mark.parametrize("choose", ["choose_qparams_per_token", "choose_qparams_per_token_asymmetric"])
-@pytest.mark.parametrize("group", [8, 32])
+@pytest.mark.parametrize("group", [8, 16, 32])
 def test_scales_for_each_token_and_group(choose, group):
     w, count = normal(6, 32, seed=1), 32 // group
     by_group = normal(6, count).abs() / 4 + 0.2, torch.ones(6, count, dtype=torch.int8), -8, 7, torch.int8, group
@@ -229,7 +229,7 @@ def test_scales_for_each_token_and_group(choose, group):
         return F.linear(x, decomposed.dequantize_per_channel_group(codes, *by_group, torch.float32))
 
     module = tcc.compile(layer, x := normal(2, 3, 32))
-    assert count > 1 or integer_products(module) == 1
+    assert integer_products(module) == 1 if count == 1 else ("matmul_int4" in module.ir) == (group == 16)
     torch.testing.assert_close(module(x), layer(x))
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from ml_dtypes import uint4
 from onnxruntime import GraphOptimizationLevel, InferenceSession, SessionOptions, quantization
 
 import tcc
@@ -72,6 +73,17 @@ def test_a_quantised_model_verifies_and_takes_the_integer_kernels(model, tool, h
     assert integer_products(tcc.compile(path)) == 2
 
 
+@pytest.mark.parametrize(("depth", "block", "zeros"), [(64, 32, ""), (72, 16, ", zeros")])
+def test_four_bits_in_qdq_form_take_their_kernels(depth, block, zeros):
+    nodes = f"w = DequantizeLinear<axis=0, block_size={block}>(codes, steps{zeros})  y = MatMul(x, w)"
+    count, x = -(-depth // block), floats(2, 3, depth)
+    weights = {"codes": codes(depth, 20, dtype=uint4, high=16), "zeros": codes(count, 20, dtype=uint4, high=16)}
+    model = parse(f"(float[2, 3, {depth}] x) => (y) {{ {nodes} }}", steps=steps(count, 20), **weights)
+    module = tcc.compile(model)
+    assert "matmul_int4" in module.ir
+    assert_close(module(x), runtime_session(model, 1, optimize=False).run(None, {"x": x}), 1e-4)
+
+
 def decoder(accuracy_level=0):
     """One layer, as the model builder lays it out."""
     product = f"com.microsoft.MatMulNBits<K=64, block_size=32, accuracy_level={accuracy_level}"
@@ -106,6 +118,7 @@ def decoder(accuracy_level=0):
 @pytest.mark.parametrize("target", TARGETS)
 def test_one_build_of_a_decoder_reads_a_prompt_and_goes_on(target):
     module, session = tcc.compile(decoder(), dynamic_shapes=True, target=target), runtime_session(decoder(), 1)
+    assert target != "c" or module.ir.count("matmul_int4(") == 2
     keys = values = np.zeros((2, 2, 0, 16), np.float32)
     for count in (5, 1, 1):
         ids, mask = codes(2, count, dtype=np.int64, high=20), np.ones((2, keys.shape[2] + count), np.int64)
