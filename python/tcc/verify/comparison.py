@@ -38,6 +38,8 @@ class Comparator:
     """The reference's results for the same calls in float64, if it can give them."""
     nudged: Rerun = lambda calls: ()
     """Its results for inputs that are one rounding away, which show its noise where float64 cannot."""
+    coarse: Rerun = lambda calls: ()
+    """Its results at the lower precision that the model allows, if any."""
 
     def compare(self, actual: Sequence[Seen], expected: Sequence[Seen]) -> float:
         """The largest difference over calls in a row. Raises Mismatch at the worst element of the first wrong part."""
@@ -84,6 +86,11 @@ class Comparator:
             excess, rule = _excess(actual, expected, *tolerance), "rtol {:.3g}, atol {:.3g}".format(*tolerance)
             # A rerun can be slow, and that of the first call is usually enough.
             if excess.max() <= 1 or any(self._is_rounding(name, actual, call, run, n) for n in (1, len(run))):
+                return float(distance.max())
+            if any(
+                _spread(actual, expected) <= _ROUNDING_SLACK * _spread(rough, true)
+                for true, rough in _paired(name, run, self.coarse(len(run))).values()
+            ):
                 return float(distance.max())
         else:
             # Large integers can differ by less than float64 shows.
@@ -152,6 +159,11 @@ def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     a, b = a.astype(np.float64), b.astype(np.float64)
     with np.errstate(all="ignore"):
         return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.where(np.isnan(a - b), np.inf, np.abs(a - b)))
+
+
+def _spread(a: np.ndarray, reference: np.ndarray) -> float:
+    """The length of the difference, as a share of the reference's."""
+    return float(np.linalg.norm(_distance(a, reference)) / (np.linalg.norm(magnitude(reference)) or 1))
 
 
 def _excess(a: np.ndarray, reference: np.ndarray, rtol: float, atol: float) -> np.ndarray:

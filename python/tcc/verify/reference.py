@@ -27,6 +27,9 @@ class Reference(Protocol):
     def run(self, calls: Sequence[Inputs], exact: bool = False, codes: Codes | None = None) -> Iterator[Seen]:
         """Calls in a row, from the model's first state. They may be in float64, and may go on from tcc's codes."""
 
+    def run_coarsely(self, calls: Sequence[Inputs]) -> list[Seen]:
+        """With the lower precision that the model allows an engine, if it allows any."""
+
     def observe(self, module: Any, inputs: Inputs) -> Seen:
         """One call of a module, under the names that `run` gives."""
 

@@ -78,6 +78,7 @@ class Trial:
         return replace(
             self._comparator,
             exact=cache(lambda n: self._try(self.calls[:n], True, unchecked)),
+            coarse=cache(lambda n: self.reference.run_coarsely(self.calls[:n])),
             nudged=cache(lambda n: self._try(list(map(self._samples.nudged, self.calls[:n])), False, unchecked)),
         ).compare(actual, expected)
 

@@ -7,6 +7,7 @@ from ml_dtypes import uint4
 from onnxruntime import GraphOptimizationLevel, InferenceSession, SessionOptions, quantization
 
 import tcc
+from tcc.frontend.onnx import translation
 from tcc.verify.onnx.engines import runtime_session
 from tests.frontend.onnx.models import assert_close, floats, parse
 from tests.frontend.onnx.test_microsoft import codes, steps
@@ -44,12 +45,12 @@ class Calibration(quantization.CalibrationDataReader):
 
 
 def static(model, path):
-    types = {"activation_type": quantization.QuantType.QUInt8, "reduce_range": True}
+    types = {"activation_type": quantization.QuantType.QUInt8}
     quantization.quantize_static(model, path, Calibration(), quantization.QuantFormat.QOperator, **types)
 
 
 def dynamic(model, path):
-    quantization.quantize_dynamic(model, path.with_name("plain"), per_channel=True, reduce_range=True)
+    quantization.quantize_dynamic(model, path.with_name("plain"), per_channel=True)
     options = SessionOptions()
     options.graph_optimization_level = GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.optimized_model_filepath = str(path)
@@ -84,9 +85,9 @@ def test_four_bits_in_qdq_form_take_their_kernels(depth, block, zeros):
     assert_close(module(x), runtime_session(model, 1, optimize=False).run(None, {"x": x}), 1e-4)
 
 
-def decoder(accuracy_level=0):
+def decoder():
     """One layer, as the model builder lays it out."""
-    product = f"com.microsoft.MatMulNBits<K=64, block_size=32, accuracy_level={accuracy_level}"
+    product = "com.microsoft.MatMulNBits<K=64, block_size=32"
     nodes = f"""
         sums = ReduceSum(mask, one)  ends = Sub(sums, one)  last = Cast<to=6>(ends)
         shape = Shape(mask)  length = Gather(shape, second)  total = Cast<to=6>(length)
@@ -127,8 +128,14 @@ def test_one_build_of_a_decoder_reads_a_prompt_and_goes_on(target):
         assert_close(results, session.run(None, feeds), 1e-4)
 
 
-def test_a_decoder_that_allows_rounded_activations_verifies():
-    tcc.verify_model(decoder(accuracy_level=4), targets="c")
+def test_a_model_that_allows_rounded_activations_may_err_as_onnx_runtime_does_and_no_more(monkeypatch):
+    product = "com.microsoft.MatMulNBits<K=64, N=24, block_size=32, accuracy_level=4>(x, w, s)"
+    model = parse(f"(float[9, 64] x) => (y) {{ y = {product} }}", w=codes(24, 2, 16), s=steps(24, 2))
+    tcc.verify_model(model, targets="c")
+    real = translation.to_array
+    monkeypatch.setattr(translation, "to_array", lambda x: real(x) * np.float32(1.05) if x.name == "s" else real(x))
+    with pytest.raises(AssertionError, match="output 'y' differs"):
+        tcc.verify_model(model, targets="c")
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -1,14 +1,12 @@
 """Variants of an ONNX model that show more of a run: with other outputs, cut short, or in float64."""
 
 from collections.abc import Iterable
-from copy import deepcopy
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from tcc.frontend.onnx.loading import all_nodes, subgraphs
-from tcc.frontend.onnx.registry import MICROSOFT
+from tcc.frontend.onnx.loading import subgraphs
 
 
 def with_outputs(model: onnx.ModelProto, names: Iterable[str], nodes: int | None = None) -> onnx.ModelProto:
@@ -20,34 +18,6 @@ def with_outputs(model: onnx.ModelProto, names: Iterable[str], nodes: int | None
     if nodes is not None:
         del copy.graph.node[nodes:]
     return copy
-
-
-def with_plain_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The same model with no quantiser hidden in a product, or the very same if it has none.
-
-    That of a DynamicQuantizeMatMul becomes a node. A MatMulNBits only allows one, so it is asked for full accuracy.
-    """
-    if not _accuracy_levels(model) and not any(map(_is_dynamic_product, model.graph.node)):
-        return model
-    plain = deepcopy(model)
-    for level in _accuracy_levels(plain):
-        level.i = 0
-    for number, node in reversed(list(enumerate(plain.graph.node))):
-        if _is_dynamic_product(node):
-            x, w, *rest = list[str](node.input)
-            codes, scale, zero = (f"{node.output[0]} ({part})" for part in ("codes", "scale", "zero point"))
-            node.op_type, node.input[:] = "MatMulIntegerToFloat", [codes, w, scale, rest[0], zero, *rest[1:]]
-            plain.graph.node.insert(number, helper.make_node("DynamicQuantizeLinear", [x], [codes, scale, zero]))
-    return plain
-
-
-def _accuracy_levels(model: onnx.ModelProto) -> list[onnx.AttributeProto]:
-    nodes = (node for node in all_nodes(model) if node.domain == MICROSOFT)
-    return [a for node in nodes for a in node.attribute if a.name == "accuracy_level" and a.i > 1]
-
-
-def _is_dynamic_product(node: onnx.NodeProto) -> bool:
-    return (node.domain, node.op_type) == (MICROSOFT, "DynamicQuantizeMatMul")
 
 
 def output_names(model: onnx.ModelProto) -> list[str]:

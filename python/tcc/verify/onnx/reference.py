@@ -19,8 +19,9 @@ from tcc.module import Module
 from tcc.onnx_models import name_inputs
 from tcc.verify.comparison import Comparator, Seen
 from tcc.verify.onnx.engines import engine_for
-from tcc.verify.onnx.graphs import alive, in_float64, output_names, table_sizes, with_outputs, with_plain_rounding
+from tcc.verify.onnx.graphs import alive, in_float64, output_names, table_sizes, with_outputs
 from tcc.verify.onnx.quantizers import code_names, follow
+from tcc.verify.onnx.rounding import accuracy_levels, with_plain_rounding
 from tcc.verify.quantizers import Codes
 from tcc.verify.reference import Change, Inputs
 
@@ -50,9 +51,17 @@ class OnnxReference:
             results = follow(model, feeds, codes)
         else:
             results = map(engine_for(model, feeds[0])[1] if exact else self._engine, feeds)
-        for outputs in results:
-            pairs = zip(output_names(model), outputs, strict=True)
-            yield {f"output '{name}'": as_stored(x) for pair in pairs for name, x in _named(*pair)}
+        yield from map(self._seen, results)
+
+    def run_coarsely(self, calls: Sequence[Inputs]) -> list[Seen]:
+        if not accuracy_levels(self._given):
+            return []
+        run = engine_for(self._given, calls[0][1])[1]
+        return [self._seen(run(inputs)) for _, inputs in calls]
+
+    def _seen(self, outputs: Sequence[Any]) -> Seen:
+        pairs = zip(output_names(self.model), outputs, strict=True)
+        return {f"output '{name}'": as_stored(x) for pair in pairs for name, x in _named(*pair)}
 
     def observe(self, module: Any, inputs: Inputs) -> Seen:
         results = _call(module, inputs)

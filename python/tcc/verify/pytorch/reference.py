@@ -50,6 +50,9 @@ class Eager:
                 yield _observe(following(model, codes, number) if codes else model, inputs)
         self.drew_numbers = not seed.equal(torch.get_rng_state())
 
+    def run_coarsely(self, calls: Sequence[Inputs]) -> list[Seen]:
+        return []
+
     def observe(self, module: Any, inputs: Inputs) -> Seen:
         is_for_cpu = isinstance(module, Module) and module.device_type == "cpu"
         return _observe(partial(_call_on_cpu, module) if is_for_cpu else module, inputs)
