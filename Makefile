@@ -4,7 +4,11 @@ BIN := .venv/bin
 PINS := torch==2.14.1 torchvision==0.29.1
 VIEW := build/view/tcc
 
+<<<<<<< HEAD
 .PHONY: precision-accuracy precision-speed soak fuzz sanitize graph-size test-oldest models bench-dynamic bench-generation bench-ordinary gpu-test gpu-bench gpu-build bench-operators stateful generators graphs workloads demo test onnx-sweep test-published operators lint format view
+=======
+.PHONY: precision-accuracy precision-perplexity precision-speed soak fuzz sanitize graph-size test-oldest models bench-dynamic bench-ordinary gpu-test gpu-bench gpu-build bench-operators stateful graphs workloads demo test onnx-sweep test-published operators lint format view
+>>>>>>> d56c4cf (Boost the smallest rows of int4 matrices, and measure perplexity beside Q4_0)
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -100,6 +104,9 @@ bench-dynamic: .venv/installed
 # Both download published models from the Hugging Face hub, about 550 MB in all.
 precision-accuracy: .venv/installed
 	$(BIN)/python -m benchmarks.precision.accuracy $(ARGS)
+
+precision-perplexity: .venv/installed
+	$(BIN)/python -m benchmarks.precision.perplexity $(ARGS)
 
 precision-speed: .venv/installed
 	$(BIN)/python -m benchmarks.precision.speed $(ARGS)

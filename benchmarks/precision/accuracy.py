@@ -16,6 +16,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import tcc
 from benchmarks.models import MODELS, relative_error
+from benchmarks.precision.logits import Logits
 from benchmarks.precision.rival import dead_leaves, exact_session, quantized
 from examples import embed
 from tcc.verify.onnx.engines import runtime_session
@@ -69,17 +70,8 @@ def resnet50() -> Iterator[Row]:
     yield ["ResNet-50, static int8", measure, figure], ours <= min(default, exact)
 
 
-class _Logits(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.model(ids, use_cache=False).logits[0]
-
-
 def distilgpt2() -> Iterator[Row]:
-    model = _Logits(AutoModelForCausalLM.from_pretrained(_DECODER))
+    model = Logits(AutoModelForCausalLM.from_pretrained(_DECODER))
     text = (_HERE / "passage.txt").read_text()
     ids = AutoTokenizer.from_pretrained(_DECODER)(text, return_tensors="pt").input_ids
 

@@ -80,7 +80,7 @@ class _Probe:
             layers = [node for node in precision.layers(entry.graph) if isinstance(node.op, Matmul | Conv)]
             if rounder:
                 layers = [node for node in layers if precision.is_grouped(node) and node.operands[1].rank == 2]
-                self._inputs.append({node: rounder.input_of(node, _all_rows(node.operands[0])) for node in layers})
+                self._inputs.append({node: _all_rows(node.operands[0]).widened() for node in layers})
                 for node, x in self._inputs[-1].items():
                     readers.setdefault(rounder.key(node), {})[number, x] = None
             else:

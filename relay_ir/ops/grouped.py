@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tcc.relay_ir.dtypes import FLOAT32, INT32, UINT16
-from tcc.relay_ir.graph import Op, Operand, TensorType, Value, broadcast_shapes, constant, require
+from tcc.relay_ir.graph import Constant, Op, Operand, TensorType, Value, broadcast_shapes, require
 from tcc.relay_ir.indexing import Index
 from tcc.relay_ir.ops.linear import Anchor
 from tcc.relay_ir.ops.movement import pad
@@ -75,6 +75,10 @@ class GroupedMatmul(Anchor):
     def products(self, x: TensorType, codes: TensorType, grids: TensorType) -> Dim:
         return product(x.shape[:-1]) * codes.shape[-2] * WORD * self.columns
 
+    def fuses_operand(self, number: int) -> bool:
+        """The weights are constants, or else matrices picked from a constant stack, which are read where they lie."""
+        return number > 0
+
     def element(self, index: Index, x: Operand, codes: Operand, grids: Operand) -> Term:
         *batch, m, n = index
 
@@ -119,6 +123,12 @@ class Grouped(NamedTuple):
     columns: int
 
     @staticmethod
+    def of(codes: np.ndarray, grids: np.ndarray, group: int, depth: int, columns: int) -> Grouped:
+        """With a stated order, an array is stored even if all its elements are the same."""
+        stored = [Constant(x, tuple(range(x.ndim)))() for x in (codes, grids)]
+        return Grouped(stored[0], stored[1], group, depth, columns)
+
+    @staticmethod
     def pack(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None, group: int) -> Grouped:
         """From uint8 codes [..., columns, depth] of 0 to 15, and float scales and zeros [..., columns, groups].
 
@@ -128,7 +138,7 @@ class Grouped(NamedTuple):
         words = _in_panels(in_words(_padded(codes, -1, group)), 1)
         is_centred = zeros is None or (zeros == 8).all()
         fields = np.stack([scales] if zeros is None or is_centred else [scales, zeros.astype(scales.dtype)], -1)
-        return Grouped(constant(words), constant(_in_panels(fields, 2)), group, depth, columns)
+        return Grouped.of(words, _in_panels(fields, 2), group, depth, columns)
 
     def multiply(self, x: Value, rounds: bool) -> Value:
         """`x @ self` in float32. A plain matrix takes an `x` of any rank."""

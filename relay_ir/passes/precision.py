@@ -1,4 +1,4 @@
-"""Lowers the precision of a graph's layers: the matmuls, convolutions and embedding tables with constant weights."""
+"""Lowers the precision of a graph's layers: matmuls, convolutions, experts and tables with constant weights."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from tcc.relay_ir.ops.linear import Conv, Matmul, is_channelwise
 from tcc.relay_ir.ops.movement import Gather, Lookup
 from tcc.relay_ir.ops.views import select
 from tcc.relay_ir.passes.fold_constants import cast_constant, fold_constants
+from tcc.relay_ir.passes.precision_experts import experts_of
 from tcc.relay_ir.passes.precision_int4 import Rounder, suits_int4
 from tcc.relay_ir.passes.precision_int8 import Quantizer, Range, suits_int8
 from tcc.relay_ir.passes.rewrite import rewrite
@@ -71,6 +72,8 @@ def weights_of(node: Node) -> Value | None:
         weights = node.operands[1]
     elif isinstance(node.op, Lookup):
         weights = node.operands[0]
+    elif experts := experts_of(node):
+        weights = experts.weights
     elif is_table_lookup(node):
         weights = node.operands[0]
         if typical(weights.shape[1]) < _NARROWEST_TABLE:
@@ -123,11 +126,14 @@ def lower_precision(
         assert weights and isinstance(weights.op, Constant)
         _check(weights.op.contents, dtype, old)
         if rounder and precision.is_grouped(new):
-            return rounder.layer(new)
+            siblings = [x for x in graph.users[old.operands[0]] if x in numbers and isinstance(x.op, Matmul)]
+            return rounder.layer(new, filter(precision.is_grouped, siblings if old in siblings else [old]))
         if precision.format.group:
             return quantizer.layer(new, ranges.get(old))
         if isinstance(new.op, Gather | Lookup):
             return new.op(halved(weights.op), new.operands[1]).widened()
+        if experts := experts_of(new):
+            return experts.multiply(halved(weights.op))
         x = new.operands[0]
         return new.op(x.cast(dtype) if _rounds(new, precision) else x, halved(weights.op))
 

@@ -1,8 +1,13 @@
-"""A layer in int4: a matmul or a table whose weights are in groups along the depth."""
+"""A layer in int4: a matmul or a table whose weights are in groups along the depth.
+
+A model's largest activations meet its smallest weights, which rounding would harm the most. So each such row of a
+matrix is *boosted*, and its input divided by as much. Matrices that share an input share their boosts, and so that
+input's codes. A row that is nearly constant, as some of GPT-2's last layer are, has its mean multiplied apart.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,34 +15,42 @@ import numpy as np
 from tcc.relay_ir.formulas import Keys, blocks
 from tcc.relay_ir.graph import Constant, Contents, Node, Value, constant
 from tcc.relay_ir.ops.grouped import PANEL, Grouped
-from tcc.relay_ir.ops.linear import Matmul
+from tcc.relay_ir.ops.linear import Conv, Matmul
 from tcc.relay_ir.ops.movement import Gather, Lookup
 from tcc.relay_ir.ops.reductions import fold
-from tcc.relay_ir.passes.precision_int8 import Offsets, find_offsets
-from tcc.relay_ir.passes.rounding import Rounded, plan_feedback, round_matrix
+from tcc.relay_ir.ops.views import transpose
+from tcc.relay_ir.passes.precision_experts import experts_of
+from tcc.relay_ir.passes.precision_int8 import FEWEST_OUTPUTS, OFFSET_RATIO
+from tcc.relay_ir.passes.rounding import Feedback, Rounded, plan_feedback, round_matrix
 
 _FEWEST_ROWS = 8192  # of a table in 4 bits. Smaller ones, such as those of positions, weigh little and matter much
-_VOCABULARY_RATIO = 8  # of columns to depth, beyond which a matrix may be a language model's last
+_LEAST_BOOST, _MOST_BOOST = 1.5, 64  # below the first, none is worth its multiplication
+_MOST_GROWTH = 3  # of a boosted row beyond the usual, which coarsens the rest of its groups
+_GUESSED_POWER, _MEASURED_POWER = 0.75, 0.4  # to which a boost follows the weights' smallness, or the input's size
 
 
 class _Weights(NamedTuple):
     grouped: Grouped
-    factors: np.ndarray | None
-    offsets: Offsets | None
+    factors: np.ndarray | None  # for each column
+    means: np.ndarray | None  # for each row
+    shrinkage: Constant | None  # the boosts' reciprocals
 
 
 def suits_int4(node: Node, group: int) -> bool:
     """A matrix that is smaller than a group or a panel would be mostly padding."""
-    if not isinstance(node.op, Matmul | Lookup | Gather):
+    if isinstance(node.op, Conv):
         return False
-    *_, depth, columns = _matrix(node).shape
-    return depth >= group and columns >= (_FEWEST_ROWS if isinstance(node.op, Gather) else PANEL)
+    *batch, depth, columns = _matrix(node).shape
+    return all(batch) and depth >= group and columns >= (_FEWEST_ROWS if isinstance(node.op, Gather) else PANEL)
 
 
 def _matrix(node: Node) -> Contents:
     """[..., depth, columns]"""
-    op = node.operands[1 if isinstance(node.op, Matmul) else 0].op
+    experts = experts_of(node)
+    op = (experts.weights if experts else node.operands[1 if isinstance(node.op, Matmul) else 0]).op
     assert isinstance(op, Constant)
+    if experts:
+        return op.contents.transpose((*range((rank := experts.weights.rank) - 2), rank - 1, rank - 2))
     return op.contents.transpose((1, 0)) if isinstance(node.op, Gather) else op.contents
 
 
@@ -49,57 +62,84 @@ class Rounder:
         self.moments: dict[Hashable, Sequence[np.ndarray]] = {}
         """By a matrix's key, the second moments of its input: a square for each run of the depth."""
         self._rounded: dict[Hashable, _Weights] = {}
-        self._offsets: dict[Hashable, Offsets | None] = {}
-        self._plan: tuple[object, list] = None, []  # the last, since layers that share an input come together
 
     def key(self, node: Node) -> Hashable:
         return (matrix := _matrix(node)).shape, self._keys.key(matrix)
 
-    def layer(self, node: Node) -> Value:
-        if (key := self.key(node)) not in self._rounded:
-            self._rounded[key] = self._round(node)
-        grouped, factors, offsets = self._rounded[key]
+    def layer(self, node: Node, siblings: Iterable[Node]) -> Value:
+        """`siblings` are the layers that read the same input, with this one."""
+        if self.key(node) not in self._rounded:
+            self._round({key: _matrix(each) for each in siblings if (key := self.key(each)) not in self._rounded})
+        grouped, factors, means, shrinkage = self._rounded[self.key(node)]
         # Nodes of its own, since each graph orders its nodes by age.
         grouped = grouped._replace(codes=grouped.codes.op(), grids=grouped.grids.op())
+        if experts := experts_of(node):
+            grouped = grouped._replace(codes=experts.chosen(grouped.codes), grids=experts.chosen(grouped.grids))
+            y = transpose(grouped.multiply(experts.x, rounds=True))
+            return y if factors is None else y * experts.chosen(constant(factors[..., None]))
         if isinstance(node.op, Matmul):
-            x, y = node.operands[0].widened(), grouped.multiply(self.input_of(node, node.operands[0]), rounds=True)
+            x = node.operands[0].widened()
+            y = grouped.multiply(x * shrinkage() if shrinkage else x, rounds=True)
             y = y if factors is None else y * constant(factors[..., None, :])
-            return y + fold("add", x * constant(offsets.means), [x.rank - 1]) if offsets else y
+            return y if means is None else y + fold("add", x * constant(means), [x.rank - 1])
         table, indices = node.operands
         y = grouped.look_up(indices)
         y = y if factors is None else y * Gather((0,))(constant(factors[:, None]), indices)
-        return (y * constant(offsets.spreads) + constant(offsets.means) if offsets else y).cast(table.dtype)
+        y = y * shrinkage() if shrinkage else y
+        return (y if means is None else y + constant(means)).cast(table.dtype)
 
-    def input_of(self, node: Node, x: Value) -> Value:
-        """What a matmul's codes are multiplied by, if it is given `x`."""
-        offsets = self._offsets_of(node)
-        return x.widened() * constant(offsets.spreads) if offsets else x.widened()
+    def _round(self, matrices: dict[Hashable, Contents]) -> None:
+        rows = {
+            key: _measure_rows(x) for key, x in matrices.items() if len(x.shape) == 2 and x.shape[1] >= FEWEST_OUTPUTS
+        }
+        moments, *_ = (self.moments.pop(key, ()) for key in matrices)
+        boosts = _boosts([sizes for _, sizes in rows.values()], moments)
+        runs = np.cumsum([len(square) for square in moments[:-1]], dtype=int)
+        if boosts is not None and moments:
+            moments = [x / np.outer(run, run) for x, run in zip(moments, np.split(boosts, runs), strict=True)]
+        feedback, shrinkage = list(map(plan_feedback, moments)), None if boosts is None else Constant(1 / boosts)
+        for key, matrix in matrices.items():
+            (*_, depth, columns), means = matrix.shape, rows[key][0] if key in rows else None
+            codes, grids, factors = _round_stack(matrix, self.group, means, boosts, feedback)
+            grouped = Grouped.of(codes, grids, self.group, depth, columns)
+            self._rounded[key] = _Weights(grouped, factors if (factors != 1).any() else None, means, shrinkage)
 
-    def _offsets_of(self, node: Node) -> Offsets | None:
-        if (key := self.key(node)) not in self._offsets:
-            *batch, depth, columns = (matrix := _matrix(node)).shape
-            is_last = not batch and columns > _VOCABULARY_RATIO * depth
-            self._offsets[key] = find_offsets(matrix) if is_last else None
-        return self._offsets[key]
 
-    def _round(self, node: Node) -> _Weights:
-        matrix, offsets, moments = _matrix(node), self._offsets_of(node), self.moments.pop(self.key(node), ())
-        *batch, depth, columns = matrix.shape
-        if moments is not self._plan[0]:
-            self._plan = moments, list(map(plan_feedback, moments))
+def _by_columns(matrix: Contents) -> Iterator[np.ndarray]:
+    return (block.astype(np.float32, copy=False) for block in blocks(matrix.transpose((1, 0)), 0))
 
-        def by_columns(contents: Contents) -> Iterator[np.ndarray]:
-            for block in blocks(contents.transpose((1, 0)), 0):
-                floats = block.astype(np.float32, copy=False)
-                yield (floats - offsets.means) / offsets.spreads if offsets else floats
 
-        def rounded(contents: Contents) -> Rounded:
-            return round_matrix(by_columns(contents), columns, depth, self.group, self._plan[1])
+def _measure_rows(matrix: Contents) -> tuple[np.ndarray | None, np.ndarray]:
+    """The means that are multiplied apart, if any, and the size of what remains of each row."""
+    with np.errstate(all="ignore"):
+        sums = [(x.sum(0), np.einsum("nk,nk->k", x, x)) for x in _by_columns(matrix)]
+        means, squares = np.array(sums, np.float64).sum(0) / matrix.shape[1]
+        means[~(means**2 > OFFSET_RATIO**2 * (squares - means**2))] = 0
+        return means.astype(np.float32) if means.any() else None, np.sqrt(np.maximum(squares - means**2, 0))
 
-        if batch:
-            parts = [rounded(x) for block in blocks(matrix, 0) for x in block.reshape(-1, depth, columns)]
-            codes, grids, factors = (np.stack(x).reshape(*batch, *x[0].shape) for x in zip(*parts, strict=True))
-        else:
-            codes, grids, factors = rounded(matrix)
-        grouped = Grouped(constant(codes), constant(grids), self.group, depth, columns)
-        return _Weights(grouped, factors if (factors != 1).any() else None, offsets)
+
+def _boosts(sizes: Sequence[np.ndarray], moments: Sequence[np.ndarray]) -> np.ndarray | None:
+    """From the size of each matrix's rows, and from that of the input where it is known."""
+    if not sizes:
+        return None
+    with np.errstate(all="ignore"):
+        usual = np.stack([x / np.median(x) for x in sizes])
+        boosts = np.minimum(usual.min(0) ** -_GUESSED_POWER, _MOST_GROWTH / usual.max(0))
+        if moments:
+            inputs = np.sqrt(np.concatenate([square.diagonal() for square in moments]))
+            boosts = (inputs / np.median(inputs) / np.exp(np.log(usual).mean(0))) ** _MEASURED_POWER
+            boosts = np.minimum(boosts, _MOST_GROWTH / usual.max(0))
+    boosts = np.where(np.isfinite(boosts), boosts, 1).clip(1, _MOST_BOOST).astype(np.float32)
+    return boosts if boosts.max() >= _LEAST_BOOST else None
+
+
+def _round_stack(
+    matrix: Contents, group: int, means: np.ndarray | None, boosts: np.ndarray | None, feedback: Sequence[Feedback]
+) -> Rounded:
+    *batch, depth, columns = matrix.shape
+    if batch:
+        stack = (x for block in blocks(matrix, 0) for x in block.reshape(-1, depth, columns))
+        parts = zip(*(_round_stack(x, group, means, boosts, feedback) for x in stack), strict=True)
+        return Rounded(*(np.stack(x).reshape(*batch, *x[0].shape) for x in parts))
+    rests = (x if means is None else x - means for x in _by_columns(matrix))
+    return round_matrix((x if boosts is None else x * boosts for x in rests), columns, depth, group, feedback)

@@ -18,12 +18,13 @@ from tcc.relay_ir.ops.pointwise import absolute, maximum, minimum
 from tcc.relay_ir.ops.quantization import centred, saturate
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.views import along
+from tcc.relay_ir.passes.precision_experts import experts_of
 from tcc.relay_ir.passes.precision_nan import Marks
 from tcc.relay_ir.symbolic import product, typical
 
 _SMALLEST_SCALE = 2.0**-120  # for a channel of zeros; its reciprocal is finite
-_OFFSET_RATIO = 4
-_FEWEST_OUTPUTS = 64  # from which a mean over the outputs says something
+OFFSET_RATIO = 4  # of a row's mean to its spread, beyond which the mean is multiplied apart
+FEWEST_OUTPUTS = 64  # from which a mean over the outputs says something
 
 
 class Range(NamedTuple):
@@ -31,7 +32,7 @@ class Range(NamedTuple):
     high: float
 
 
-class Offsets(NamedTuple):
+class _Offsets(NamedTuple):
     """For each step along a matrix's depth. The matrix is `means + spreads * rest`."""
 
     means: np.ndarray
@@ -47,7 +48,7 @@ class _Weights(NamedTuple):
 
 def suits_int8(node: Node, stored: Format) -> bool:
     """A depthwise convolution has few weights and no depth, so it would lose accuracy and gain nothing."""
-    if isinstance(node.op, Gather | Lookup):
+    if not isinstance(node.op, Matmul | Conv):
         return True
     shape = node.operands[1].shape
     deepest = 2**31 // (UINT8.highest * stored.largest_code)  # the most products whose sum cannot overflow
@@ -66,6 +67,9 @@ class Quantizer:
         self._marks = Marks()
 
     def layer(self, node: Node, bounds: Range | None) -> Value:
+        if experts := experts_of(node):
+            stack = self._weights(experts.weights.op, "experts")
+            return experts.multiply(stack.codes) * experts.chosen(stack.scales)
         op, weights = node.op, self._weights_of(node)
         if isinstance(op, Gather | Lookup):
             table, indices = node.operands
@@ -98,17 +102,17 @@ class Quantizer:
         return self._weights(weights.op, "matmul" if isinstance(node.op, Lookup) else node.op.name)
 
 
-def find_offsets(matrix: Contents) -> Offsets | None:
+def _find_offsets(matrix: Contents) -> _Offsets | None:
     """Language models add a nearly constant weight times a huge activation to every logit, which would use up the
     range of both. Such offsets are multiplied apart, in float32, and each input is scaled to what remains of them."""
-    if len(matrix.shape) != 2 or (outputs := matrix.shape[1]) < _FEWEST_OUTPUTS:
+    if len(matrix.shape) != 2 or (outputs := matrix.shape[1]) < FEWEST_OUTPUTS:
         return None
     with np.errstate(all="ignore"):
         means = np.sum([x.sum(1) for x in _floats(matrix, 1)], 0) / np.float32(outputs)
         squares = sum(np.einsum("kn,kn->k", rest, rest) for rest in (x - means[:, None] for x in _floats(matrix, 1)))
         spreads = np.sqrt(squares / np.float32(outputs))
-    if (np.abs(means) > _OFFSET_RATIO * spreads).any() and np.isfinite(spreads).all() and spreads.any():
-        return Offsets(means, np.maximum(spreads / spreads.max(), np.float32(2**-20)))
+    if (np.abs(means) > OFFSET_RATIO * spreads).any() and np.isfinite(spreads).all() and spreads.any():
+        return _Offsets(means, np.maximum(spreads / spreads.max(), np.float32(2**-20)))
     return None
 
 
@@ -123,9 +127,11 @@ def _quantize_weights(weights: Constant, kind: str, stored: Format, small_pairs:
         codes, scales = zip(*(_symmetric(part, summed, stored, pairs) for part in parts), strict=True)
         return constant(np.concatenate(codes, axis)), constant(np.concatenate(scales, axis)).widened()
 
+    if kind == "experts":
+        return _Weights(*rounded(_floats(contents, 0), 0, (rank - 1,), False))
     if kind != "matmul":
         return _Weights(*rounded(_floats(contents, 0), 0, tuple(range(1, rank)), small_pairs and kind == "conv"))
-    if offsets := find_offsets(contents):
+    if offsets := _find_offsets(contents):
         rests = ((x - offsets.means[:, None]) / offsets.spreads[:, None] for x in _floats(contents, 1))
         return _Weights(*rounded(rests, 1, (0,), small_pairs), constant(offsets.spreads), constant(offsets.means))
     return _Weights(*rounded(_floats(contents, rank - 1), rank - 1, (rank - 2,), small_pairs))

@@ -31,7 +31,7 @@ _MOST_THREADS = 4  # more would mostly wait for the interpreter's lock
 _COMFORTABLE = (LEAST_SCALE * 2**4 * LARGEST_CODE, LEAST_SCALE * 2**15 * LARGEST_CODE / 2)  # a column's largest weight
 _TRIES = ((0.0, 0.0), (0.4, 0.0), (0.0, 0.4), (0.4, 0.4))  # steps by which the ends of a group overhang its grid
 _MORE_TRIES = tuple((low, high) for low in (-0.2, 0.1, 0.4, 0.8) for high in (-0.2, 0.1, 0.4, 0.8))
-_DAMPING = 0.01  # of the moments' mean diagonal, which guards against inputs that the samples lack
+_DAMPING = 0.02  # of an input's own moment and the usual one, which guards against inputs that the samples lack
 _BATCH = 32  # rows whose errors reach the later ones in a single product
 _TINY = np.float32(2**-100)
 
@@ -53,8 +53,9 @@ class Feedback(NamedTuple):
 
 def plan_feedback(moments: np.ndarray) -> Feedback:
     """The weights of the largest inputs go first, while there are most others to make up for them."""
-    damped = moments.astype(np.float64) / max(float(moments.diagonal().mean(dtype=np.float64)), float(_TINY))
-    damped[np.diag_indices_from(damped)] += _DAMPING
+    damped, sizes = moments.astype(np.float64), moments.diagonal()
+    damped /= np.median(sizes[sizes > 0])
+    damped[np.diag_indices_from(damped)] += _DAMPING * (damped.diagonal() + 1)
     backwards = np.argsort(damped.diagonal(), kind="stable")
     factor = np.linalg.cholesky(damped[np.ix_(backwards, backwards)])
     shares = (factor / factor.diagonal())[::-1, ::-1].T

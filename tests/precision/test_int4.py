@@ -1,5 +1,8 @@
 """Weights in 4 bits: every kernel gives the product of the stated codes, and models stay close while they shrink."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -7,6 +10,11 @@ from torch.export import Dim
 
 import tcc
 from tcc.calibration import Driver
+from tcc.compiler import capture_model
+from tcc.relay_ir.dtypes import FLOAT32
+from tcc.relay_ir.graph import Graph, placeholder
+from tcc.relay_ir.ops.grouped import Grouped
+from tests.codegen.cuda.harness import needs_nvcc
 from tests.precision.test_integer_kernels import build
 
 MACHINES = ["x86-64-v2", "x86-64-v3", "simulated x86-64-v4-vnni", "simulated aarch64", "simulated aarch64-dotprod"]
@@ -64,6 +72,101 @@ def test_rounding_beats_the_nearest_symmetric_code_and_an_outlier_harms_only_its
     assert error(module(x), x @ w) < 0.9 * error(x @ symmetric, x @ w)
     assert not module(x)[:, 5].any() and not module(x * 0).any()
     assert module.weights_bytes == w.numel() * 4.5 / 8
+
+
+def test_a_matrix_of_one_number_is_still_a_matrix():
+    x, w = torch.randn(3, 64), torch.full((64, 16), 0.3)
+    assert error(tcc.compile(lambda x: x @ w, x, precision="int4")(x), x @ w) < 0.03
+
+
+def test_large_inputs_that_meet_small_or_constant_weights_cost_little():
+    torch.manual_seed(0)
+    weights, x = torch.randn(2, 128, 96), torch.randn(8, 128)
+    weights[:, 5] /= 50
+    weights[1, 70] = 4 + weights[1, 70] / 50
+    x[:, 5] *= 50
+    x[:, 70] += 20
+    module = tcc.compile(lambda x: (x @ weights[0], x @ weights[1]), x, precision="int4")
+    assert sum("round_blocks" in kernel.name for kernel in module.kernels) == 1
+    for got, w in zip(module(x), weights, strict=True):
+        assert float((got - x @ w).std()) < 2.2
+
+
+@pytest.mark.parametrize("target", ["c", "cuda-sim"])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_an_input_that_is_not_finite_spoils_its_row_alone(target, bad):
+    torch.manual_seed(0)
+    model, x = nn.Linear(70, 20), torch.randn(3, 70)
+    module, x[1, 69] = tcc.compile(model, x, target=target, precision="int4"), bad
+    assert module(x).isfinite().tolist() == [[True] * 20, [False] * 20, [True] * 20]
+
+
+def test_weights_that_are_not_finite_are_refused_unless_kept():
+    model, x = nn.Sequential(nn.Linear(64, 32), nn.Linear(32, 32)), torch.ones(1, 64)
+    model[1].weight.data[3, 4] = torch.nan
+    with pytest.raises(tcc.TccError, match=r"layer '1.*NaN or infinity"):
+        tcc.compile(model, x, precision="int4")
+    assert torch.equal(tcc.compile(model, x, precision="int4", keep_float32="1")(x).isnan(), model(x).isnan())
+
+
+def test_large_tables_take_4_bits_and_small_ones_and_convolutions_8():
+    torch.manual_seed(0)
+    words, places, conv = nn.Embedding(8200, 40), nn.Embedding(500, 40), nn.Conv1d(40, 64, 3)
+    ids = torch.tensor([[0, 8199, 4000, 17]])
+
+    def model(ids):
+        return words(ids), conv(places(ids % 500).mT)
+
+    module = tcc.compile(model, ids, precision="int4")
+    assert [error(*pair) < limit for *pair, limit in zip(module(ids), model(ids), (0.08, 0.02), strict=True)] == [True] * 2
+    assert module.weights_bytes < 1.02 * (8208 * 64 * 4.5 / 8 + 500 * 44 + conv.weight.numel())
+
+
+@pytest.mark.parametrize(
+    ("target", "precision", "bits", "tolerance"),
+    [("c", "fp16", 16, 1e-3), ("c", "int8", 8.5, 0.01), ("c", "int4", 4.5, 0.08), ("cuda-sim", "int4", 4.5, 0.08)],
+)
+def test_the_experts_that_rows_choose_are_lowered_and_read_in_place(target, precision, bits, tolerance):
+    torch.manual_seed(0)
+    stack, x, chosen = torch.randn(5, 48, 64), torch.randn(7, 64), torch.tensor([4, 0, 0, 2, 3, 1, 4])
+
+    def model(x, chosen):
+        return (stack[chosen] * x[:, None]).sum(-1)
+
+    module = tcc.compile(model, (x, chosen), target=target, precision=precision)
+    assert error(module(x, chosen), model(x, chosen)) < tolerance
+    assert module.weights_bytes == stack.numel() * bits / 8 and module.arena_bytes < 2000
+    with pytest.raises(IndexError):
+        module(x, chosen + 1)
+
+
+@pytest.mark.parametrize("cpu", ["x86-64-v3", "simulated x86-64-v4-vnni"])
+def test_codes_that_arrive_rounded_keep_their_grids(monkeypatch, cpu):
+    """Blocks of each size, with and without zeros, by floats and by integers."""
+    random, x = np.random.default_rng(0), in_steps(6, 150)
+    x[:, ::16] = x[:, ::32].repeat_interleave(2, 1)
+    cases, expected = [], []
+    for group, dtype, has_zeros, rounds in [(16, "f4", True, True), (128, "f2", False, True), (64, "f4", True, False)]:
+        codes, shape = random.integers(16, size=(21, 150), dtype=np.uint8), (21, -(-150 // group))
+        scales, zeros = random.normal(size=shape).astype(dtype), random.integers(16, size=shape) if has_zeros else None
+        steps = codes - (8.0 if zeros is None else zeros.repeat(group, 1)[:, :150])
+        expected.append(x.double() @ torch.tensor(steps * scales.repeat(group, 1)[:, :150]).T)
+        cases.append((Grouped.pack(codes, scales, zeros, group), rounds))
+
+    def capture(*_):
+        given = placeholder("x", FLOAT32, x.shape)
+        entry, device = capture_model(lambda x: [x[:, :21] + n for n in range(3)], x, None)
+        return replace(entry, graph=Graph((given,), tuple(w.multiply(given, rounds) for w, rounds in cases))), device
+
+    monkeypatch.setattr("tcc.compiler.capture_model", capture)
+    for got, wanted in zip(build(monkeypatch, cpu, None, x)(x), expected, strict=True):
+        assert error(got.double(), wanted) < 1e-6
+
+
+@needs_nvcc
+def test_it_builds_for_a_gpu():
+    module = tcc.compile(nn.Linear(64, 32), torch.ones(2, 64), target="cuda", arch="sm_80", precision="int4")
+    assert [kernel.name.startswith("matmul_int4") for kernel in module.kernels] == [True]
 
 
 class Pair(nn.Module):
