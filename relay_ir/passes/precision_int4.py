@@ -16,7 +16,7 @@ from tcc.relay_ir.formulas import Keys, blocks
 from tcc.relay_ir.graph import Constant, Contents, Node, Value, constant
 from tcc.relay_ir.ops.grouped import PANEL, Grouped
 from tcc.relay_ir.ops.linear import Conv, Matmul
-from tcc.relay_ir.ops.movement import Gather, Lookup
+from tcc.relay_ir.ops.movement import Gather
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.views import transpose
 from tcc.relay_ir.passes.precision_experts import experts_of

@@ -118,7 +118,9 @@ def test_large_tables_take_4_bits_and_small_ones_and_convolutions_8():
         return words(ids), conv(places(ids % 500).mT)
 
     module = tcc.compile(model, ids, precision="int4")
-    assert [error(*pair) < limit for *pair, limit in zip(module(ids), model(ids), (0.08, 0.02), strict=True)] == [True] * 2
+    assert [error(*pair) < limit for *pair, limit in zip(module(ids), model(ids), (0.08, 0.02), strict=True)] == [
+        True
+    ] * 2
     assert module.weights_bytes < 1.02 * (8208 * 64 * 4.5 / 8 + 500 * 44 + conv.weight.numel())
 
 
@@ -135,7 +137,7 @@ def test_the_experts_that_rows_choose_are_lowered_and_read_in_place(target, prec
 
     module = tcc.compile(model, (x, chosen), target=target, precision=precision)
     assert error(module(x, chosen), model(x, chosen)) < tolerance
-    assert module.weights_bytes == stack.numel() * bits / 8 and module.arena_bytes < 2000
+    assert module.weights_bytes == stack.numel() * bits / 8 and module.arena_bytes < module.weights_bytes / 3
     with pytest.raises(IndexError):
         module(x, chosen + 1)
 
