@@ -8,7 +8,7 @@ import numpy as np
 from tcc.generation.cache import Cache
 from tcc.generation.inputs import Prompt
 from tcc.generation.options import Options
-from tcc.generation.sampling import Random, check_scores, highest, narrowed
+from tcc.generation.sampling import Random, best_score, highest, narrowed
 from tcc.generation.scores import Scorer, log_softmax
 from tcc.generation.search import Generated
 
@@ -47,7 +47,7 @@ class _Beams:
         self.is_done = self.is_done or is_last or not self._may_improve()
 
     def _best(self, totals: np.ndarray, count: int) -> list[int]:
-        check_scores(totals)
+        best_score(totals)
         keys = totals
         if self._options.do_sample:  # the highest under Gumbel noise are a draw without replacement
             keys, possible = totals.astype(np.float64), np.flatnonzero(totals > -np.inf)
@@ -95,7 +95,7 @@ def beam_search(cache: Cache, prompt: Prompt, options: Options, scorer: Scorer) 
         kept = [(number, beams) for number, beams in enumerate(going) if keeps_all or not beams.is_done]
         going = [beams for _, beams in kept]
         rows = np.array([number * width + beam.parents[-1] for number, beams in kept for beam in beams.running])
-        ids = np.array([beam.tokens[-1] for beams in going for beam in beams.running])
+        ids = [beam.tokens[-1] for beams in going for beam in beams.running]
         tokens = np.column_stack([tokens[rows], ids])
         cache.select(rows)
         logits = cache.advance(ids)

@@ -5,11 +5,12 @@ Ctrl-C may come at any point. So `_length` is zero for as long as the rest is no
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tcc.calls.tensors import item_bytes
+from tcc.calls.tensors import Ints, array_address, item_bytes
 from tcc.generation.inputs import Prompt
 from tcc.generation.steps import ALIGNMENT, Held, Steps
 from tcc.relay_ir.errors import TccError
@@ -68,22 +69,26 @@ class Cache:
             self.select(rows)
             self.origins = np.arange(count)
         self._reserve(length)
-        while self._length < length:
-            rest = tokens[:, :, self._length :]
-            logits = self._read(rest[:, :, :CHUNK] if self.is_divisible else rest)
+        self._arrays[_TOKENS][:, :count, :length] = tokens
+        while rest := length - self._length:
+            logits = self._read(min(rest, CHUNK) if self.is_divisible else rest)
         assert logits is not None
         self._after_prompt = length, logits.copy()
         return logits
 
-    def advance(self, ids: np.ndarray) -> np.ndarray:
-        """Read one more token in each row, and give the logits that follow."""
-        self._reserve(self._length + 1)
-        tokens = self._arrays[_TOKENS][:, : len(ids), self._length - 1 : self._length] + 1
-        tokens[0, :, 0], tokens[2] = ids, 1
-        if self._length == self._steps.description.get("reread_after"):
-            tokens = np.concatenate([self._arrays[_TOKENS][:, : len(ids), : self._length], tokens], axis=2)
+    def advance(self, ids: Sequence[int]) -> np.ndarray:
+        """Read one more token in each row. The logits that follow last until the next step."""
+        self._reserve((length := self._length) + 1)
+        tokens, rows = self._arrays[_TOKENS], len(ids)
+        if rows == 1:  # numbers are much quicker than slices
+            tokens[0, 0, length], tokens[1, 0, length] = ids[0], tokens.item(1, 0, length - 1) + 1
+            tokens[2, 0, length] = 1
+        else:
+            tokens[0, :rows, length], tokens[1, :rows, length] = ids, tokens[1, :rows, length - 1] + 1
+            tokens[2, :rows, length] = 1
+        if length == self._steps.description.get("reread_after"):
             self._length = 0
-        return self._read(tokens)
+        return self._read(length + 1 - self._length)
 
     def select(self, rows: np.ndarray) -> None:
         """Go on with these rows, in this order. Rows are copied only from the first token in which they differ."""
@@ -126,7 +131,7 @@ class Cache:
         return kept, rows
 
     def _begin(self, count: int, length: int) -> None:
-        self._length, self._arrays, self._held = 0, {}, Held([])
+        self._length, self._arrays, self._held = 0, {}, Held([], 0, 0)
         self.origins = np.arange(count)
         self._allocate(count, self._roomy(length), self.origins, 0)
         self._hold(self._encoded)
@@ -157,21 +162,27 @@ class Cache:
 
     def _hold(self, memory: list[np.ndarray]) -> None:
         layers = {kind: iter(array[:, : len(self.origins)]) for kind, array in self._arrays.items()}
-        self._memory, self._held = memory, Held([*memory, *(next(layers[kind]) for kind in self._kinds)])
+        arrays = [*memory, *(next(layers[kind]) for kind in self._kinds)]
+        self._memory, self._held = memory, Held(arrays, len(self.origins), self._steps.description["vocabulary"])
 
-    def _read(self, tokens: np.ndarray) -> np.ndarray:
-        """Read these tokens, or the first alone if no step takes them all."""
-        (_, rows, count), length = tokens.shape, self._length
-        held = self._arrays[_TOKENS][:, :rows, : length + count]
-        held[:, :, length:] = tokens
+    def _read(self, count: int) -> np.ndarray:
+        """Read that many more of the recorded tokens, or one alone if no step takes them all."""
+        tokens, rows, length = self._arrays[_TOKENS], len(self.origins), self._length
+        total = length + count
+        if rows == 1:
+            first, pitch = array_address(tokens), tokens.strides[0]
+            addresses: Ints = first + 8 * length, first + pitch + 8 * length, first + 2 * pitch
+        else:
+            copies = *tokens[:2, :rows, length:total].copy(), tokens[2, :rows, :total].copy()
+            addresses = tuple(map(array_address, copies))
         if self._is_recurrent:  # any other cache is written only past its length
             self._length = 0
-        logits = self._steps.step(tokens[0].copy(), tokens[1].copy(), held[2].copy(), self._held)
-        self._length = length if logits is None else length + count
-        if logits is not None:
-            return logits
+        if self._steps.step(count, total, addresses, self._held):
+            self._length = total
+            return self._held.logits
+        self._length = length
         if count > 1 and self.is_divisible:
-            return self._read(tokens[:, :, :1])
+            return self._read(1)
         raise TccError(
             f"the compiled model cannot read {count} tokens after {length}, in a batch of {rows}: its code takes "
             "another way at these sizes.\nUse a shorter text or a smaller batch."

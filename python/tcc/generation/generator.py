@@ -68,8 +68,9 @@ class Generator:
             )
         with self._turn:
             cache = Cache(Steps(self.module, self.description))
-            first = cache.start(Prompt(ids[:, : start + 1], mask[:, : start + 1], source))
-            return converter(inputs)(np.stack([first, *map(cache.advance, ids.T[start + 1 :])], 1))
+            rows = [cache.start(Prompt(ids[:, : start + 1], mask[:, : start + 1], source)).copy()]
+            rows += [cache.advance(column).copy() for column in ids.T[start + 1 :]]
+        return converter(inputs)(np.stack(rows, 1))
 
     def reset(self) -> None:
         """Forget the last call's tokens, and free their memory."""

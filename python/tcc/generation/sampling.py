@@ -1,12 +1,14 @@
 """Draws a token: temperature, top-k, top-p and min-p narrow the choice, without sorting the vocabulary."""
 
+import math
+
 import numpy as np
 
 from tcc.calls.tensors import draw_seed
 from tcc.generation.options import Options
 from tcc.relay_ir.errors import TccError
 
-_COLUMNS = 1024
+_COLUMNS, _AT_ONCE = 1024, 256
 
 
 class Random:
@@ -14,9 +16,16 @@ class Random:
 
     def __init__(self, seed: int | None) -> None:
         self._seed, self._drawn = (int(draw_seed()[0]) if seed is None else seed) % 2**64, 0
+        self._ready = np.empty(0)
 
     def uniform(self, count: int) -> np.ndarray:
         """Numbers between 0 and 1, and never either."""
+        if count > len(self._ready):
+            self._ready = np.concatenate([self._ready, self._more(max(count, _AT_ONCE))])
+        numbers, self._ready = self._ready[:count], self._ready[count:]
+        return numbers
+
+    def _more(self, count: int) -> np.ndarray:
         self._drawn += count
         bits = np.arange(self._drawn - count + 1, self._drawn + 1, dtype=np.uint64) * 0x9E3779B97F4A7C15 + self._seed
         bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
@@ -36,20 +45,22 @@ def highest(scores: np.ndarray, count: int) -> np.ndarray:
     return places[(some := scores[places]) >= np.partition(some, -count)[-count]]
 
 
-def check_scores(scores: np.ndarray) -> None:
-    if not np.isfinite(scores.max()):
+def best_score(scores: np.ndarray) -> float:
+    """Raises unless it is finite."""
+    if not math.isfinite(best := float(scores.max())):
         raise TccError(
             "no token can be chosen: the options rule out every one, or the model's logits hold NaN or infinity.\n"
             "Ban fewer tokens, or compile with a higher precision."
         )
+    return best
 
 
 def candidates(scores: np.ndarray, options: Options, least: int = 1) -> tuple[np.ndarray, np.ndarray]:
     """The ids that may be drawn from one row, in order, and their weights. Each filter leaves `least` or more."""
-    check_scores(scores)
+    best = best_score(scores)
     ids = highest(scores, max(options.top_k, least)) if options.top_k else None
     scores = scores if ids is None else scores[ids]
-    weights = np.exp((scores - scores.max()) / options.temperature)
+    weights = np.exp((scores - best) / options.temperature)
     kept = np.flatnonzero(weights >= options.min_p) if options.min_p else None
     if options.top_p < 1:
         # Both keep the heaviest, so the shorter list is the one that passes both.
@@ -64,12 +75,12 @@ def candidates(scores: np.ndarray, options: Options, least: int = 1) -> tuple[np
 
 def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
     """The places that remain when the lightest are dropped, up to all but this share of the whole."""
-    spare = (1 - share) * float(weights.sum())
+    spare = (1 - share) * (total := float(weights.sum()))
     # Those that are lighter than this cannot make up the spare weight between them, so they need no sorting.
     places = np.flatnonzero(weights >= min(spare / len(weights), 1))
     rising = np.sort(heavy := weights[places])
     sums = rising.cumsum(dtype=np.float64)
-    dropped = min(int(sums.searchsorted(sums[-1] - share * float(weights.sum()), "right")), len(rising) - 1)
+    dropped = min(int(sums.searchsorted(sums[-1] - share * total, "right")), len(rising) - 1)
     kept, ties = heavy > rising[dropped], np.flatnonzero(heavy == rising[dropped])
     kept[ties[dropped - rising.searchsorted(rising[dropped]) :]] = True
     return places[kept]

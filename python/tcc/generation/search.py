@@ -32,7 +32,7 @@ class Text:
     def __init__(self, ids: np.ndarray) -> None:
         self._room = self.tokens = ids
 
-    def append(self, ids: np.ndarray) -> None:
+    def append(self, ids: list[int]) -> None:
         if (length := self.tokens.shape[1]) == self._room.shape[1]:
             self._room = np.tile(self._room, 2)
         self._room[:, length] = ids
@@ -49,7 +49,7 @@ def search(cache: Cache, prompt: Prompt, options: Options, scorer: Scorer, strea
     if options.num_return_sequences > 1:
         cache.select(origins)
         scores = scores[origins]
-    rows = np.arange(len(origins))  # those that the cache still holds
+    rows = list(range(len(origins)))  # those that the cache still holds
     is_open, ends = [True] * len(rows), set(options.eos_token_id)
     while True:
         result.note(options, "logits", scores)
@@ -62,19 +62,19 @@ def search(cache: Cache, prompt: Prompt, options: Options, scorer: Scorer, strea
             chosen = [draw(row, options, chance) for row, chance in zip(scores, chances, strict=True)]
         else:
             chosen = scores.argmax(1).tolist()
-        ids = np.full(len(origins), options.pad_token_id or 0)
-        for row, token in zip(rows.tolist(), chosen, strict=True):
+        ids = [options.pad_token_id or 0] * len(origins)
+        for row, token in zip(rows, chosen, strict=True):
             if is_open[row]:
                 ids[row], is_open[row] = token, token not in ends
         text.append(ids)
         if streamer:
-            streamer.put(ids.copy())
+            streamer.put(np.array(ids))
         if not any(is_open) or text.tokens.shape[1] == options.max_length or time.monotonic() > deadline:
             break
         if sum(is_open) < len(rows) and cache.is_divisible and not options.records_steps:
-            cache.select(going := np.flatnonzero(np.array(is_open)[rows]))
-            rows = rows[going]
-        scores = cache.advance(ids[rows])
+            cache.select(np.flatnonzero([is_open[row] for row in rows]))
+            rows = [row for row in rows if is_open[row]]
+        scores = cache.advance([ids[row] for row in rows])
     if streamer:
         streamer.end()
     return Generated(sequences=text.tokens.copy(), **result)

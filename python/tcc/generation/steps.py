@@ -1,9 +1,9 @@
-"""Calls a generator's entries. A step has new sizes at each token, so it is called with no plan, by addresses."""
+"""Calls a generator's entries. A step has new sizes at each token, so it is called by addresses, not as a method."""
 
 import math
 import struct
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,14 @@ from tcc.relay_ir.errors import IndexOutOfRangeError, InvalidGraphError, TccErro
 from tcc.relay_ir.symbolic import holds
 
 ENCODE, ALIGNMENT = "encode", 64
+_PLANNED_AHEAD = 32  # A step empties the CPU's caches, after which planning one takes three times as long.
+_pack_addresses = struct.Struct("3P").pack
+
+
+class _Call(NamedTuple):
+    function: Callable[..., int]
+    sizes: bytes
+    is_seeded: bool
 
 
 def entries_of(manifest: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -22,13 +30,17 @@ def entries_of(manifest: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 class Held:
-    """The arguments that stay the same from one step to the next: the encoder's results and the caches."""
+    """What stays the same from one step to the next: the encoder's results, the caches, and room for the logits."""
 
-    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
+    def __init__(self, arrays: Sequence[np.ndarray], rows: int, vocabulary: int) -> None:
         self.arrays, self.shapes = arrays, [array.shape for array in arrays]
+        self.logits = np.empty((rows, vocabulary), np.float32)
         self.addresses = struct.pack(f"{len(arrays)}P", *map(array_address, arrays))
+        self.outputs = struct.pack("P", array_address(self.logits))
         self.suits: set[str] = set()
         """The steps whose shapes these have been seen to have."""
+        self.calls: dict[tuple[int, int], _Call | None] = {}
+        """By the count of new tokens and the total."""
 
 
 class Steps:
@@ -66,25 +78,29 @@ class Steps:
                 "Use the model's own tokenizer, with truncation."
             ) from error
 
-    def step(self, ids: np.ndarray, positions: np.ndarray, mask: np.ndarray, held: Held) -> np.ndarray | None:
-        """The last token's logits, or None if no entry takes these sizes. All the arrays are contiguous."""
-        shapes = [ids.shape, positions.shape, mask.shape, *held.shapes]
-        for name in self.description["steps"]:
-            checked = shapes[:3] if name in held.suits else shapes
-            if (sizes := _sizes(self._entries[name], shapes, checked)) is not None:
-                held.suits.add(name)
-                return self.run(name, sizes, (ids, positions, mask), held)
-        return None
-
-    def run(self, name: str, sizes: dict[str, int], fresh: Sequence[np.ndarray], held: Held) -> np.ndarray:
-        logits = np.empty((len(fresh[0]), self.description["vocabulary"]), np.float32)
-        inputs = struct.pack("3P", *map(array_address, fresh)) + held.addresses
-        if self._entries[name]["seeded"]:
+    def step(self, count: int, total: int, addresses: Ints, held: Held) -> bool:
+        """Fill in the last token's logits, if an entry takes these sizes. `addresses` are of ids, positions and mask."""
+        if (count, total) not in held.calls:
+            totals = range(total, total + (_PLANNED_AHEAD if count == 1 else 1))
+            held.calls = {(count, each): self._plan(count, each, held) for each in totals}
+        if (call := held.calls[count, total]) is None:
+            return False
+        inputs = _pack_addresses(*addresses) + held.addresses
+        if call.is_seeded:
             inputs += struct.pack("P", array_address(_seed := draw_seed()))
-        packed, outputs = struct.pack(f"{len(sizes)}q", *sizes.values()), struct.pack("P", array_address(logits))
-        if status := self._functions[name](self.context.handle, packed, inputs, outputs):
+        if status := call.function(self.context.handle, call.sizes, inputs, held.outputs):
             self.context.library.check(status)
-        return logits
+        return True
+
+    def _plan(self, count: int, total: int, held: Held) -> _Call | None:
+        rows = len(held.logits)
+        shapes = [(rows, count), (rows, count), (rows, total), *held.shapes]
+        for name in self.description["steps"]:
+            entry = self._entries[name]
+            if (sizes := _sizes(entry, shapes, shapes[:3] if name in held.suits else shapes)) is not None:
+                held.suits.add(name)
+                return _Call(self._functions[name], struct.pack(f"{len(sizes)}q", *sizes.values()), entry["seeded"])
+        return None
 
 
 def _sizes(entry: dict[str, Any], shapes: Sequence[Ints], checked: Sequence[Ints]) -> dict[str, int] | None:

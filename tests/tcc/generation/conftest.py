@@ -19,6 +19,19 @@ def llama():
     return transformers.LlamaForCausalLM(config)
 
 
+def mamba():
+    config = transformers.MambaConfig(hidden_size=8, state_size=4, num_hidden_layers=1, time_step_rank=2, **SIZES)
+    return transformers.MambaForCausalLM(config)
+
+
+def phi3():
+    """Its rotary frequencies change past 8 tokens, and its `generate` then reads the whole text again."""
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "rope_theta": 100.0}
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
+    lengths = {"max_position_embeddings": 32, "original_max_position_embeddings": 8}
+    return transformers.Phi3ForCausalLM(transformers.Phi3Config(rope_parameters=rope, **sizes, **lengths, **SIZES))
+
+
 def t5():
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
     return transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, **SIZES))

@@ -17,8 +17,8 @@ ENDLESS = {"eos_token_id": None, "max_new_tokens": 4}
 @pytest.fixture
 def reads(monkeypatch):
     """The shape of the ids of each step, and "encode" for each run of the encoder."""
-    seen, run, encode = [], Steps.run, Steps.encode
-    monkeypatch.setattr(Steps, "run", lambda *args: seen.append(args[3][0].shape) or run(*args))
+    seen, step, encode = [], Steps.step, Steps.encode
+    monkeypatch.setattr(Steps, "step", lambda *args: seen.append((len(args[-1].logits), args[1])) or step(*args))
     monkeypatch.setattr(Steps, "encode", lambda *args: seen.append("encode") or encode(*args))
     return seen
 
@@ -59,6 +59,22 @@ def test_a_padded_batch_is_reused_in_any_order_but_not_under_another_mask(pair, 
     assert check(TEXT[[1, 1], :12], attention_mask=mask[[1, 2]])[1] == [(2, 10)]
 
 
+def test_a_recurrent_state_is_continued_but_never_cut_back(pair, reads):
+    check = checker(*pair("mamba"), reads)
+
+    def tokens_read(ids, **options):
+        said, read = check(ids, **options)
+        return said, sum(count for _, count in read)
+
+    said, count = tokens_read(TEXT[:2, :5])
+    assert count == 5
+    said, count = tokens_read(torch.hstack([said, TEXT[:2, :2]]).flip(0))
+    assert count == 3
+    assert tokens_read(said[:, :11])[1] == 11
+    assert tokens_read(said, num_beams=3)[1] == 1
+    assert tokens_read(said[:, :6], num_beams=3)[1] == 6
+
+
 def test_nothing_is_reused_for_another_source(pair, reads):
     check, start = checker(*pair("t5"), reads), {"decoder_input_ids": torch.tensor([[0, 5, 6]] * 2)}
     source = TEXT[:2, :8].clone()
@@ -86,14 +102,16 @@ def test_rows_that_have_ended_leave_the_batch(pair, reads, beams):
     assert reads[-1] == (beams, 1)
 
 
-@pytest.mark.parametrize("name", ["llama", "t5"])
+@pytest.mark.parametrize("name", ["llama", *(pytest.param(x, marks=pytest.mark.slow) for x in ("t5", "mamba"))])
 def test_an_interrupt_at_any_line_of_the_cache_leaves_it_right(pair, name):
     model, generator = pair(name)
     first, second = TEXT[:2, :6], torch.hstack([TEXT[[1, 0], :4], TEXT[:2, 9:12]])
     calls = [(ids, ENDLESS | {"max_new_tokens": 3, "num_beams": beams}) for ids, beams in ((first, 1), (second, 2))]
+    if name == "mamba":  # which reuses only all that it has read
+        calls[1] = model.generate(first, **calls[0][1]).flip(0), calls[1][1]
     texts = [model.generate(ids, **options) for ids, options in calls]
     probes = [
-        (text, {}) if name == "llama" else (ids, {"decoder_input_ids": text})
+        (text, {}) if name != "t5" else (ids, {"decoder_input_ids": text})
         for text, ids in zip(texts, (first, second), strict=True)
     ]
     records = ENDLESS | {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}

@@ -163,6 +163,8 @@ def test_a_published_model_gives_transformers_tokens(name, tmp_path):
         processor = transformers.AutoFeatureExtractor.from_pretrained(name)
         batches = [processor(x, sampling_rate=16000, return_tensors="pt") for x in (spoken()[0], spoken())]
         batches[1]["language"] = ["en", "french"]
+        long = processor(spoken()[0].repeat(12), sampling_rate=16000, return_tensors="pt", truncation=False)
+        batches.append({**long, "return_timestamps": True})
     else:
         kind = transformers.AutoModelForSeq2SeqLM if "t5" in name else transformers.AutoModelForCausalLM
         model = kind.from_pretrained(name, dtype=torch.float32)

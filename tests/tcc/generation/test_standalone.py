@@ -21,13 +21,15 @@ def run(folder, *command):
 
 def check(folder):
     # Unoptimised, which builds sooner.
-    return run(folder, "make", "-s", "check", "CFLAGS=-Wall", "MODEL_FLAGS=-ffp-contract=off -fwrapv -fPIC -pthread")
+    return run(folder, "make", "-s", "check", "MODEL_FLAGS=-ffp-contract=off -fwrapv -fPIC -pthread")
 
 
 @pytest.mark.parametrize(
     ("name", "inputs", "config"),
     [
         ("t5", IDS, RULES),
+        pytest.param("mamba", IDS, {}, marks=pytest.mark.slow),
+        pytest.param("phi3", IDS, {"eos_token_id": 0}, marks=pytest.mark.slow),
         (
             "whisper",
             torch.randn(1, 8, 20, generator=torch.Generator().manual_seed(0)),
@@ -35,10 +37,12 @@ def check(folder):
         ),
     ],
 )
-def test_an_encoder_decoder_gives_transformers_tokens(pair, configured, name, inputs, config, tmp_path):
+def test_each_kind_of_model_gives_transformers_tokens(pair, configured, name, inputs, config, tmp_path):
     model, generator = pair(name)
     config = {key: list(x) if isinstance(x, range) else x for key, x in config.items()}
-    save_standalone_generator(configured(generator, config), tmp_path, inputs, model.generate(inputs, **config))
+    generator, expected = configured(generator, config), model.generate(inputs, **config)
+    assert generator.generate(inputs).tolist() == expected.tolist()
+    save_standalone_generator(generator, tmp_path, inputs, expected)
     status, said = check(tmp_path)
     assert (status, said.endswith("match the original model's\n")) == (0, True), said
 

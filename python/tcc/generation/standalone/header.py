@@ -25,6 +25,7 @@ def generator_header(manifest: dict[str, Any], defaults: Mapping[str, Any]) -> s
         "MAX_LENGTH": description["max_length"],
         "IS_DIVISIBLE": int(is_divisible),
         "CHUNK": CHUNK if is_divisible else description["max_length"],
+        "REREAD_AFTER": description.get("reread_after") or -1,
         "MOST_SIZES": 1 + max(len(entry["sizes"]) for entry in entries.values()),
         "CACHES": len(description["caches"]),
         "MEMORIES": len(encoder["results"]) if encoder else 0,

@@ -50,6 +50,7 @@ static int encode(reader *self, const tcc_request *request) {
 /* Reads the text up to `length`, in chunks, or token by token where no step takes a chunk. */
 static int read_text(reader *self, int64_t length) {
     int error = TCC_OK;
+    if (self->length == REREAD_AFTER) self->length = 0; /* the model's positions change their scale there */
     while (!error && self->length < length) {
         int64_t count = min(length - self->length, CHUNK), sizes[MOST_SIZES];
         int entry = find_step(self->source_sizes, count, self->length + count, self->capacity, sizes);
