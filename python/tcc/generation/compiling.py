@@ -68,7 +68,7 @@ def compile_generator(
         return entries, "cuda" if opened.device.type == "cuda" else "cpu"
 
     if chosen.calibration is not None:
-        chosen = replace(chosen, calibration=Driver(partial(feed, chosen.calibration, description)))
+        chosen = replace(chosen, calibration=Driver(partial(feed, options["calibration"], description)))
     module = compile_captured(capture, chosen)
     check_steps(manifest := module.bundle.manifest | {"generator": description})
     return Generator(module.with_bundle(replace(module.bundle, manifest=manifest))).with_files(files)

@@ -39,8 +39,8 @@ class Held:
         self.outputs = struct.pack("P", array_address(self.logits))
         self.suits: set[str] = set()
         """The steps whose shapes these have been seen to have."""
-        self.calls: dict[tuple[int, int], _Call | None] = {}
-        """By the count of new tokens and the total."""
+        self.calls: dict[int, _Call | None] = {}
+        """Those that read one token, by the total."""
 
 
 class Steps:
@@ -79,11 +79,10 @@ class Steps:
             ) from error
 
     def step(self, count: int, total: int, addresses: Ints, held: Held) -> bool:
-        """Fill in the last token's logits, if an entry takes these sizes. `addresses` are of ids, positions and mask."""
-        if (count, total) not in held.calls:
-            totals = range(total, total + (_PLANNED_AHEAD if count == 1 else 1))
-            held.calls = {(count, each): self._plan(count, each, held) for each in totals}
-        if (call := held.calls[count, total]) is None:
+        """Fill in the logits, if an entry takes these sizes. `addresses` are those of ids, positions and mask."""
+        if count == 1 and total not in held.calls:
+            held.calls = {each: self._plan(1, each, held) for each in range(total, total + _PLANNED_AHEAD)}
+        if (call := held.calls[total] if count == 1 else self._plan(count, total, held)) is None:
             return False
         inputs = _pack_addresses(*addresses) + held.addresses
         if call.is_seeded:

@@ -18,7 +18,7 @@ ENDLESS = {"eos_token_id": None, "max_new_tokens": 4}
 def reads(monkeypatch):
     """The shape of the ids of each step, and "encode" for each run of the encoder."""
     seen, step, encode = [], Steps.step, Steps.encode
-    monkeypatch.setattr(Steps, "step", lambda *args: seen.append((len(args[-1].logits), args[1])) or step(*args))
+    monkeypatch.setattr(Steps, "step", lambda *args: step(*args) and not seen.append((len(args[-1].logits), args[1])))
     monkeypatch.setattr(Steps, "encode", lambda *args: seen.append("encode") or encode(*args))
     return seen
 
