@@ -5,7 +5,7 @@ PINS := torch==2.14.1 torchvision==0.29.1
 VIEW := build/view/tcc
 
 <<<<<<< HEAD
-.PHONY: precision-accuracy precision-speed soak fuzz sanitize graph-size test-oldest models bench-dynamic bench-generation bench-ordinary gpu-test gpu-bench gpu-build bench-operators stateful generators graphs workloads demo test onnx-sweep test-published operators lint format view
+.PHONY: precision-accuracy precision-speed soak fuzz sanitize graph-size test-oldest models bench-dynamic bench-generation bench-compile bench-ordinary gpu-test gpu-bench gpu-build bench-operators stateful generators graphs workloads demo test onnx-sweep test-published operators lint format view
 =======
 .PHONY: precision-accuracy precision-perplexity precision-speed soak fuzz sanitize graph-size test-oldest models bench-dynamic bench-ordinary gpu-test gpu-bench gpu-build bench-operators stateful graphs workloads demo test onnx-sweep test-published operators lint format view
 >>>>>>> d56c4cf (Boost the smallest rows of int4 matrices, and measure perplexity beside Q4_0)
@@ -115,6 +115,9 @@ precision-speed: .venv/installed
 bench-generation: .venv/installed
 	$(BIN)/python -m benchmarks.generation prepare --peer "$(PEER)" $(ARGS)
 	$(BIN)/python -m benchmarks.generation run --peer "$(PEER)" $(ARGS)
+
+bench-compile: .venv/installed
+	$(BIN)/python -m benchmarks.generation.compiling $(ARGS)
 
 lint: .venv/installed view
 	$(BIN)/ruff check .

@@ -14,10 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from tcc.relay_ir.graph import Constant, Contents, Node, Op, Operand, Pointwise, TensorType
+from tcc.relay_ir.graph import Constant, Contents, Node, Op, Operand, Pointwise, TensorType, constant
 from tcc.relay_ir.indexing import Index, counters, unflatten_index
 from tcc.relay_ir.interpreter import evaluate, evaluate_term
 from tcc.relay_ir.ops.movement import Overlay
+from tcc.relay_ir.ops.reductions import Reduce
 from tcc.relay_ir.ops.views import View
 from tcc.relay_ir.pages import release
 from tcc.relay_ir.spaces import aligning_splits, indices_in
@@ -97,6 +98,10 @@ def evaluate_lazily(node: Node, operands: Sequence[Contents], sizes: Any) -> Seq
         types = tuple(x.type for x in node.operands)
         if math.prod(shape) > SMALL_ELEMENTS and (term := _composed(node.op, shape, types, tuple(terms))):
             return [Formula(shape, term, shared if len(sources) == len(shared) else tuple(sources))]
+    if formulas and isinstance(op := node.op, Reduce) and (kept := set(range(len(formulas[0].shape))) - set(op.axes)):
+        axis = max(kept, key=formulas[0].shape.__getitem__)
+        parts = (evaluate(op(constant(block)).node, [block], sizes)[0] for block in blocks(formulas[0], axis))
+        return [np.concatenate(list(parts), axis)]
     return evaluate(node, [np.asarray(x) for x in operands], sizes)
 
 

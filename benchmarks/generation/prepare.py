@@ -33,7 +33,7 @@ _LLAMA_1B = {  # the shape of Llama 3.2 1B
 def prepare(folder: Path, peer: Path, models: Sequence[str], precisions: Sequence[str]) -> None:
     for model in models:
         home = folder / model
-        checkpoint = _made(home / "checkpoint", partial(_save_checkpoint, model))
+        checkpoint = checkpoint_of(folder, model)
         for precision in ["float32"] * (model == WHISPER) or precisions:
             _made(home / f"{precision}.tcc", partial(_convert, checkpoint, precision))
             if model == WHISPER:
@@ -41,6 +41,10 @@ def prepare(folder: Path, peer: Path, models: Sequence[str], precisions: Sequenc
             else:
                 halves = _made(home / "fp16.gguf", partial(_write_halves, checkpoint))
                 _made(home / f"{precision}.gguf", partial(_quantize, peer, halves, PRECISIONS[precision]))
+
+
+def checkpoint_of(folder: Path, model: str) -> Path:
+    return _made(folder / model / "checkpoint", partial(_save_checkpoint, model))
 
 
 def _made(path: Path, make: Callable[[Path], None]) -> Path:

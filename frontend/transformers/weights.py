@@ -41,7 +41,10 @@ class Widening(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.linear and len(args) == 3 and id(args[1]) in self.narrow:
             x, weight, bias = args
-            y = torch.cat([func(x, rows.float()) for rows in weight.split(-(-_PIECE // weight.shape[1]))], -1)
+            # Small results that stayed between the copies would keep the allocator from reusing their memory.
+            y, count = x.new_empty(*x.shape[:-1], len(weight)), -(-_PIECE // weight.shape[1])
+            for part, rows in zip(y.split(count, -1), weight.split(count), strict=True):
+                part.copy_(func(x, rows.float()))
             return y if bias is None else y + self._wide(bias)
         is_query = getattr(func, "__name__", "") in ("__get__", "size", "dim", "is_floating_point")
         if func is torch.nn.functional.embedding or (is_query and id(args[0]) in self.narrow):

@@ -13,10 +13,11 @@ import tcc
 from tcc import compiler
 from tcc.codegen.c.schedules.matmul import pack
 from tcc.relay_ir import formulas, pages
-from tcc.relay_ir.dtypes import FLOAT16
+from tcc.relay_ir.dtypes import FLOAT16, INT32
 from tcc.relay_ir.graph import Graph, constant
 from tcc.relay_ir.interpreter import interpret
 from tcc.relay_ir.ops.movement import pad
+from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.views import narrow, reshape, transpose
 
 CHAINS = {
@@ -44,6 +45,14 @@ def test_a_formula_has_the_elements_of_its_operators(name, piece, monkeypatch):
     np.testing.assert_array_equal(np.concatenate(list(formulas.blocks(formula, 1)), 1), expected)
     order = (*range(1, expected.ndim), 0)
     np.testing.assert_array_equal(np.asarray(formula.transpose(order)), expected.transpose(order))
+
+
+@pytest.mark.parametrize("axes", [[0], [1], [0, 1]])
+def test_a_formula_is_summed_in_blocks(axes, monkeypatch):
+    monkeypatch.setattr(formulas, "_PIECE_ELEMENTS", 10_000)
+    codes = np.random.default_rng(0).integers(-128, 128, (320, 260), np.int8)
+    (sums,) = interpret(Graph((), (fold("add", constant(codes).cast(INT32), axes),)), [], step=formulas.evaluate_lazily)
+    np.testing.assert_array_equal(sums, codes.sum(tuple(axes), np.int32, keepdims=True), strict=True)
 
 
 def layers(count, width):
