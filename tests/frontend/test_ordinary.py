@@ -160,10 +160,8 @@ def test_the_model_is_blamed_only_if_it_fails_in_pytorch():
     def roundabout(x):
         return x * len(pickle.loads(pickle.dumps(torch.ones(3))))
 
-    with pytest.raises(tcc.TccError, match=r"runs in PyTorch, but tracing it stopped at test_ordinary.*\n.*jit.trace"):
-        tcc.compile(roundabout, x := torch.rand(3))
-    with pytest.warns(torch.jit.TracerWarning):
-        assert_close(tcc.compile(torch.jit.trace(roundabout, x), x)(x), roundabout(x))
+    with pytest.raises(tcc.TccError, match="runs in PyTorch, but tracing it stopped at test_ordinary"):
+        tcc.compile(roundabout, torch.rand(3))
 
 
 def test_one_refusal_lists_every_obstacle():

@@ -361,7 +361,7 @@ def _explained(error: Exception, source: Source) -> TccError:
         return TccError(f"the model {error}{where}, which cannot be compiled.\nUse PyTorch's operators there.")
     stopped = Stopped(
         f"tracing it stopped{where}: {type(error).__name__}: {error}\n"
-        "There, use only PyTorch's operators on tensors and their sizes, or compile the model's torch.jit.trace."
+        "Move that line out of the model, or write it with PyTorch's operators on tensors and their sizes."
     )
     stopped.source = source
     return stopped
