@@ -109,7 +109,7 @@ _BOTH_HALVES = {
     for half in ("encoder", "decoder")
     for name, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 256))
 } | {"d_model": 128}
-_WAVE = _SMALL | {"conv_dim": [64] * 7}
+_WAVE = _SMALL | {"vocab_size": 32} | {"conv_dim": [64] * 7}
 _PYRAMID = {"model_type": "resnet", "depths": [1] * 4, "hidden_sizes": [32, 64, 128, 256], "out_indices": [1, 2, 3, 4]}
 _BACKBONE = {"model_type": "resnet", "depths": [1] * 4, "hidden_sizes": [32, 64, 128, 256], "out_features": ["stage4"]}
 _TRANSFORMERS: dict[str, tuple[dict[str, Any], Callable[[], dict[str, Tensor]]]] = {
@@ -137,11 +137,11 @@ _TRANSFORMERS: dict[str, tuple[dict[str, Any], Callable[[], dict[str, Tensor]]]]
             "HubertForCTC",
             "WavLMForXVector",
             "Wav2Vec2ConformerForCTC",
-            "SEWDModel",
             "Data2VecAudioModel",
         ),
         (_WAVE, lambda: {"input_values": torch.randn(2, 8000)}),
     ),
+    "SEWDModel": (_SMALL, lambda: {"input_values": torch.randn(2, 8000)}),
     "Wav2Vec2BertModel": (_SMALL, lambda: {"input_features": torch.randn(2, 50, 160)}),
     "ASTForAudioClassification": (_SMALL | {"max_length": 100}, lambda: {"input_values": torch.randn(2, 100, 128)}),
     "EncodecModel": ({"num_filters": 8, "hidden_size": 32}, lambda: {"input_values": torch.randn(1, 1, 4800)}),

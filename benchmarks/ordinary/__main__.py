@@ -38,7 +38,8 @@ pickle.dump([module.run(*arrays) for arrays in pickle.load(sys.stdin.buffer)], s
 def _arrays(tree: Any) -> list[np.ndarray]:
     if isinstance(tree, dict | list | tuple):
         return [x for part in (tree.values() if isinstance(tree, dict) else tree) for x in _arrays(part)]
-    return [] if tree is None else [np.asarray(tree)]
+    x = np.asarray(tree)
+    return [] if tree is None else [np.stack([x.real, x.imag], -1) if x.dtype.kind == "c" else x]
 
 
 def _original(case: Ordinary, threads: int) -> tuple[str, Callable[[Inputs], Any]]:

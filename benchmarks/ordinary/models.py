@@ -124,7 +124,49 @@ def _quantised_resnet(folder: Path) -> Ordinary:
     return Ordinary(torch.ao.quantization.convert(model), [(x,) for x in images[2:]], tolerance=0.04)
 
 
+def _detr(folder: Path) -> Ordinary:
+    import torch
+    from transformers import DetrForObjectDetection
+
+    torch.manual_seed(0)
+    images = [{"pixel_values": torch.randn(1, 3, *size)} for size in ((320, 416), (200, 333), (480, 640))]
+    model = DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+    return Ordinary(model, images, {"pixel_values": {2: "height", 3: "width"}}, 1e-3)
+
+
+def _wav2vec2(folder: Path) -> Ordinary:
+    import torch
+    from transformers import Wav2Vec2ForCTC
+
+    torch.manual_seed(0)
+    model = Wav2Vec2ForCTC.from_pretrained("facebook/wav2vec2-base-960h")
+    return Ordinary(model, [(torch.randn(1, count),) for count in (32000, 7001, 80000)], [{1: "samples"}])
+
+
+def _thirty_seconds(is_log_mel: bool, folder: Path) -> Ordinary:
+    """Whisper's front end, or only its first step."""
+    import torch
+    from transformers.audio_utils import mel_filter_bank
+
+    window, mel = torch.hann_window(400), torch.tensor(mel_filter_bank(201, 80, 0, 8000, 16000, "slaney", "slaney")).T
+
+    def stft(x: Any) -> Any:
+        return torch.stft(x, 400, 160, window=window, return_complex=True)
+
+    def log_mel(x: Any) -> Any:
+        y = (mel @ stft(x)[..., :-1].abs() ** 2).clamp(min=1e-10).log10()
+        return (torch.maximum(y, y.max() - 8) + 4) / 4
+
+    mel, _ = mel.float(), torch.manual_seed(0)
+    sounds = [(torch.randn(count),) for count in (160_000, 5001, 480_000)]
+    return Ordinary(log_mel if is_log_mel else stft, sounds, [{0: "samples"}])
+
+
 MODELS |= {
+    "detr-resnet-50": _detr,
+    "wav2vec2-base": _wav2vec2,
+    "log-mel": partial(_thirty_seconds, True),
+    "stft": partial(_thirty_seconds, False),
     "minilm-optimised": partial(_minilm, _optimise),
     "minilm-4-bit": partial(_minilm, _quantise),
     "silero-vad": _silero,

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tcc.frontend.assumptions import fixed, is_at_least, is_equal
+from tcc.frontend.assumptions import fixed, is_at_least, is_equal, needing
 from tcc.frontend.aten.table import axes_of, axis_of, view
 from tcc.relay_ir.dtypes import BOOL
 from tcc.relay_ir.graph import Bitcast, TensorType, Value
 from tcc.relay_ir.indexing import dense_strides, replaced
 from tcc.relay_ir.ops import views as ops
 from tcc.relay_ir.ops.bits import Reinterpret
-from tcc.relay_ir.symbolic import Dim, ceil_div, maximum, minimum, total
+from tcc.relay_ir.symbolic import Dim, ceil_div, maximum, minimum, total, typical
 
 _UNBOUNDED = 2**62
 
@@ -28,8 +28,16 @@ def slice_start(start: Dim | None, size: Dim) -> Dim:
     return 0 if start is None else minimum(maximum(from_start(start, size), 0), size)
 
 
-@view("view", "_unsafe_view", "_reshape_alias", "unsqueeze")
-def reshape(x: Value, *args: Any, out: TensorType) -> Value:
+view("unsqueeze")(lambda x, dim, *, out: ops.reshape(x, out.shape))
+
+
+@view("view", "_unsafe_view", "_reshape_alias")
+def reshape(x: Value, sizes: Sequence[Dim], *strides: Any, out: TensorType) -> Value:
+    """Where the sizes asked for are the example's, PyTorch's rule may give the operand's own in their place."""
+    with needing():
+        for asked, given in zip(sizes, out.shape, strict=True):
+            if typical(asked) >= 0:
+                is_equal(asked, given)
     return ops.reshape(x, out.shape)
 
 

@@ -177,3 +177,17 @@ def test_one_refusal_lists_every_obstacle():
 def test_python_for_each_element_is_refused():
     with pytest.raises(tcc.TccError, match="for each element"):
         tcc.compile(lambda x: x.clone().apply_(abs), torch.ones(3))
+
+
+@pytest.mark.parametrize("shape", [(12,), (3, 4), (3, -1), (-1, 12), (3, 2, 2), (1, 3, 4)])
+@pytest.mark.parametrize("method", ["view", "reshape"])
+def test_a_shape_that_is_written_out_is_kept_or_refused(method, shape):
+    def reshaped(x):
+        return getattr(x, method)(shape) * 2
+
+    x = torch.randn(6, 4)
+    try:
+        got = Interpreted(reshaped, x[:3], [{0: Dim("rows", min=2)}])(x)
+    except tcc.TccError:
+        return
+    assert_close(got, reshaped(x))
