@@ -162,6 +162,34 @@ def _thirty_seconds(is_log_mel: bool, folder: Path) -> Ordinary:
     return Ordinary(log_mel if is_log_mel else stft, sounds, [{0: "samples"}])
 
 
+def _detector(name: str, is_scripted: bool, folder: Path) -> Ordinary:
+    """With random weights, and a threshold that lies just above every score for a grey image, which is checked too."""
+    import torch
+    from torchvision.models import detection
+
+    torch.manual_seed(0)
+    model = detection.__dict__[name](weights=None, weights_backbone=None).eval().requires_grad_(False)
+    patches = [torch.rand(1, 3, 15, 20) for _ in range(3)]
+    example, *images = (torch.nn.functional.interpolate(x, (480, 640), mode="bilinear")[0] for x in patches)
+    for label, weights in model.named_parameters():
+        if weights.dim() > 1:
+            torch.nn.init.kaiming_normal_(weights).mul_(0.02 if "bbox" in label or "regression" in label else 0.7)
+    norms = [layer for layer in model.modules() if isinstance(layer, torch.nn.BatchNorm2d)]
+    for layer in norms:
+        layer.train().momentum = 1.0
+    owner, grey = getattr(model, "roi_heads", model), torch.full_like(example, 0.5)
+    model([example, example.flip(0)])  # which gives the batch norms statistics
+    owner.score_thresh = max([owner.score_thresh, *model.eval()([grey])[0]["scores"].tolist()]) + 0.005
+    inputs = [([x],) for x in (example, grey, *images)]
+    return Ordinary(torch.jit.script(model) if is_scripted else model, inputs, tolerance=2e-3)
+
+
+_DETECTORS = {
+    "faster-rcnn": "fasterrcnn_resnet50_fpn",
+    "mask-rcnn": "maskrcnn_resnet50_fpn",
+    "ssdlite": "ssdlite320_mobilenet_v3_large",
+    "retinanet": "retinanet_resnet50_fpn",
+}
 MODELS |= {
     "detr-resnet-50": _detr,
     "wav2vec2-base": _wav2vec2,
@@ -174,3 +202,5 @@ MODELS |= {
     "kokoro": _kokoro,
     "resnet18-quantised": _quantised_resnet,
 }
+for _label, _name in _DETECTORS.items():
+    MODELS |= {_label: partial(_detector, _name, False), f"{_label}-scripted": partial(_detector, _name, True)}

@@ -3,8 +3,9 @@
 import inspect
 import os
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,18 @@ from tcc.frontend.pytorch.tensors import from_array
 from tcc.relay_ir.errors import TccError
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Lessons:
+    """What traces have found of Python code that asks about data. Later traces of the model start from there."""
+
+    lines: set[tuple[str, int]] = field(default_factory=set)
+    """Those that lead to a question."""
+    functions: dict[Any, Any] = field(default_factory=dict)
+    """The rewritten code of the functions that hold them."""
+    failures: Counter[Any] = field(default_factory=Counter)
+    """For each statement, how often its runs could not be merged: at its own end, and then at that of its block."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,7 @@ class Source:
     """Whether the model is told that it is being exported, for which libraries have other paths."""
     methods: "tuple[Source | None, ...]" = (None,)
     """All that may be called on the same state, in any order. None is this one."""
+    lessons: Lessons = field(default_factory=Lessons)
 
 
 def open_source(model: Any, example_inputs: Any = None, dynamic_shapes: Any = None) -> Source:

@@ -215,10 +215,10 @@ def changes_rank(x: Tensor):
     return x.sum(0) if x.sum() > 0 else x
 
 
-def appends(x: Tensor):
-    parts = [x]
+def pops(x: Tensor):
+    parts = [x, x]
     if x.sum() > 0:
-        parts.append(x)
+        parts.pop()
     return torch.cat(parts)
 
 
@@ -231,7 +231,7 @@ def writes_to_an_alias(x: Tensor):
 
 @pytest.mark.parametrize(
     ("function", "message"),
-    [(changes_rank, "float32.3. in one case"), (appends, "list"), (writes_to_an_alias, "clone")],
+    [(changes_rank, "float32.3. in one case"), (pops, "list"), (writes_to_an_alias, "clone")],
 )
 def test_what_cannot_wait_until_run_time_is_refused(function, message):
     with pytest.raises(tcc.TccError, match=message):

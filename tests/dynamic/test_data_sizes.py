@@ -167,11 +167,3 @@ def test_a_short_cut_for_one_row_is_accepted_beside_a_selection():
         return y[y > 0]
 
     assert_agrees(Interpreted(model, torch.randn(5), [{0: Dim("n")}]), model, (torch.ones(1),))
-
-
-def test_python_cannot_branch_on_such_a_size():
-    def model(x):
-        return x if x[x > 0].numel() > 2 else -x
-
-    with pytest.raises(tcc.TccError, match=r"(?s)test_data_sizes.py:\d+.*torch.cond"):
-        tcc.compile(model, torch.randn(5))

@@ -11,11 +11,13 @@ from unittest.mock import patch
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from tcc.frontend.pytorch.effects import bytecode
 from tcc.frontend.pytorch.effects.ownership import asking_frame, is_model_frame
 from tcc.frontend.pytorch.effects.unknown import TEXT, Unknown
 from tcc.frontend.pytorch.tracing import raises
+from tcc.frontend.pytorch.tracing.lists import GrowingList
 
 if TYPE_CHECKING:
     from tcc.frontend.pytorch.effects.watcher import Watcher
@@ -115,6 +117,11 @@ class _Type(type):
 
 
 def _length(value: Any) -> Any:
+    """Python's own would force one that depends on data to be a plain number."""
+    if type(value) is GrowingList:
+        return value.length
+    if type(value) is FakeTensor and value.dim() and free_unbacked_symbols(value.size(0)):
+        return value.size(0)
     return value.derived(kind=int) if type(value) is Unknown else builtins.len(value)
 
 

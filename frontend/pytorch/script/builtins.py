@@ -83,6 +83,13 @@ CONVERSIONS: dict[str, Callable[..., Any]] = {
     "aten::item": scalar,
 }
 
+OF_GROWING_LISTS: dict[str, Callable[..., Any]] = {
+    "aten::append": _method("append"),
+    "aten::len": operator.attrgetter("length"),
+    "aten::stack": lambda items, dim: items.joined(dim, is_stacked=True),
+    **dict.fromkeys(("aten::cat", "aten::concat"), lambda items, dim: items.joined(dim, is_stacked=False)),
+}
+
 # These take precedence over a dispatcher operator of the same name.
 TENSOR_QUERIES: dict[str, Callable[..., Any]] = {
     "aten::size": lambda x, dim=None: list(x.shape) if dim is None else x.size(dim),

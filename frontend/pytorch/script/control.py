@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import builtins
 import copy
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from tcc.frontend.assumptions import tentative
 from tcc.frontend.pytorch.script.calls import as_tensors
-from tcc.frontend.pytorch.tracing.control import ACTIVE, UNSET
+from tcc.frontend.pytorch.tracing.control import ACTIVE, UNSET, ControlFlowError
+from tcc.frontend.pytorch.tracing.lists import GrowingList, Grows, appended
 from tcc.frontend.pytorch.tracing.raises import UNKNOWN
 from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.ops.regions import mark
 
 if TYPE_CHECKING:
     from tcc.frontend.pytorch.script.walker import Block, Run
 
 _MOST_UNROLLED = 16
+_MOST_LATE_MERGES = 32
 _NO_LIMIT = 2**63 - 1  # a `while` is a `for` of this many rounds
 
 
@@ -40,16 +45,46 @@ def run_if(run: Run, blocks: Sequence[Block], condition: Any) -> Sequence[Any]:
         raising = [_raises(block) for block in blocks]
         if control.sizes.depends_on_data(condition):
             if all(raising) or not any(raising) or _has_effects(blocks[not raising[0]]):
-                return _branch(run, blocks, condition, may_raise=True)
+                return _growing(run, functools.partial(_branch, run, blocks, condition, True))
             (step,) = (step for step in blocks[not raising[0]].steps if step.kind == "prim::RaiseException")
             message, kind = _raised(step.node)
             control.tracer.checks.assume(condition, message, kind, IndexError, holds=not raising[0])
             return run.block(blocks[raising[0]], [])
         # A question about dynamic sizes may instead be answered by the example, and checked at each call.
         if not any(raising) and all(x.type().kind() == "TensorType" for x in blocks[0].owner.outputs()):
-            with _attempt():
+            with _attempt(run):
                 return _branch(run, blocks, condition)
     return run.block(blocks[0 if condition else 1], [])
+
+
+def merge_later(run: Run, block: Block, number: int, error: ControlFlowError) -> tuple[Any, Sequence[Any], int]:
+    """For an `if` whose results cannot be merged. Both sides go on through the steps that read those, and so on.
+
+    Gives a step that stands for all of these, its results, and the number of the last one.
+    """
+    step, control, last = block.steps[number], ACTIVE.get(), number
+    condition = control.truth(run.values[step.inputs[0]]) if step.kind == "prim::If" else None
+    reads, live = [_reads(each) for each in block.steps], step.outputs
+    while control.sizes.depends_on_data(condition) and run.late_merges < _MOST_LATE_MERGES:
+        if last == (last := max([last, *(n for n, read in enumerate(reads) if not read.isdisjoint(live))])):
+            break
+        run.late_merges += 1
+        wanted = set(block.outputs).union(*reads[last + 1 :])
+        live = [x for each in block.steps[number : last + 1] for x in each.outputs if x in wanted]
+        sides = []
+        for side in step.blocks:
+            rename = replace(step, kind="tcc::rename", inputs=side.outputs, blocks=[])
+            sides.append(replace(side, steps=[*side.steps, rename, *block.steps[number + 1 : last + 1]], outputs=live))
+        with suppress(ControlFlowError):
+            results = _growing(run, functools.partial(_branch, run, sides, condition, True))
+            run.late_merges -= 1
+            return replace(step, outputs=live), results, last
+    raise error
+
+
+def _reads(step: Any) -> set[int]:
+    inner = (each for block in step.blocks for each in (block.outputs, *map(_reads, block.steps)))
+    return set(step.inputs).union(*inner)
 
 
 def run_loop(run: Run, body: Block, limit: Any, keep_going: Any, carried: Sequence[Any]) -> Sequence[Any]:
@@ -61,11 +96,12 @@ def run_loop(run: Run, body: Block, limit: Any, keep_going: Any, carried: Sequen
         is_long = isinstance(limit, int) and limit > _MOST_UNROLLED and count == patience
         if (control := ACTIVE.get(None)) and (going := control.truth(going)) is not False:
             if control.sizes.depends_on_data(going):
-                return _loop(run, body, going, count, limit, carried)
+                return _growing(run, functools.partial(_loop, run, body, going, count, limit), *carried)
             if is_long or not (tried or isinstance(going, bool)):
-                tried = True
-                with _attempt():
-                    return _loop(run, body, going, count, limit, carried)
+                tried, rest = True, functools.partial(_loop, run, body, going, count, limit)
+                with _attempt(run):
+                    # With a count that is known, a loop that fills a list is better unrolled.
+                    return rest(*carried) if is_long and limit != _NO_LIMIT else _growing(run, rest, *carried)
         if not going:
             return carried
         keep_going, *carried = run.block(body, [count, *carried])
@@ -74,6 +110,27 @@ def run_loop(run: Run, body: Block, limit: Any, keep_going: Any, carried: Sequen
 
 def _both(a: Any, b: Any) -> Any:
     return a and b if isinstance(a, bool) else (a if b else False) if isinstance(b, bool) else a & b
+
+
+def _growing(run: Run, region: Callable[..., Sequence[Any]], *carried: Any) -> Sequence[Any]:
+    """Traces a region again for each list to which it appends, with a `GrowingList` in the place of that."""
+    start = mark()
+    while True:
+        try:
+            return region(*carried)
+        except Grows as grows:
+            plain = grows.items
+            inner = [
+                x
+                for each in (*run.values.values(), *run.attributes.values())
+                if each is not plain
+                for x in _containers([each])
+            ]
+            if any(x is plain for x in (*inner, *run.attributes.values())):
+                raise ACTIVE.get().error("it appends to a list that an attribute or another list holds") from None
+            new = GrowingList(as_tensors(plain), grows.like, start)
+            run.values = {number: new if x is plain else x for number, x in run.values.items()}
+            carried = tuple(new if x is plain else x for x in carried)
 
 
 def _branch(run: Run, blocks: Sequence[Block], condition: Any, may_raise: bool = False) -> Sequence[Any]:
@@ -89,13 +146,13 @@ def _branch(run: Run, blocks: Sequence[Block], condition: Any, may_raise: bool =
         return results
 
     try:
-        results, first = ACTIVE.get().branch(condition, *map(side, blocks))
+        results, first = ACTIVE.get().branch(condition, side(blocks[0]), side(blocks[1]))
     finally:
         assigned.set(first)
     return results
 
 
-def _loop(run: Run, body: Block, going: Any, count: int, limit: Any, carried: Sequence[Any]) -> Sequence[Any]:
+def _loop(run: Run, body: Block, going: Any, count: int, limit: Any, *carried: Any) -> Sequence[Any]:
     assigned = _Assigned(run, [body])
     attributes = assigned.get()
 
@@ -108,8 +165,12 @@ def _loop(run: Run, body: Block, going: Any, count: int, limit: Any, carried: Se
             again = _both(again, step + 1 < limit)
         return again, as_tensors((step + 1, values, assigned.get()))
 
+    is_counted = next(body.owner.outputs()).toIValue() is True and not (isinstance(limit, int) and limit == _NO_LIMIT)
+    rounds = torch.sym_max(limit - count, 0) if is_counted else None
     try:
-        _, results, attributes = ACTIVE.get().loop(going, as_tensors((count, list(carried), attributes)), advance)
+        _, results, attributes = ACTIVE.get().loop(
+            going, as_tensors((count, list(carried), attributes)), advance, rounds
+        )
     finally:
         assigned.set(attributes)
     return results
@@ -133,7 +194,12 @@ def _until_raised(run: Run, block: Block) -> list[Any]:
     except Raised as error:
         message, kind = _raised(error.node)
         ACTIVE.get().tracer.checks.fail(message, error.location, kind, IndexError)
-        return [UNSET] * len(block.outputs)
+    except RuntimeError as error:
+        # One of torch's rules rejects shapes that are known, as it would in eager.
+        if type(error) is not RuntimeError or re.search(r"\b[su]\d+\b|[sS]ym|[fF]ake|meta", str(error)):
+            raise
+        ACTIVE.get().tracer.checks.fail(str(error), getattr(error, "layer", "") or "", RuntimeError)
+    return [UNSET] * len(block.outputs)
 
 
 def _raised(node: Any) -> tuple[str, type[Exception]]:
@@ -184,11 +250,18 @@ def _unchanged_containers(run: Run, *more: Any) -> Iterator[None]:
     try:
         yield
     finally:
+        grown = [
+            Grows(x, new) for n, x in values.items() if type(x) is list and type(new := run.values[n]) is GrowingList
+        ]
         run.values = values
         changed = [(each, old) for each, old in saved if [*map(id, _items(each))] != [*map(id, _items(old))]]
         for each, old in changed:
+            if isinstance(each, list) and (first := appended(old, each)) is not None:
+                grown.append(Grows(each, first))
             each.clear()
             each.extend(old) if isinstance(each, list) else each.update(old)
+    if grown:
+        raise grown[0]
     if changed:
         raise ACTIVE.get().error("it changes a list or a dict")
 
@@ -199,18 +272,21 @@ def _items(container: Any) -> list[Any]:
 
 def _containers(values: Sequence[Any]) -> Iterator[Any]:
     for value in values:
-        if isinstance(value, list | dict | tuple):
+        if isinstance(value, list | dict | tuple) and type(value) is not GrowingList:
             yield from [value] * (not isinstance(value, tuple))
             yield from _containers(_items(value))
 
 
 @contextmanager
-def _attempt() -> Iterator[None]:
+def _attempt(run: Run) -> Iterator[None]:
     """If the region inside cannot be made, it leaves no trace, and the caller goes on to follow the code in Python."""
     tracer = ACTIVE.get().tracer
     was_strict, tracer.is_strict = tracer.is_strict, True
-    with suppress(Exception), tentative():
+    values = dict(run.values)
+    with suppress(Exception, Grows), tentative():
         try:
             yield
+            values = run.values
         finally:
+            run.values = values
             tracer.is_strict = was_strict

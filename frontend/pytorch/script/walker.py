@@ -15,10 +15,13 @@ from typing import Any
 import torch
 
 from tcc.frontend.pytorch.locations import LAYER, inside
+from tcc.frontend.pytorch.script.builtins import OF_GROWING_LISTS
 from tcc.frontend.pytorch.script.calls import as_tensors, resolve
-from tcc.frontend.pytorch.script.control import Raised, run_if, run_loop
+from tcc.frontend.pytorch.script.control import Raised, merge_later, run_if, run_loop
 from tcc.frontend.pytorch.script.numbers import Number, current
 from tcc.frontend.pytorch.script.state import Attributes
+from tcc.frontend.pytorch.tracing.control import ControlFlowError
+from tcc.frontend.pytorch.tracing.lists import GrowingList
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
 
 _TORCH_FOLDER = str(Path(torch.__file__).parent)
@@ -145,6 +148,7 @@ class Run:
     def __init__(self, attributes: Attributes) -> None:
         self.attributes = attributes
         self.values: dict[int, Any] = {}
+        self.late_merges = 0  # that have been tried
 
     def function(self, body: Block, args: Sequence[Any]) -> Any:
         # Each graph numbers its values from zero.
@@ -154,10 +158,17 @@ class Run:
     def block(self, block: Block, args: Sequence[Any]) -> list[Any]:
         self.values |= block.constants
         self.values.update(zip(block.inputs, args, strict=True))
-        for step in block.steps:
+        done = 0
+        while done < len(block.steps):
+            step = block.steps[done]
             with inside(None if step.kind in _SILENT else _location(step.node)):
-                results = self.step(step, [current(self.values[number]) for number in step.inputs])
+                args = [current(self.values[number]) for number in step.inputs]
+                try:
+                    results = self.step(step, args)
+                except ControlFlowError as error:
+                    step, results, done = merge_later(self, block, done, error)
             self.values.update(zip(step.outputs, results, strict=True))
+            done += 1
         return [self.values[number] for number in block.outputs]
 
     def step(self, step: _Step, args: list[Any]) -> Sequence[Any]:
@@ -167,6 +178,8 @@ class Run:
                 return run_if(self, step.blocks, args[0])
             case "prim::Loop":
                 return run_loop(self, step.blocks[0], args[0], args[1], args[2:])
+            case "tcc::rename":
+                return args
             case "prim::fork":
                 return [self.function(step.blocks[0], args)]
             case "prim::CallMethod":
@@ -204,6 +217,8 @@ class Run:
                 raise error
             case "prim::PythonOp":
                 return _results(step, _call_python(node, as_tensors(args)))
+        if args and type(args[0]) is GrowingList and step.kind in OF_GROWING_LISTS:
+            return _results(step, OF_GROWING_LISTS[step.kind](args[0], *as_tensors(args[1:])))
         call = resolve(step.kind, node.schema())
         if call is None:
             raise _unsupported(step.kind)

@@ -12,6 +12,7 @@ import sympy
 import torch
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, expect_true, free_unbacked_symbols
+from torch.utils._sympy.functions import Max
 
 from tcc.frontend.assumptions import fixed, is_at_least, is_equal
 from tcc.frontend.aten.table import Refusal
@@ -20,7 +21,7 @@ from tcc.relay_ir.dtypes import BOOL, FLOAT64, INT64
 from tcc.relay_ir.graph import Elementwise, Value, as_value
 from tcc.relay_ir.indexing import Shape
 from tcc.relay_ir.ops import pointwise
-from tcc.relay_ir.ops.measures import Measured, measure
+from tcc.relay_ir.ops.measures import Measured, measure, measured
 from tcc.relay_ir.ops.movement import wrap_negative
 from tcc.relay_ir.passes.simplify import number as constant_of
 from tcc.relay_ir.symbolic import Binary, Dim, Expr, Symbol, ceil_div, maximum, minimum, product, terms, total, typical
@@ -43,6 +44,7 @@ class Sizes:
         self._data: dict[Any, Value] = {}
         self._numbers: dict[Value, Any] = {}
         self._dims: dict[Any, Dim] = {}
+        self._raised: dict[Any, Any] = {}
 
     def declare(self, symbol: Symbol) -> Any:
         """The symbol as a `SymInt`."""
@@ -113,6 +115,10 @@ class Sizes:
     def depends_on_data(self, number: Any) -> bool:
         return isinstance(number, SYMBOLIC) and bool(free_unbacked_symbols(number.node._expr))
 
+    def is_size(self, expr: Any) -> bool:
+        """Whether it depends on the size of a tensor that depends on data, as opposed to a number read out of one."""
+        return any(measured(self.symbols.get(x)) for x in expr.free_symbols - self._data.keys())
+
     def is_new(self, size: Any) -> bool:
         """Whether it holds a symbol that torch has just made up for a size that it cannot tell."""
         return not isinstance(size, int) and bool(size.node.expr.free_symbols - self.symbols.keys() - self._data.keys())
@@ -141,12 +147,21 @@ class Sizes:
         expr = size.node.expr
         if self.is_new(size):
             raise Refusal("a size that depends on data")
+        # A number that is raised to at least 0 may itself be negative, so only the result is measured.
+        for part in sorted(expr.atoms(Max), key=str):
+            is_unmeasured = part in self._raised or part.free_symbols - self.symbols.keys()
+            if is_unmeasured and part.is_integer and any(x.is_Integer and x >= 0 for x in part.args):
+                expr = expr.xreplace({part: self._raised.get(part) or self._stand_for(part)})
         for each in sorted(expr.free_symbols - self.symbols.keys(), key=str):
             if self._data[each].dtype is INT64:
                 self.symbols[each] = measure(self._data[each], _TYPICAL_DATUM)
         if not expr.free_symbols <= self.symbols.keys() and expr not in self._dims:
             self._dims[expr] = measure(self.value(size), _TYPICAL_DATUM)
         return self._dim(expr)
+
+    def _stand_for(self, expr: Any) -> Any:
+        self._raised[expr] = self.number(measure(self._value(expr), _TYPICAL_DATUM)).node.expr
+        return self._raised[expr]
 
     def shape(self, sizes: Any) -> Shape:
         return tuple(map(self.dim, sizes))

@@ -18,8 +18,10 @@ from tcc.frontend.pytorch.decompositions import operators
 from tcc.frontend.pytorch.effects.bytecode import is_compared_by_identity
 from tcc.frontend.pytorch.effects.ownership import is_model_frame
 from tcc.frontend.pytorch.quantized.codes import QUERIES
+from tcc.frontend.pytorch.tracing.control import ACTIVE
 from tcc.frontend.pytorch.tracing.higher_order import HIGHER_ORDER, forget_callers
 from tcc.frontend.pytorch.tracing.layouts import Layouts
+from tcc.frontend.pytorch.tracing.lists import GrowingList
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
 
 _ESCAPES = {
@@ -28,6 +30,7 @@ _ESCAPES = {
     **dict.fromkeys((torch.Tensor.apply_, torch.Tensor.map_, torch.Tensor.map2_), "calls Python for each element"),
     torch.Tensor.__dlpack__: "hands a tensor to another library",
 }
+_JOINS = (torch.stack, torch.cat, torch.concat, torch.concatenate)
 _ADDRESSES = (torch.Tensor.data_ptr, torch.Tensor.untyped_storage)
 
 
@@ -73,6 +76,8 @@ class PythonCalls(TorchFunctionMode):
 
     def _call(self, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
         func = _REPLACEMENTS.get(func, func)
+        if args and type(args[0]) is GrowingList and func in _JOINS:
+            return args[0].joined(*args[1:], *(kwargs or {}).values(), is_stacked=func is torch.stack)
         try:
             # Autograd is what splits composites such as attention, before any dispatch mode sees them.
             # Its record of views is quadratic in the length of a chain.
@@ -135,6 +140,13 @@ def _fill(target: torch.Tensor, value: torch.Tensor) -> None:
     target[(None,) * (value.dim() - target.dim())].copy_(value)
 
 
+def _unbind(x: torch.Tensor, dim: int = 0) -> Any:
+    """A loop over a tensor comes here. Where data decides its length, asking for that shows the loop to be one."""
+    if x.dim() and ACTIVE.get().sizes.depends_on_data(x.size(dim)):
+        int(x.size(dim))
+    return x.unbind(dim)
+
+
 def _to_list(tensor: torch.Tensor) -> Any:
     return [_to_list(part) for part in tensor.unbind()] if tensor.dim() else tensor.item()
 
@@ -183,6 +195,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     torch.Tensor.tolist: _to_list,
     torch.linspace: operators.linspace,
     torch._VF._pad_packed_sequence: operators.pad_packed,
+    torch.Tensor.unbind: _unbind,
     **dict.fromkeys((torch.tensor_split, torch.Tensor.tensor_split), _tensor_split),
     **dict.fromkeys((torch.equal, torch.Tensor.equal, torch.ops.aten.equal.default), _equal),
     **dict.fromkeys((torch.allclose, torch.Tensor.allclose, torch.ops.aten.allclose.default), _all_close),

@@ -29,6 +29,8 @@ class Checks:
         self.listed: list[Value] = []
         self.kept: Callable[[], Mapping[Value, Value]] = dict
         """Gives what Python now keeps for each input that stands for its state."""
+        self.answer: Callable[[Any], bool | None] | None = None
+        """May answer a question about data that is no check."""
         self._homes: dict[Cell, Value] = {}  # the input that each is the storage of
         self._noted: dict[Value, Value] = {}
         self._in_operator = self._in_branch = self.is_in_region = False
@@ -112,7 +114,8 @@ class Checks:
     def _question(self, expr: Any) -> bool | None:
         if raised := raises.on_either_side():
             self._assume(expr, not raised.when, raised.message, raised.kind)
-        return raised and not raised.when
+            return not raised.when
+        return self.answer and self.answer(expr)
 
     def _claim(self, expr: Any) -> None:
         """What an operator's shape rule claims is left to the conditions of the nodes that it makes."""

@@ -25,6 +25,7 @@ from tcc.relay_ir.symbolic import Dim
 
 if TYPE_CHECKING:
     from tcc.frontend.pytorch.tracing.dispatch import Tracer
+    from tcc.frontend.pytorch.tracing.lists import GrowingList
 
 ACTIVE: contextvars.ContextVar[Control] = contextvars.ContextVar("control")
 UNSET = object()
@@ -40,6 +41,13 @@ class ControlFlowError(TccError):
 
 class _Retrace(Exception):
     """A loop's body changes something that its trace took to be constant."""
+
+
+@dataclass(frozen=True, eq=False)
+class Opaque:
+    """A result that has to be the same object in every case, and is not taken apart."""
+
+    thing: Any
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,8 @@ class _Side:
 class Control:
     def __init__(self, tracer: Tracer) -> None:
         self.tracer, self.sizes = tracer, tracer.sizes
+        self.depth = 0  # of the regions that are being traced
+        self.lists: list[GrowingList] = []
 
     def truth(self, condition: Any) -> Any:
         """A tensor or a number as a bool, which is symbolic unless it is known."""
@@ -66,14 +76,25 @@ class Control:
         condition = condition if isinstance(condition, bool | torch.SymBool) else condition != 0
         return bool(condition) if isinstance(condition, bool) or not condition.node.expr.free_symbols else condition
 
-    def branch(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        """The results of one of the two functions, which may be nested in tuples, lists and dicts."""
+    def branch(
+        self,
+        condition: Any,
+        then: Callable[[], Any],
+        otherwise: Callable[[], Any],
+        select: Callable[[Any, Any], tuple[Any, Any]] = lambda a, b: (a, b),
+    ) -> Any:
+        """The results of one of the two functions, which may be nested in tuples, lists and dicts.
+
+        `select` picks those that are wanted, once both are known.
+        """
         self.tracer.checks.note_writes()
         flag, before, key, start = self._value(condition), self._contents(), self.tracer.key, regions.mark()
         with self._reporting():
             a, b = sides = [self._side(function, before, key) for function in (then, otherwise)]
-            *leaves, structure = self._aligned(a.result, b.result)
+            *leaves, structure = self._aligned(*select(a.result, b.result))
             pairs = list(zip(*leaves, strict=True))
+            if any(len({isinstance(x, torch.Tensor) for x in pair if x is not UNSET}) > 1 for pair in pairs):
+                raise self.error("it chooses between a tensor and something else")
             columns = [self._agreeing(a.held(x), b.held(y)) for x, y in pairs if not self._same(x, y)]
             versions = {cell: [side.writes.get(cell, cell.value) for side in sides] for cell in a.writes | b.writes}
             cells = [cell for cell, values in versions.items() if not any(map(is_stale, values))]
@@ -102,6 +123,19 @@ class Control:
             except _Retrace:
                 pass
 
+    @contextmanager
+    def attempt(self, *checked: type[BaseException]) -> Iterator[None]:
+        """An exception takes back the writes made inside, and unless it is of these kinds, the checks too."""
+        before, key, listed = self._contents(), self.tracer.key, self.tracer.checks.listed
+        try:
+            with self.sizes.region(), self.tracer.checks.region(is_branch=False) as checks:
+                yield
+        except BaseException as error:
+            self._take_back(before, key)
+            listed += checks * isinstance(error, checked)
+            raise
+        listed += checks
+
     def error(self, problem: str) -> ControlFlowError:
         return ControlFlowError(
             f"a branch or a loop at {self.tracer.locate() or 'the top of the model'} is decided when the model runs, "
@@ -128,15 +162,20 @@ class Control:
     def _region(self, before: _Contents, key: Value, is_branch: bool = False) -> Iterator[list[Value]]:
         """Gives the checks that are made inside. Afterwards all storage is as it was."""
         handles = dict(self.tracer.handles)
+        self.depth += 1
         try:
             with self.sizes.region(), self.tracer.checks.region(is_branch) as checks:
                 yield checks
             if any(self.tracer.handles[number] is not handle for number, handle in handles.items()):
                 raise self.error("it changes the shape of a tensor in place")
         finally:
-            self.tracer.key = key
-            for cell in self._changes(before):
-                cell.value = before[cell]
+            self.depth -= 1
+            self._take_back(before, key)
+
+    def _take_back(self, before: _Contents, key: Value) -> None:
+        self.tracer.key = key
+        for cell in self._changes(before):
+            cell.value = before[cell]
 
     def _contents(self) -> _Contents:
         return {handle.cell: handle.cell.value for handle in self.tracer.handles.values()}
@@ -153,8 +192,8 @@ class Control:
     def _value(self, leaf: Any) -> Value:
         if isinstance(leaf, torch.Tensor):
             return self.tracer.handle(leaf).read()
-        if isinstance(leaf, SYMBOLIC):
-            return self.sizes.value(leaf)
+        if isinstance(leaf, (Value, *SYMBOLIC)):
+            return leaf if isinstance(leaf, Value) else self.sizes.value(leaf)
         return as_value(leaf, BOOL if isinstance(leaf, bool) else INT64 if isinstance(leaf, int) else FLOAT64)
 
     def _like(self, example: Any, value: Value) -> Any:
@@ -166,6 +205,8 @@ class Control:
     def _same(self, a: Any, b: Any) -> bool:
         if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
             return self.tracer.handle(a) is self.tracer.handle(b)
+        if type(a) is type(b) is Opaque:
+            return a.thing is b.thing
         if isinstance(a, SYMBOLIC) or isinstance(b, SYMBOLIC):
             return type(a) is type(b) and a.node.expr == b.node.expr
         return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and repr(a) == repr(b))
@@ -233,8 +274,10 @@ class _Loop:
         def once(*values: Value) -> regions.Round:
             with control._region(self.before, self.key) as made:
                 given = placed(values)
-                expected = control._contents()
+                expected, lists = control._contents(), [(each, each.sizes) for each in control.lists]
                 again, state = body(tree_unflatten(given, structure))
+                if any(each.sizes != sizes for each, sizes in lists):
+                    raise _Retrace
                 last[:] = self._compare(given, structure, state, moving, expected)
                 new = [
                     control._agreeing(old, self._held(last[n]))[1] or old
@@ -288,6 +331,7 @@ class _Loop:
         sources = [cell for n in moving for cell in control._cells([new[n]])]
         self.hands_round = any(own.get(cell, n) != n for n in moving for cell in control._cells([new[n]]))
         shared = self.hands_round or len(set(sources)) < len(sources) or not self.before.keys().isdisjoint(sources)
+        shared |= any(each.cells[0] in cell.rivals for each in control.lists for cell in sources)
         seen_twice = not self.written.keys().isdisjoint([*sources, *control._cells([first[n] for n in moving])])
         if seen_twice or (shared and not changes.keys().isdisjoint(own)):
             raise control.error("it writes in place to a tensor that has two names in some rounds only")

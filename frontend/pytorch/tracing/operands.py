@@ -21,6 +21,7 @@ from tcc.relay_ir.dtypes import DType
 from tcc.relay_ir.errors import InvalidGraphError
 from tcc.relay_ir.graph import Value, as_value
 from tcc.relay_ir.indexing import Shape
+from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.ops.views import leading, narrow, reshape
 from tcc.relay_ir.symbolic import Dim, digest, free, typical, weight
 
@@ -134,15 +135,22 @@ def conform(value: Value, shape: Shape) -> Value:
     """The value in a shape that differs only by axes of size 1, and by how a dynamic size is spelled."""
     if value.shape == shape:
         return value
-    ours = [axis for axis, size in enumerate(value.shape) if typical(size) != 1]
-    theirs = [size for size in shape if typical(size) != 1]
-    if [typical(value.shape[axis]) for axis in ours] != [typical(size) for size in theirs]:
+    ours = [axis for axis, size in enumerate(value.shape) if typical(size) != 1 or measured(size)]
+    theirs = [size for size in shape if typical(size) != 1 or measured(size)]
+    if len(ours) != len(theirs) and value.rank == len(shape):
+        ours, theirs = list(range(value.rank)), list(shape)
+    if len(ours) != len(theirs) or not all(map(_may_agree, (value.shape[axis] for axis in ours), theirs)):
         raise InvalidGraphError(f"a rule gave the shape {value.shape} where PyTorch gives {shape}")
     for axis, size in zip(ours, theirs, strict=True):
         with needing():
             is_equal(value.shape[axis], size)
         value = narrow(value, axis, 0, size)
     return reshape(value, shape)
+
+
+def _may_agree(a: Dim, b: Dim) -> bool:
+    """Sizes that depend on data have no example to tell."""
+    return typical(a) == typical(b) or bool(measured(a - b))
 
 
 def _call_unifying(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -165,7 +173,8 @@ def _guesses_of_equal_sizes(args: list[Any]) -> Iterator[Sequence[tuple[Dim, Dim
     """Sets of pairs of sizes that agree in the example, the smallest sets first. A pair has its simpler size first."""
     sizes = {size for value in _values(args) for size in value.shape}
     ordered = sorted(sizes, key=lambda size: (weight(size), digest(size)))
-    pairs = [(a, b) for a, b in combinations(ordered, 2) if typical(a) == typical(b) and free(a, b)]
+    pairs = [(a, b) for a, b in combinations(ordered, 2) if _may_agree(a, b) and free(a, b)]
+    pairs = [(a, b) for a, b in pairs if typical(a) == typical(b) or (measured(a) and measured(b))]
     for count in range(1, _MOST_UNIFIED + 1):
         yield from combinations(pairs, count)
 

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from tcc.frontend.aten.table import Refusal
 from tcc.frontend.pytorch import trees
+from tcc.frontend.pytorch.branching.forks import Forks
 from tcc.frontend.pytorch.effects.arguments import Containers
 from tcc.frontend.pytorch.effects.unknown import Unknown
 from tcc.frontend.pytorch.effects.watcher import Watcher
@@ -121,6 +122,7 @@ class Trace:
 
     def _take(self, source: Source, declaration: Declaration) -> None:
         self.source, self.declaration = source, declaration
+        self.forks = Forks(self.tracer, self.watcher, source.lessons)
         self.examples: dict[str, torch.Tensor] = {}
         self.inputs: dict[str, tuple[Value, Handle]] = {}
         self._twins: dict[str, str] = {}
@@ -267,7 +269,8 @@ class Trace:
             with self.tracer.running(), plain_paths(self.source.as_export):
                 named = [(name, trees.rebuild(x, name, argument)) for name, x in named_arguments(self.source).items()]
                 containers = Containers(dict(named))
-                result = self.watcher.call(self.source.function, [x for _, x in named[:count]], dict(named[count:]))
+                call = self.source.function, [x for _, x in named[:count]], dict(named[count:])
+                result = self.watcher.call(self.forks.call, call, {})
         except UnsupportedOpError as error:
             raise UnsupportedOpError(self.tracer.missing | error.missing) from None
         except Exception as error:

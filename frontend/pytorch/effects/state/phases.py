@@ -111,6 +111,8 @@ class Phases:
             route.recording = trace.end(outcome)
         except TccError as error:
             self._runs += 1
+            if trace.forks.learn_from(error.__cause__):
+                raise Relearnt from None
             if len(self.methods) > 1 and _fails_whatever_the_data(self.watcher.run, error):
                 self.failures[trace, phase] = error
                 return None
