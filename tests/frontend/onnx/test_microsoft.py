@@ -139,6 +139,16 @@ FLOATS = [
     node("MatMulNBits<K=64, N=3, block_size=32>", (3, 64), codes(3, 2, 16), steps(3, 2), (3, 2)),
     node("MatMulNBits<K=64, N=3, block_size=32, bits=8>", (3, 64), codes(3, 2, 32), steps(3, 2) / 8, codes(3, 2)),
     node("MatMulNBits<K=64, N=3, block_size=32, bits=2>", (3, 64), codes(3, 2, 8), steps(3, 2)),
+    *(
+        node(f"MatMulBnb4<K=24, N=5, block_size=16, quant_type={kind}>", (3, 24), codes(60), steps(8) * 50)
+        for kind in (0, 1)
+    ),
+    node(
+        "QEmbedLayerNormalization",
+        *(IDS, FLAGS, *(codes(*shape) for shape in TABLES), codes(8), codes(8, high=200), FLAGS),
+        *(*steps(5), *codes(5)),
+        outputs="y, m",
+    ),
     gathering("", codes(3, 16), steps(3, 2)),
     gathering("", codes(3, 24), steps(3, 3), codes(3, 2)),
     gathering(", bits=8", codes(3, 32), steps(3, 2), codes(3, 2)),

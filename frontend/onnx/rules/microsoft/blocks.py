@@ -1,20 +1,28 @@
 """Weights of 2, 4 or 8 bits, with a scale and a zero point for each block."""
 
+import numpy as np
+
 from tcc.frontend.onnx.elements import Tensor, decode
 from tcc.frontend.onnx.folding import conform
 from tcc.frontend.onnx.registry import MICROSOFT, axis_of, computes, one_of, refuse, rule
 from tcc.frontend.onnx.rules.linear import matmul
 from tcc.frontend.onnx.rules.microsoft.fused import plus
 from tcc.relay_ir.dtypes import FLOAT32, INT32, UINT8
-from tcc.relay_ir.graph import Graph, Input, Value, as_value
+from tcc.relay_ir.graph import Graph, Input, Value, as_value, constant
 from tcc.relay_ir.interpreter import interpret
 from tcc.relay_ir.ops.grouped import Grouped
 from tcc.relay_ir.ops.movement import take, wrap_negative
 from tcc.relay_ir.ops.resampling import repeat_each
-from tcc.relay_ir.ops.views import full, iota, leading, narrow, reshape, transpose, unsqueeze
+from tcc.relay_ir.ops.views import flip, full, iota, leading, narrow, reshape, transpose, unsqueeze
 from tcc.relay_ir.symbolic import Dim, ceil_div
 
 _INT8_LEVEL = 4
+# What the codes of bitsandbytes' FP4 and NF4 stand for.
+_FLOATS = [sign * size / 12 for sign in (1, -1) for size in (0, 1 / 16, 8, 12, 4, 6, 2, 3)]
+_QUANTILES = [
+    *(-1, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+]
 
 
 def _unpacked(x: Value, bits: int) -> Value:
@@ -68,6 +76,27 @@ def _grouped(codes: Value, scales: Value, zeros: Value | None, bits: int, block_
         return None
     own, steps, middles = interpret(graph, [])
     return Grouped.pack(own, steps, middles, block_size)
+
+
+@computes(f"{MICROSOFT}.MatMulBnb4")
+def matmul_by_table(
+    x: Value,
+    packed: Value,
+    scales: Value,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,
+) -> Value:
+    """The high half of a byte comes first, and blocks run on from one row into the next."""
+    refuse({"transB 0": not transB, "training_mode": training_mode})
+    pairs = flip(_unpacked(reshape(packed, (packed.numel, 1)), 4), 1)
+    table = constant(np.array(one_of(quant_type, {0: _FLOATS, 1: _QUANTILES}), x.dtype.numpy))
+    levels = take(table, 0, narrow(reshape(pairs, (pairs.numel,)), 0, 0, N * K), trusted=True)
+    return matmul(x, transpose(reshape(_dequantized(levels, scales, 0, 0, block_size), (N, K))))
 
 
 @rule(f"{MICROSOFT}.GatherBlockQuantized")

@@ -8,6 +8,7 @@ from tcc.frontend.onnx.elements import Tensor
 from tcc.frontend.onnx.folding import broadcastable
 from tcc.frontend.onnx.registry import MICROSOFT, RULES, computes, rule
 from tcc.frontend.onnx.rules import pooling, quantization, recurrent, shapes
+from tcc.frontend.onnx.rules.microsoft import normalization
 from tcc.frontend.onnx.rules.microsoft.fused import plus
 from tcc.frontend.onnx.rules.quantization import matmul_integer, per_column
 from tcc.relay_ir.dtypes import FLOAT32, DType
@@ -171,3 +172,11 @@ def where(
 ) -> Value:
     y = Value.where(*broadcastable(condition, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero)))
     return _codes(y, scale, zero, a.dtype)
+
+
+@rule(f"{MICROSOFT}.QEmbedLayerNormalization")
+def embed_layer_norm(ids: Value, segment_ids: Value | None, *rest: Any, epsilon: float = 1e-12) -> tuple[Value, ...]:
+    """The three tables, the scale and the shift come as codes, then a mask, then their scales and zero points."""
+    codes, mask, scales, zeros = rest[:5], rest[5], rest[6:11], rest[11:]
+    parts: list[Any] = [x and _real(x, scale, zero) for x, scale, zero in zip(codes, scales, zeros, strict=True)]
+    return normalization.embed_layer_norm(ids, segment_ids, *parts, mask=mask, epsilon=epsilon)[:2]  # type: ignore[misc]
