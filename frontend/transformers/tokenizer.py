@@ -1,8 +1,10 @@
 """Describes a tokenizer as data, which the `tokenizers` library and a chat template can use without transformers."""
 
+from functools import partial
 from typing import Any
 
 import tokenizers
+import transformers
 
 from tcc.relay_ir.errors import TccError
 
@@ -29,14 +31,26 @@ def describe_tokenizer(tokenizer: Any) -> tuple[str, dict[str, Any]]:
     ids = tokenizer.encode(_PROBE)
     if plain.encode(_PROBE).ids != ids:
         raise refusal
-    text = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-    if plain.decode(ids) != text:
+    decode = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    if plain.decode(ids) != decode(ids):
         raise refusal
     is_strict = getattr(tokenizer, "sanitize_control_tokens", False)
     return plain.to_str(), {
         "chat_template": tokenizer.chat_template,
         "special_tokens": tokenizer.special_tokens_map,
         "split_special_tokens": bool(tokenizer.split_special_tokens),
-        "joins_punctuation": tokenizer.decode(ids, skip_special_tokens=True) != text,
+        "joins_punctuation": _decoded_quietly(tokenizer, ids) != decode(ids),
+        # Such as Whisper's timestamps.
+        "hidden": [n for n in sorted(plain.get_added_tokens_decoder()) if plain.decode([n]) and not decode([n])],
         "reserved": [x for x in tokenizer.get_added_vocab() if is_strict and not x.isspace()],
     }
+
+
+def _decoded_quietly(tokenizer: Any, ids: list[int]) -> str:
+    """transformers warns where it ignores the setting that joins punctuation."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        return tokenizer.decode(ids, skip_special_tokens=True)
+    finally:
+        transformers.logging.set_verbosity(verbosity)

@@ -18,7 +18,7 @@ _UNJOINED = re.compile("( [ 'nvr]*)?\ufffd*\\Z")
 
 
 def tokenizer_files(definition: str, settings: Mapping[str, Any]) -> dict[str, bytes]:
-    return {TOKENIZER: definition.encode(), SETTINGS: json.dumps(settings, indent=1).encode()}
+    return {TOKENIZER: definition.encode(), SETTINGS: json.dumps(settings).encode()}
 
 
 def describe_files(files: Mapping[str, bytes]) -> str:
@@ -43,6 +43,7 @@ class Tokenizer:
                 "Upgrade it with `pip install -U tokenizers`."
             ) from error
         self._plain.encode_special_tokens = self._settings["split_special_tokens"]
+        self._hidden = set(self._settings["hidden"])
 
     @property
     def chat_template(self) -> str | dict[str, str] | None:
@@ -57,9 +58,8 @@ class Tokenizer:
 
     def decode(self, ids: Any, skip_special_tokens: bool = False) -> str:
         try:
-            return self._joined(
-                self._plain.decode(ids.tolist() if hasattr(ids, "tolist") else ids, skip_special_tokens)
-            )
+            shown = [token for token in (ids.tolist() if hasattr(ids, "tolist") else ids) if token not in self._hidden]
+            return self._joined(self._plain.decode(shown, skip_special_tokens))
         except (TypeError, OverflowError) as error:
             raise TccError("these are not the ids of one text.\nPass one row of what generate gives.") from error
 
@@ -106,7 +106,7 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, before: Iterable[int]) -> None:
         self._plain, self._joined = tokenizer._plain, tokenizer._joined
         self._open_end = _UNJOINED if tokenizer._settings["joins_punctuation"] else _UNFINISHED
-        self._special = {number for number, x in self._plain.get_added_tokens_decoder().items() if x.special}
+        self._special = tokenizer._hidden | {n for n, x in self._plain.get_added_tokens_decoder().items() if x.special}
         self._start_from([token for token in before if token not in self._special])
 
     def add(self, token: int) -> str:

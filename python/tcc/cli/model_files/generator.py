@@ -20,6 +20,7 @@ from tcc.module import Module
 from tcc.relay_ir.errors import TccError
 from tcc.verify.generation.cases import Cases
 from tcc.verify.generation.steps import REFERENCE, compare_steps, measure_steps
+from tcc.verify.generation.widening import widened
 
 _SAMPLE_TOKENS, _MOST_SAMPLES = 512, 32  # for calibration
 _SAMPLE_STEPS = 16  # for `make check`
@@ -94,11 +95,15 @@ class GeneratorFile:
         yield Race(ours, REFERENCE, lambda: self.model.generate(tensor, **options))
 
     def sample(self, module: Module, real: bool) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
-        """The tokens are the generator's own, as any rounding may break a tie the other way."""
+        """A lowered generator is not meant to give the model's tokens, so it is held to its own."""
         generator = Generator(module)
         prompt = Cases(generator, self.model).brief()[0].prompt
         count = min(_SAMPLE_STEPS, generator.max_length // 4 + 1)
-        return (prompt,), {}, generator.generate(prompt, do_sample=False, num_beams=1, max_new_tokens=count)
+        options = {"do_sample": False, "num_beams": 1, "max_new_tokens": count}
+        if module.precision:
+            return (prompt,), {}, generator.generate(prompt, **options)
+        with widened(self.model, torch.float32):
+            return (prompt,), {}, self.model.generate(torch.from_numpy(prompt), **options).numpy()
 
     def _samples(self, path: Path) -> list[list[int]]:
         """Passages from all through a text file."""

@@ -84,7 +84,7 @@ def _their_logits(model: Any, case: Case, dtype: torch.dtype) -> np.ndarray:
     def force(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         return torch.zeros_like(scores).scatter_(1, next(steps, ids[:, -1] * 0)[:, None], 1)
 
-    options = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "eos_token_id": None}
+    options = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "eos_token_id": None, "max_length": None}
     options |= {"max_new_tokens": fed.shape[1] + 1, "return_dict_in_generate": True, "output_logits": True}
     try:
         with widened(model, dtype), warnings.catch_warnings(action="ignore"):
