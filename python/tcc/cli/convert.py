@@ -55,8 +55,8 @@ def convert(
     start, checked = time.perf_counter(), None
     with progress("loading the model") as step:
         file = open_file(model, shapes, trusted)
-        # A model on the hub counts as one that lies here.
-        origin = (model.resolve() if model.exists() else Path(model.name)) if is_pretrained(model) else model
+        # A model on the hub counts as one that lies here, and "." needs its real name.
+        origin = model.resolve() if model.name in ("", "..") else model if model.exists() else Path(model.name)
         output = choose_destination(origin, output, is_pretrained(model))
         if original := generating(file):
             file = replace(original, max_length=max_length)

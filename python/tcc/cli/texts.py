@@ -32,7 +32,7 @@ def input_lines() -> Iterator[str]:
     """Those that are not blank, each as soon as it is whole."""
     with _decoding("standard input"):
         lines = _typed_lines() if sys.stdin and sys.stdin.isatty() else _input()
-        yield from (_checked(line.rstrip("\n")) for line in lines if line.strip())
+        yield from (_checked(line.rstrip()) for line in lines if line.strip())
 
 
 def _typed_lines() -> Iterator[str]:

@@ -81,7 +81,7 @@ def test_a_seed_repeats_a_sample_whose_control_characters_are_spelled_out(answer
     assert r"\x9b" in first + other and not {"\x1b", "\x9b"} & set(first + other)
 
 
-@pytest.mark.parametrize("content", [b"hi\nwho?\n", b"\xef\xbb\xbfhi\r\n\r\nwho?"])
+@pytest.mark.parametrize("content", [b"hi\nwho?\n", b"\xef\xbb\xbfhi \r\n\r\nwho?"])
 def test_each_line_follows_the_chat_so_far(content, answer, cli, monkeypatch):
     feed(monkeypatch, content)
     first = answer("hi")
@@ -140,6 +140,19 @@ def test_a_wrong_generator_is_not_saved(answer, cli, monkeypatch):
         status, _, err = cli(line)
         assert status == 1 and "logits" in err
     assert not Path("wrong.tcc").exists()
+
+
+def test_a_text_file_calibrates_in_passages_that_fit(answer, cli, monkeypatch):
+    given = {}
+
+    def compiled(model, **options):
+        given.update(options)
+        return tcc.load("chat.tcc")
+
+    monkeypatch.setattr("tcc.cli.model_files.generator.compile_generator", compiled)
+    Path("notes.txt").write_bytes(b"\xef\xbb\xbf" + b"abc" * 5)
+    assert cli("convert llama -o low.tcc --precision int4 --calibration notes.txt --max-length 7")[0] == 0
+    assert given["calibration"] == [[3, 4, 5] * 2, [3, 4, 5] * 2, [3, 4, 5]]
 
 
 def test_an_encoder_keeps_its_head_and_takes_any_size(answer, cli):

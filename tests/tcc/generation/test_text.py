@@ -83,7 +83,9 @@ def test_a_continuation_keeps_its_first_space(kind):
 def test_timestamps_are_left_out_as_whispers_tokenizer_leaves_them_out():
     vocabulary = {token: number for number, token in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     theirs = transformers.WhisperTokenizer(vocabulary, [])
-    theirs.add_special_tokens({"extra_special_tokens": ["<|startoftranscript|>", "<|startofprev|>", "<|notimestamps|>"]})
+    theirs.add_special_tokens(
+        {"extra_special_tokens": ["<|startoftranscript|>", "<|startofprev|>", "<|notimestamps|>"]}
+    )
     theirs.add_tokens(["<|0.00|>", "<|0.02|>"])
     theirs.set_prefix_tokens()
     ours, ids = Tokenizer(tokenizer_files(*describe_tokenizer(theirs))), theirs.encode("<|0.00|> a<|0.02|>")
