@@ -17,8 +17,9 @@ from typing import Any
 
 import torch
 import transformers
-from benchmarks.generation.prepare import LARGE, SMALL, checkpoint_of
 from torch import Tensor, nn
+
+from benchmarks.generation.prepare import LARGE, SMALL, checkpoint_of
 
 _LENGTH = 2048
 

@@ -43,5 +43,14 @@ def halve_exact_weights(program: Program, cpu: Cpu) -> Program:
 
 
 def _fits(weights: Constant, dtype: DType) -> bool:
-    with np.errstate(all="ignore"):
-        return all(np.array_equal(x.astype(dtype.numpy).astype(x.dtype), x) for x in pieces(weights.contents))
+    """By the bits, since numpy is slow to convert to 16 of them."""
+
+    def fits(x: np.ndarray) -> bool:
+        if np.bitwise_or.reduce(x.view(np.uint32), None) & (0xFFFF if dtype is BFLOAT16 else 0x1FFF):
+            return False
+        if dtype is BFLOAT16:
+            return True
+        is_in_range = max(x.max(), -x.min()) <= np.finfo(np.float16).max
+        return bool(is_in_range and (np.rint(steps := x * np.float32(2**24)) == steps).all())  # of the least float16
+
+    return all(map(fits, pieces(weights.contents)))
