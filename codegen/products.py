@@ -16,6 +16,7 @@ from tcc.codegen.instructions import Instruction
 from tcc.relay_ir.dtypes import INT8, INT32, UINT8, DType
 from tcc.relay_ir.graph import Bitcast, Cast, Constant, Elementwise, Node, Value, as_value
 from tcc.relay_ir.indexing import Shape
+from tcc.relay_ir.ops.experts import unpick
 from tcc.relay_ir.ops.linear import Conv, Matmul, is_channelwise
 from tcc.relay_ir.ops.movement import Overlay, pad
 from tcc.relay_ir.ops.reductions import fold
@@ -58,6 +59,7 @@ def narrow_product(instruction: Instruction, node: Node, multiply: Multiply) -> 
 
 def _has_small_pairs(op: Matmul | Conv, w: Value, largest: int) -> bool:
     """Whether the weights are known, and no two that share 16 bits add up to more than `largest`."""
+    w, _ = unpick(w)
     known = _narrowed(w, INT8).op if isinstance(w.op, Cast) else w.op
     if not isinstance(known, Constant) or (isinstance(op, Conv) and op.groups != 1 and w.shape[1] % 2 != 0):
         return False
@@ -138,7 +140,8 @@ def _byte_product(op: Matmul | Conv, codes: Value, zero: Value | None, w: Value,
     if zero is None:
         return multiply(op, codes, _narrowed(w, INT8))
     if isinstance(op, Matmul):
-        return multiply(op, codes, _narrowed(w, INT8)) - zero * fold("add", w, [w.rank - 2])
+        stack, pick = unpick(w)
+        return multiply(op, codes, _narrowed(w, INT8)) - zero * pick(fold("add", stack, [w.rank - 2]))
     if any(map(any, op.padding)):
         codes, op = pad(codes, op.padding, zero.cast(codes.dtype)), replace(op, padding=((0, 0),) * len(op.padding))
     return multiply(op, codes, _narrowed(w, INT8)) - zero * along(fold("add", w, range(1, w.rank)), 1, w.rank)

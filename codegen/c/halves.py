@@ -14,6 +14,7 @@ from tcc.codegen.c.machine import Cpu
 from tcc.relay_ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from tcc.relay_ir.formulas import pieces
 from tcc.relay_ir.graph import Constant, Node, Op, Value
+from tcc.relay_ir.ops.experts import unpick
 from tcc.relay_ir.ops.linear import Matmul
 from tcc.relay_ir.ops.movement import Lookup
 from tcc.relay_ir.passes.fold_constants import cast_constant
@@ -25,15 +26,18 @@ def halve_exact_weights(program: Program, cpu: Cpu) -> Program:
     """A decoder's step is an entry that updates a cache. Any other has rows enough to pay for reading its weights."""
     dtypes = [FLOAT16, BFLOAT16] if "f16c" in cpu.features else [BFLOAT16]
     nodes = (node for entry in program.entries if entry.updates for node in entry.graph.nodes)
-    products = (node.operands for node in nodes if isinstance(node.op, Matmul))
+    products = ((node.operands[0], unpick(node.operands[1])[0]) for node in nodes if isinstance(node.op, Matmul))
     halves: dict[Op, Op] = {}
     for w in dict.fromkeys(w for x, w in products if x.dtype is w.dtype is FLOAT32 and is_bound_by_weights(x, w)):
         if isinstance(w.op, Constant) and (dtype := next((x for x in dtypes if _fits(w.op, x)), None)):
             halves[w.op] = cast_constant(w, dtype).op
 
     def rule(old: Node, new: Node) -> Value | None:
-        if isinstance(new.op, Matmul | Lookup) and any(x.op in halves for x in new.operands):
-            return new.op(*(halves[x.op]() if x.op in halves else x for x in new.operands)).widened()
+        if isinstance(new.op, Lookup) and new.operands[0].op in halves:
+            return new.op(halves[new.operands[0].op](), new.operands[1]).widened()
+        if isinstance(new.op, Matmul):
+            w, pick = unpick(new.operands[1])
+            return new.op(new.operands[0], pick(halves[w.op]())) if w.op in halves else None
         return None
 
     if not halves:

@@ -22,6 +22,7 @@ from tcc.codegen.memory.storage import SharedLayouts
 from tcc.codegen.options import Options
 from tcc.codegen.products import lies_channels_last, unfold_conv, windows
 from tcc.relay_ir.graph import Graph, Node, Value
+from tcc.relay_ir.ops.experts import unpick
 from tcc.relay_ir.ops.fourier import Fourier
 from tcc.relay_ir.ops.grouped import GroupedMatmul
 from tcc.relay_ir.ops.linear import Attention, Conv, Matmul, channels_last
@@ -95,7 +96,7 @@ class _Preparer:
         return unfold_conv(op, x, w, lambda a, b: self.packed(a, b, dot, method.longest_sum, is_conv=True))
 
     def matmul(self, a: Value, b: Value) -> Value:
-        parts = self.pick(depth_choices(a, b))
+        parts = self.pick(depth_choices(a, b)) if unpick(b)[0] == b else 1
         if parts is None:
             return fold("add", transpose(a.widened()) * b.cast(a.dtype.widened), [a.rank - 2])
         if parts == 1:
@@ -108,12 +109,13 @@ class _Preparer:
     def packed(
         self, a: Value, b: Value, dot: Instruction | None = None, longest_sum: int | None = None, is_conv: bool = False
     ) -> Value:
+        b, pick = unpick(b)
         if dot:
             extra = ceil_div(a.shape[-1], dot.group) * dot.group - a.shape[-1]
             a, b = pad(a, [(0, extra)]), pad(b, [(0, extra), (0, 0)])
         packing = self.pick_for(b, packing_choices(self.cpu, a, b, dot, longest_sum), _panel_layout)
         op = PackedMatmul(packing, b.shape[-1], is_conv and a.shape[0] != 1, "conv" if is_conv else "matmul")
-        return op(a, pack(b, op.tile.columns, op.tile.group))
+        return op(a, pick(pack(b, op.tile.columns, op.tile.group)))
 
 
 def _filter_layout(method: object) -> Hashable:

@@ -25,6 +25,7 @@ from tcc.codegen.products import lies_channels_last, narrow_product, pad_channel
 from tcc.relay_ir.dtypes import INT8, INT32, INT64
 from tcc.relay_ir.graph import Constant, Graph, Node, Value
 from tcc.relay_ir.indexing import replaced
+from tcc.relay_ir.ops.experts import unpick
 from tcc.relay_ir.ops.fourier import Fourier, Lowering, as_product
 from tcc.relay_ir.ops.linear import Attention, Conv, Matmul, channels_last
 from tcc.relay_ir.ops.movement import Copy, Lookup, Scatter
@@ -65,7 +66,9 @@ class _Preparer:
 
     def product(self, node: Node, op: Matmul | Conv, x: Value, w: Value, of_bytes: bool) -> Value:
         if isinstance(op, Matmul):
-            return self.matmul(x, _depth_last(w) if of_bytes or isinstance(w.op, Constant) else w, of_bytes=of_bytes)
+            w, pick = unpick(w)
+            w = _depth_last(w) if of_bytes or isinstance(w.op, Constant) else w
+            return self.matmul(x, pick(w), of_bytes=of_bytes)
         relaid, is_channels_last = Copy(channels_last(x.rank)), lies_channels_last(self.layouts, node, x)
         if not self.pick(convolution_choices(w.shape[0], op.groups, of_bytes)):
             return op(x if is_channels_last else relaid(x), Copy((*range(1, w.rank), 0))(w))

@@ -113,12 +113,12 @@ def _recurrent_mask(config: Any, inputs_embeds: Any, attention_mask: Any, *args:
 
 
 def _experts(experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
-    """Each token meets only the experts that it chose. Their gather fuses into the sum, so nothing is copied."""
+    """Each token meets only the experts that it chose. The product reads them where they lie."""
     chosen = top_k_index.flatten()
 
     def project(x: Any, name: str) -> Any:
-        weights = getattr(experts, name).mT if experts.is_transposed else getattr(experts, name)
-        y = (weights[chosen].float() * x[:, None].float()).sum(-1).to(x.dtype)
+        weights = getattr(experts, name) if experts.is_transposed else getattr(experts, name).mT
+        y = torch.bmm(x[:, None].to(weights.dtype), weights.index_select(0, chosen))[:, 0].to(x.dtype)
         return y + getattr(experts, f"{name}_bias")[chosen] if experts.has_bias else y
 
     x = hidden_states[:, None].expand(-1, top_k_index.shape[1], -1).flatten(0, 1)

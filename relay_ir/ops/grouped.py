@@ -75,10 +75,6 @@ class GroupedMatmul(Anchor):
     def products(self, x: TensorType, codes: TensorType, grids: TensorType) -> Dim:
         return product(x.shape[:-1]) * codes.shape[-2] * WORD * self.columns
 
-    def fuses_operand(self, number: int) -> bool:
-        """The weights are constants, or else matrices picked from a constant stack, which are read where they lie."""
-        return number > 0
-
     def element(self, index: Index, x: Operand, codes: Operand, grids: Operand) -> Term:
         *batch, m, n = index
 

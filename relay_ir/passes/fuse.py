@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from tcc.relay_ir.graph import Cast, Constant, Graph, Input, Node, Operand, Pointwise, Scalar, Value
 from tcc.relay_ir.indexing import Index, counters
+from tcc.relay_ir.ops.experts import picks_matrices
 from tcc.relay_ir.ops.checks import Exit
 from tcc.relay_ir.ops.control import Box, Unbox
 from tcc.relay_ir.ops.linear import Anchor
@@ -72,7 +73,8 @@ def is_free(node: Node) -> bool:
     op = node.op
     if isinstance(op, Cast):
         return node.operands[0].dtype.widened is op.dtype
-    return isinstance(op, View | Scalar | Iota) or (isinstance(op, Overlay) and splat(node.operands[0]) is not None)
+    is_padding = isinstance(op, Overlay) and splat(node.operands[0]) is not None
+    return isinstance(op, View | Scalar | Iota) or is_padding or picks_matrices(node)
 
 
 class _Fusion:

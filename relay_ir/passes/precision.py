@@ -13,12 +13,12 @@ from tcc.relay_ir.dtypes import FLOAT16, FLOAT32, DType, Format
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.formulas import pieces
 from tcc.relay_ir.graph import Constant, Contents, Elementwise, Graph, Node, Value
+from tcc.relay_ir.ops.experts import unpick
 from tcc.relay_ir.ops.control import If, While
 from tcc.relay_ir.ops.linear import Conv, Matmul, is_channelwise
 from tcc.relay_ir.ops.movement import Gather, Lookup
 from tcc.relay_ir.ops.views import select
 from tcc.relay_ir.passes.fold_constants import cast_constant, fold_constants
-from tcc.relay_ir.passes.precision_experts import experts_of
 from tcc.relay_ir.passes.precision_int4 import Rounder, suits_int4
 from tcc.relay_ir.passes.precision_int8 import Quantizer, Range, suits_int8
 from tcc.relay_ir.passes.rewrite import rewrite
@@ -69,11 +69,9 @@ def is_named(node: Node, pattern: str) -> bool:
 
 def weights_of(node: Node) -> Value | None:
     if isinstance(node.op, Matmul | Conv):
-        weights = node.operands[1]
+        weights, _ = unpick(node.operands[1])
     elif isinstance(node.op, Lookup):
         weights = node.operands[0]
-    elif experts := experts_of(node):
-        weights = experts.weights
     elif is_table_lookup(node):
         weights = node.operands[0]
         if typical(weights.shape[1]) < _NARROWEST_TABLE:
@@ -132,10 +130,8 @@ def lower_precision(
             return quantizer.layer(new, ranges.get(old))
         if isinstance(new.op, Gather | Lookup):
             return new.op(halved(weights.op), new.operands[1]).widened()
-        if experts := experts_of(new):
-            return experts.multiply(halved(weights.op))
-        x = new.operands[0]
-        return new.op(x.cast(dtype) if _rounds(new, precision) else x, halved(weights.op))
+        x, (_, pick) = new.operands[0], unpick(new.operands[1])
+        return new.op(x.cast(dtype) if _rounds(new, precision) else x, pick(halved(weights.op)))
 
     def rule(old: Node, new: Node) -> Value | None:
         if old in numbers:

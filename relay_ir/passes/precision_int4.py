@@ -14,12 +14,11 @@ import numpy as np
 
 from tcc.relay_ir.formulas import Keys, blocks
 from tcc.relay_ir.graph import Constant, Contents, Node, Value, constant
+from tcc.relay_ir.ops.experts import unpick
 from tcc.relay_ir.ops.grouped import PANEL, Grouped
 from tcc.relay_ir.ops.linear import Conv, Matmul
 from tcc.relay_ir.ops.movement import Gather
 from tcc.relay_ir.ops.reductions import fold
-from tcc.relay_ir.ops.views import transpose
-from tcc.relay_ir.passes.precision_experts import experts_of
 from tcc.relay_ir.passes.precision_int8 import FEWEST_OUTPUTS, OFFSET_RATIO
 from tcc.relay_ir.passes.rounding import Feedback, Rounded, plan_feedback, round_matrix
 
@@ -46,11 +45,8 @@ def suits_int4(node: Node, group: int) -> bool:
 
 def _matrix(node: Node) -> Contents:
     """[..., depth, columns]"""
-    experts = experts_of(node)
-    op = (experts.weights if experts else node.operands[1 if isinstance(node.op, Matmul) else 0]).op
+    op = unpick(node.operands[1 if isinstance(node.op, Matmul) else 0])[0].op
     assert isinstance(op, Constant)
-    if experts:
-        return op.contents.transpose((*range((rank := experts.weights.rank) - 2), rank - 1, rank - 2))
     return op.contents.transpose((1, 0)) if isinstance(node.op, Gather) else op.contents
 
 
@@ -72,15 +68,12 @@ class Rounder:
             self._round({key: _matrix(each) for each in siblings if (key := self.key(each)) not in self._rounded})
         grouped, factors, means, shrinkage = self._rounded[self.key(node)]
         # Nodes of its own, since each graph orders its nodes by age.
-        grouped = grouped._replace(codes=grouped.codes.op(), grids=grouped.grids.op())
-        if experts := experts_of(node):
-            grouped = grouped._replace(codes=experts.chosen(grouped.codes), grids=experts.chosen(grouped.grids))
-            y = transpose(grouped.multiply(experts.x, rounds=True))
-            return y if factors is None else y * experts.chosen(constant(factors[..., None]))
+        _, pick = unpick(node.operands[1])
+        grouped = grouped._replace(codes=pick(grouped.codes.op()), grids=pick(grouped.grids.op()))
         if isinstance(node.op, Matmul):
             x = node.operands[0].widened()
             y = grouped.multiply(x * shrinkage() if shrinkage else x, rounds=True)
-            y = y if factors is None else y * constant(factors[..., None, :])
+            y = y if factors is None else y * pick(constant(factors[..., None, :]))
             return y if means is None else y + fold("add", x * constant(means), [x.rank - 1])
         table, indices = node.operands
         y = grouped.look_up(indices)

@@ -12,13 +12,13 @@ import numpy as np
 from tcc.relay_ir.dtypes import FLOAT32, INT32, UINT8, Format
 from tcc.relay_ir.formulas import blocks
 from tcc.relay_ir.graph import Constant, Contents, Node, Value, as_value, constant
+from tcc.relay_ir.ops.experts import unpick
 from tcc.relay_ir.ops.linear import Conv, Matmul, is_channelwise
 from tcc.relay_ir.ops.movement import Gather, Lookup
 from tcc.relay_ir.ops.pointwise import absolute, maximum, minimum
 from tcc.relay_ir.ops.quantization import centred, saturate
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.views import along
-from tcc.relay_ir.passes.precision_experts import experts_of
 from tcc.relay_ir.passes.precision_nan import Marks
 from tcc.relay_ir.symbolic import product, typical
 
@@ -67,9 +67,6 @@ class Quantizer:
         self._marks = Marks()
 
     def layer(self, node: Node, bounds: Range | None) -> Value:
-        if experts := experts_of(node):
-            stack = self._weights(experts.weights.op, "experts")
-            return experts.multiply(stack.codes) * experts.chosen(stack.scales)
         op, weights = node.op, self._weights_of(node)
         if isinstance(op, Gather | Lookup):
             table, indices = node.operands
@@ -98,8 +95,9 @@ class Quantizer:
         return self._marks.restored(x, steps.cast(FLOAT32) * scale)
 
     def _weights_of(self, node: Node) -> _Weights:
-        weights = node.operands[0 if isinstance(node.op, Gather | Lookup) else 1]
-        return self._weights(weights.op, "matmul" if isinstance(node.op, Lookup) else node.op.name)
+        weights, pick = unpick(node.operands[0 if isinstance(node.op, Gather | Lookup) else 1])
+        made = self._weights(weights.op, "matmul" if isinstance(node.op, Lookup) else node.op.name)
+        return made._replace(codes=pick(made.codes), scales=pick(made.scales))
 
 
 def _find_offsets(matrix: Contents) -> _Offsets | None:
@@ -127,8 +125,6 @@ def _quantize_weights(weights: Constant, kind: str, stored: Format, small_pairs:
         codes, scales = zip(*(_symmetric(part, summed, stored, pairs) for part in parts), strict=True)
         return constant(np.concatenate(codes, axis)), constant(np.concatenate(scales, axis)).widened()
 
-    if kind == "experts":
-        return _Weights(*rounded(_floats(contents, 0), 0, (rank - 1,), False))
     if kind != "matmul":
         return _Weights(*rounded(_floats(contents, 0), 0, tuple(range(1, rank)), small_pairs and kind == "conv"))
     if offsets := _find_offsets(contents):

@@ -1,4 +1,4 @@
-"""Finds operators that a model spells out in smaller ones: attention, and a roll as two slices."""
+"""Finds operators that a model spells out in smaller ones: attention, a roll as two slices, and experts."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tcc.relay_ir.graph import Elementwise, Graph, Node, Value
+from tcc.relay_ir.ops.experts import as_picked
 from tcc.relay_ir.ops.linear import Attention, Matmul
 from tcc.relay_ir.ops.movement import Concat
 from tcc.relay_ir.ops.reductions import Reduce
@@ -26,7 +27,7 @@ def recognize(graph: Graph) -> Graph:
 
     def rule(old: Node, copy: Node) -> Sequence[Value]:
         found = isinstance(old.op, Matmul) and _Match(graph, new.__getitem__).attention(Value(old))
-        found = found or _as_roll(copy)
+        found = found or _as_roll(copy) or _as_experts(copy)
         results = [found] if found else copy.results
         new.update(zip(old.results, results, strict=True))
         return results
@@ -43,6 +44,11 @@ def _as_roll(node: Node) -> Value | None:
         return None
     (x,) = head.operands
     return Roll(axis, tail.shape[axis])(x) if tail.operands == (x,) and x.type == node.types[0] else None
+
+
+def _as_experts(node: Node) -> Value | None:
+    weights = as_picked(node.operands[1]) if isinstance(node.op, Matmul) else None
+    return weights and node.op(node.operands[0], weights)
 
 
 def _is(x: Value, primitive: str) -> bool:

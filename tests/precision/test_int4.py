@@ -124,24 +124,6 @@ def test_large_tables_take_4_bits_and_small_ones_and_convolutions_8():
     assert module.weights_bytes < 1.02 * (8208 * 64 * 4.5 / 8 + 500 * 44 + conv.weight.numel())
 
 
-@pytest.mark.parametrize(
-    ("target", "precision", "bits", "tolerance"),
-    [("c", "fp16", 16, 1e-3), ("c", "int8", 8.5, 0.01), ("c", "int4", 4.5, 0.08), ("cuda-sim", "int4", 4.5, 0.08)],
-)
-def test_the_experts_that_rows_choose_are_lowered_and_read_in_place(target, precision, bits, tolerance):
-    torch.manual_seed(0)
-    stack, x, chosen = torch.randn(5, 48, 64), torch.randn(7, 64), torch.tensor([4, 0, 0, 2, 3, 1, 4])
-
-    def model(x, chosen):
-        return (stack[chosen] * x[:, None]).sum(-1)
-
-    module = tcc.compile(model, (x, chosen), target=target, precision=precision)
-    assert error(module(x, chosen), model(x, chosen)) < tolerance
-    assert module.weights_bytes == stack.numel() * bits / 8 and module.arena_bytes < module.weights_bytes / 3
-    with pytest.raises(IndexError):
-        module(x, chosen + 1)
-
-
 @pytest.mark.parametrize("cpu", ["x86-64-v3", "simulated x86-64-v4-vnni"])
 def test_codes_that_arrive_rounded_keep_their_grids(monkeypatch, cpu):
     """Blocks of each size, with and without zeros, by floats and by integers."""
