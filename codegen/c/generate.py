@@ -54,6 +54,7 @@ from tcc.relay_ir.ops.reductions import Scan
 from tcc.relay_ir.passes import Pass
 from tcc.relay_ir.passes.fold_constants import fold_constants
 from tcc.relay_ir.passes.simplify import simplify
+from tcc.relay_ir.passes.slice_early import slice_early
 from tcc.relay_ir.passes.split_reductions import split_reductions
 from tcc.relay_ir.program import Program
 from tcc.relay_ir.symbolic import Dim, maximum
@@ -78,7 +79,7 @@ SCHEDULES: dict[type, tuple[_Choices, Callable[[CpuBuilder, Access, Any, Any], N
 
 def passes(cpu: Cpu, options: Options, shared: SharedLayouts | None = None) -> list[Pass]:
     first = functools.partial(prepare, cpu=cpu, options=options, shared=shared)
-    return [first, simplify, fold_constants, split_reductions]
+    return [slice_early, first, simplify, fold_constants, split_reductions]
 
 
 def generate(program: Program, cpu: Cpu, options: Options) -> Artifact:

@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 from tcc.relay_ir.graph import Cast, Constant, Graph, Input, Node, Operand, Pointwise, Scalar, Value
 from tcc.relay_ir.indexing import Index, counters
-from tcc.relay_ir.ops.experts import picks_matrices
 from tcc.relay_ir.ops.checks import Exit
 from tcc.relay_ir.ops.control import Box, Unbox
+from tcc.relay_ir.ops.experts import picks_matrices
 from tcc.relay_ir.ops.linear import Anchor
 from tcc.relay_ir.ops.movement import Concat, Copy, Overlay, Patch
 from tcc.relay_ir.ops.reductions import PartialReduce, Reduce, count

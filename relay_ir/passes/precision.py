@@ -13,8 +13,8 @@ from tcc.relay_ir.dtypes import FLOAT16, FLOAT32, DType, Format
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.formulas import pieces
 from tcc.relay_ir.graph import Constant, Contents, Elementwise, Graph, Node, Value
-from tcc.relay_ir.ops.experts import unpick
 from tcc.relay_ir.ops.control import If, While
+from tcc.relay_ir.ops.experts import unpick
 from tcc.relay_ir.ops.linear import Conv, Matmul, is_channelwise
 from tcc.relay_ir.ops.movement import Gather, Lookup
 from tcc.relay_ir.ops.views import select

@@ -118,3 +118,27 @@ def test_a_decoder_keeps_weights_in_16_bits_only_if_that_is_exact(published, siz
     assert module(*inputs).shape == (1, 700) and torch.equal(inputs[1][0], table[-1])
     if size == 4 or not missing_features(["f16c"]):
         assert round(module.weights_bytes / table.numel()) == size
+
+
+@pytest.mark.parametrize("precision", [None, "int8", "int4"])
+def test_only_the_row_that_is_kept_goes_through_the_last_layers(precision):
+    torch.manual_seed(0)
+    shared, wide, narrow, gains = (
+        torch.randn(32, 32) / 6,
+        torch.randn(32, 512) / 6,
+        torch.randn(512, 32) / 22,
+        torch.rand(32),
+    )
+
+    def model(x):
+        y = x @ shared
+        z = y + y.mean(1, keepdim=True)
+        z = z + F.silu(F.rms_norm(z, [32], gains) @ wide) @ narrow
+        return z[:, -1], (y @ shared)[0], y
+
+    x, sizes = torch.randn(2, 50, 32), [{0: Dim("batch", min=1), 1: Dim("count", min=1)}]
+    module = tcc.compile(model, x, dynamic_shapes=sizes, precision=precision)
+    assert sum(kernel.flops for kernel in module.kernels) < 2 * 100 * wide.numel() / 4
+    for x in (torch.randn(1, 1, 32), torch.randn(3, 7, 32)):
+        for got, wanted in zip(module(x), model(x), strict=True):
+            assert (got - wanted).norm() < {None: 1e-6, "int8": 0.04, "int4": 0.2}[precision] * wanted.norm()
