@@ -22,7 +22,7 @@ _GENERATING = {
 
 
 def load_model(name: Name, trust_remote_code: bool = False, generative: bool = True) -> Any:
-    """In eval mode, with the head that it was saved with. With `generative`, that must be one which generates."""
+    """In eval mode, with the head and types that it was saved with. With `generative`, it must generate."""
     # For None, transformers would ask on standard input.
     name, trusted = os.fspath(name), trust_remote_code is True
     config = _load_config(name, trusted)
@@ -30,7 +30,7 @@ def load_model(name: Name, trust_remote_code: bool = False, generative: bool = T
         # A configuration may name kernels, which are code from the hub.
         config._attn_implementation = config._experts_implementation = None
         model, report = _class_of(name, config, trusted, generative).from_pretrained(
-            name, config=config, dtype=torch.float32, trust_remote_code=trusted, output_loading_info=True
+            name, config=config, dtype="auto", trust_remote_code=trusted, output_loading_info=True
         )
     if (missing := sorted(report["missing_keys"])) and _reads(model.eval(), missing):
         raise TccError(
@@ -113,7 +113,9 @@ def _reads(model: Any, weights: list[str]) -> bool:
     with torch.no_grad():
         for name in weights:
             state[name].fill_(torch.nan)
-        return any(torch.is_tensor(y) and bool(y.isnan().any()) for y in model(**inputs, return_dict=True).values())
+        return any(
+            torch.is_tensor(y) and bool(y.isnan().any()) for y in model.float()(**inputs, return_dict=True).values()
+        )
 
 
 @contextmanager

@@ -63,7 +63,9 @@ def compile_generator(
             files.update(own_tokenizer(model, trust_remote_code))
         conventions = conventions_of(opened)
         with capturing_pytorch(depth=3):
-            entries, described = capture_generator(opened, max_length and int(max_length), getattr(torch, dtype))
+            entries, described = capture_generator(
+                opened, max_length and int(max_length), getattr(torch, dtype), widen=True
+            )
         description.update(described | conventions)
         return entries, "cuda" if opened.device.type == "cuda" else "cpu"
 

@@ -24,8 +24,17 @@ BY_SOURCE = f"""{ALIGNED}
     sines = Sin(angles)
     source = ReduceMean<axes=[1], keepdims=0>(sines)  y = STFT(source, hop, window)"""
 SYNTHESISER = {
-    **{"table": floats(9, 4), "w": floats(4, 1, 8), "window": floats(6), "times": np.float32([1, 1, 6]), "hop": 3},
-    **{"zero": 0, "one": 1, "two": [2], "axis": 2, "pace": np.float32(2), "rate": np.float32(16)},
+    "table": floats(9, 4),
+    "w": floats(4, 1, 8),
+    "window": floats(6),
+    "times": np.float32([1, 1, 6]),
+    "hop": 3,
+    "zero": 0,
+    "one": 1,
+    "two": [2],
+    "axis": 2,
+    "pace": np.float32(2),
+    "rate": np.float32(16),
 }
 SPOKEN = [{"ids": np.arange(n)[None] * 5 % 9, "loudness": np.float32([0])} for n in (5, 2, 11)]
 

@@ -41,6 +41,10 @@ def test_a_right_generator_passes_and_one_of_other_weights_fails(name, inputs, v
         verify(name, nudge, inputs)
 
 
+def test_a_model_of_16_bits_is_computed_in_float32(pair):
+    tcc.verify_model(copy.deepcopy(pair("llama")[0]).bfloat16(), targets="c")
+
+
 def test_a_fault_in_the_steps_through_the_cache_is_found(verify, monkeypatch):
     advance = Cache.advance
     monkeypatch.setattr(Cache, "advance", lambda self, ids: (advance(self, ids), advance(self, ids))[1])
