@@ -1,7 +1,7 @@
 """Builds the IR while a model runs on fake tensors, which have types and strides but no data."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -295,7 +295,9 @@ class Tracer(TorchDispatchMode):
             with self.sizes.unguarded():
                 if (result := clamped_slice(*args, **keywords)) is not None:
                     return result
-        return self._fakes.run(op, variants.look_up(SHAPES, op) or op, args, keywords)
+        # The first size that depends on data comes to light in the middle of a run.
+        with enable_python_dispatcher() if self.sizes.symbols else nullcontext():
+            return self._fakes.run(op, variants.look_up(SHAPES, op) or op, args, keywords)
 
     def filled(self, result: Any, values: list[Value]) -> Any:
         remaining = iter(values)
