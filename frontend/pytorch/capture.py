@@ -62,7 +62,7 @@ def capture(source: Source) -> Entry:
 
 def capture_internal(source: Source) -> Entry:
     """For an entry that tcc itself calls, and only ever with distinct, contiguous tensors."""
-    return place_exits(demand_conditions(widened(_settle(source), _settle)))
+    return _finish(_settle(replace(source, is_internal=True)))
 
 
 @_blaming()
@@ -93,7 +93,8 @@ def capture_methods(sources: Mapping[str, Source]) -> list[Entry]:
 
 
 def _finish(settled: Settled) -> Entry:
-    return place_exits(demand_conditions(widened(with_demands(settled, _settle), _settle)))
+    settled = settled if settled.trace.source.is_internal else with_demands(settled, _settle)
+    return place_exits(demand_conditions(widened(settled, _settle)))
 
 
 def _settle(source: Source) -> Settled:

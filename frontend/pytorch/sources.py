@@ -56,6 +56,8 @@ class Source:
     """Whether it was recorded at some sizes, so that only another export can make others dynamic."""
     variables: Any = None
     """For TorchScript, the attributes that `function` may change, which it keeps apart from the module's."""
+    is_internal: bool = False
+    """Whether only tcc calls it, with distinct, contiguous tensors, so that which tensor is which does not matter."""
     keeps_twins: bool = False
     """Whether a tensor that the example holds twice is one input."""
     as_export: bool = False

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.export import Dim
 
-from tcc.frontend.pytorch.capture import capture_internal
+from tcc.frontend.pytorch.capture import capture
 from tcc.frontend.pytorch.sources import Source
 from tcc.frontend.transformers import positions
 from tcc.frontend.transformers.caches import Place, unknown_cache
@@ -37,13 +37,13 @@ class _Sizes(NamedTuple):
 
 
 def capture_generator(
-    model: Any, max_length: int | None = None, cache_dtype: torch.dtype = torch.float32, widen: bool = False
+    model: Any, max_length: int | None = None, cache_dtype: torch.dtype = torch.float32
 ) -> tuple[list[Entry], dict[str, Any]]:
     """The entry `encode`, if the model has an encoder, and the steps. Changes nothing of the model.
 
-    With `widen`, a model of 16-bit weights is computed as if it had been converted to float32.
+    A model of 16-bit weights is computed as if it had been converted to float32.
     """
-    narrow, stated = narrow_tensors(model) if widen else [], positions.stated_limit(model.config.get_text_config(True))
+    narrow, stated = narrow_tensors(model), positions.stated_limit(model.config.get_text_config(True))
     if max_length and (limit := positions.dynamic_limit(model)) and max_length > limit:
         raise TccError(
             f"the model has dynamic rotary scaling, so past {limit} tokens its results depend on its earlier calls.\n"
@@ -139,7 +139,7 @@ class _Tracer:
                 return function(*args)
 
         examples, axes = zip(*arguments.values(), strict=True)
-        entry = capture_internal(Source(traced, traced, self.model, examples, {}, tuple(arguments), axes))
+        entry = capture(Source(traced, traced, self.model, examples, {}, tuple(arguments), axes, is_internal=True))
         if entry.state:
             raise unknown_cache("keeps state outside its cache")
         return replace(entry, name=name, graph=widen_weights(entry.graph) if self.narrow else entry.graph)

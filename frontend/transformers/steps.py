@@ -16,7 +16,6 @@ from tcc.relay_ir.errors import TccError
 
 _PADDED = ((1, 1, 1, 1, 1), (0, 0, 1, 1, 1))
 _PROMPT = len(_PADDED[0])
-_TOLERANCES = {torch.float16: 0.02, torch.bfloat16: 0.1}
 _TOLERANCE = 2e-3
 _PADDING = "the model's code does not treat a padded row here as it does in transformers"
 _CHUNKS = "the model gives other logits when it reads a prompt in parts"
@@ -35,7 +34,7 @@ class Step:
     """Runs the model's own forward pass over a cache of ours. Making one runs the model, to learn what it caches."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self.dtype = model, model.dtype
+        self.model = model
         self._accepted = inspect.signature(model.forward).parameters
         self._failure: Exception | None = None
         self.encoder = Encoder(model) if model.config.is_encoder_decoder else None
@@ -69,7 +68,7 @@ class Step:
         given |= dict.fromkeys(self._positions, positions)
         given |= {"logits_to_keep": 1} if "logits_to_keep" in self._accepted else {}
         logits = self.model(**given | {"use_cache": True, "return_dict": True}).logits[:, -1].float()
-        if self.dtype is not torch.float16 and any(store.dtype is torch.float16 for store in stores):
+        if any(store.dtype is torch.float16 for store in stores):
             message = "a key or value is NaN, or too large for a float16 cache. Compile with cache_dtype='bfloat16'."
             torch._assert_async(~logits[:, 0].isnan().any(), message)
         return logits.clone(memory_format=torch.contiguous_format)
@@ -136,7 +135,7 @@ class Step:
         counted = expected.abs() < 1e4
         spread = expected[counted].std()
         error = (logits - expected)[counted].square().mean().sqrt()
-        return bool(error <= spread * _TOLERANCES.get(self.dtype, _TOLERANCE))
+        return bool(error <= spread * _TOLERANCE)
 
 
 def _described(error: Exception) -> str:

@@ -202,7 +202,7 @@ class Trace:
         outcome = Outcome(trees.describe(result, "output", slot), containers.writes(written), labels, leaves)
         layouts, handles = self.tracer.layouts, self.tracer.handles
         seen = {*self.outer_cells, *(handles[id(leaf)].cell for leaf in leaves if id(leaf) in handles)}
-        layouts.copies.settle(seen, layouts.may_matter or self.watcher.compares_objects)
+        layouts.copies.settle(seen, layouts.may_matter or (self.watcher.compares_objects and not self.source.is_internal))
         own = {lifted.handle.cell for lifted in self.outside.lifted.values()}
         layouts.settle(leaves, set(self.outer_cells) - own, own, lambda: any(self.watcher.heap.changes()))
         return outcome
