@@ -38,6 +38,15 @@ class Record:
     is_tuple: bool = False
 
 
+CACHES = "transformers.cache_utils"
+"""The module of classes whose objects are records too. All their attributes are fields, but for these settings."""
+CACHE_SETTINGS = ("device", "dtype", "layer_class_to_replicate")
+
+
+def is_cache(node: object) -> bool:
+    return type(node).__module__ == CACHES
+
+
 @dataclass(frozen=True)
 class Result:
     """A tensor that the caller receives: a window onto one of an entry's buffers, or onto one of its arguments.

@@ -148,6 +148,10 @@ def _blame_stand_ins(declaration: Declaration, error: TccError) -> set[str]:
     raise error
 
 
+class FrozenSizeError(TccError):
+    """A size was declared dynamic, but the model works at one value alone."""
+
+
 def _frozen_error(symbol: Symbol, conditions: list[Condition], is_exported: bool) -> TccError:
     own = [condition for condition in conditions if free(condition.dim) == {symbol}]
     alone = [condition for condition in own if is_frozen(symbol, [condition])]
@@ -158,7 +162,7 @@ def _frozen_error(symbol: Symbol, conditions: list[Condition], is_exported: bool
         else "remove what fixes it: a size written as a constant, a conversion with int() or len(), "
         "or a loop over the axis"
     )
-    return TccError(
+    return FrozenSizeError(
         f"dynamic_shapes declares {symbol} dynamic, but the model works only where {reasons}.\n"
         f"Leave that axis out of dynamic_shapes, or {remedy}."
     )

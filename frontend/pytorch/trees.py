@@ -1,4 +1,4 @@
-"""Nested arguments and results: tuples, lists, dicts, named tuples and dataclasses."""
+"""Nested arguments and results: tuples, lists, dicts, named tuples, dataclasses and transformers' caches."""
 
 import copy
 import dataclasses
@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tcc.relay_ir.limits import check_nesting
-from tcc.relay_ir.program import Record, Slot, Tree
+from tcc.relay_ir.program import CACHE_SETTINGS, Record, Slot, Tree, is_cache
 
 Leaf = Callable[[str, Any], Any]
 """Takes a leaf's label, such as "pair.0", and the leaf."""
@@ -20,6 +20,8 @@ def children(node: Any) -> dict[Any, Any] | None:
         return dict(zip(_field_names(node) or range(len(node)), node, strict=True))
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    if is_cache(node):
+        return {name: x for name, x in vars(node).items() if name not in CACHE_SETTINGS}
     return None
 
 
@@ -61,7 +63,7 @@ def rebuild(node: Any, label: str, leaf: Leaf) -> Any:
     parts = {key: rebuild(part, f"{label}.{key}", leaf) for key, part in parts.items()}
     if isinstance(node, tuple | list):
         return getattr(node, "_make", type(node))(list(parts.values()))
-    if dataclasses.is_dataclass(node) and not isinstance(node, Mapping):
+    if is_cache(node) or (dataclasses.is_dataclass(node) and not isinstance(node, Mapping)):
         node = copy.copy(node)
         for name, part in parts.items():
             object.__setattr__(node, name, part)

@@ -33,7 +33,7 @@ def places_of(own: Any, batch: int, length: int | None = None) -> list[Place]:
     layers = getattr(own, "layers", ())
     for kind in (type(own), *map(type, layers)):
         if kind.__module__ != cache_utils.__name__:
-            raise unknown_cache("keeps no cache" if own is None else f"has a cache of its own kind, {kind.__name__}")
+            raise refusal("keeps no cache" if own is None else f"has a cache of its own kind, {kind.__name__}")
     places = []
     for number, layer in enumerate(layers):
         for field, key, x in _held(layer):
@@ -41,14 +41,14 @@ def places_of(own: Any, batch: int, length: int | None = None) -> list[Place]:
             if field in ("keys", "values", "compressed_states"):
                 shape[-2] = None
             if len(x) != batch or (key is None and length not in (None, layer.get_seq_length())):
-                raise unknown_cache("does not cache one key for each token of each row")
+                raise refusal("does not cache one key for each token of each row")
             places.append(Place(number, field, key, x.dtype, tuple(shape)))
     if length and not places:
-        raise unknown_cache("keeps no cache")
+        raise refusal("keeps no cache")
     return places
 
 
-def unknown_cache(deed: str) -> TccError:
+def refusal(deed: str) -> TccError:
     return TccError(f"the model {deed}.\nCompile it with tcc.compile, and call that from your own loop.")
 
 

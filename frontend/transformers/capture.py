@@ -5,25 +5,25 @@ The caches are arguments that a step writes in place, so that whoever runs it ow
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch.export import Dim
 
-from tcc.frontend.pytorch.capture import capture
+from tcc.frontend.pytorch.capture import FrozenSizeError, capture
 from tcc.frontend.pytorch.sources import Source
 from tcc.frontend.transformers import positions
-from tcc.frontend.transformers.caches import Place, unknown_cache
+from tcc.frontend.transformers.caches import Place, refusal
 from tcc.frontend.transformers.encoders import BATCH
 from tcc.frontend.transformers.interfaces import evaluating, substituted
 from tcc.frontend.transformers.steps import Step
 from tcc.frontend.transformers.weights import Widening, narrow_tensors, replaced
-from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.errors import InvalidGraphError, TccError
 from tcc.relay_ir.passes.fold_constants import widen_weights
 from tcc.relay_ir.program import Entry
-from tcc.relay_ir.symbolic import holds
+from tcc.relay_ir.symbolic import holds, substitute
 
 _COUNT, _TOTAL = 7, 61  # of the example
 _UNLIMITED = 1 << 16
@@ -50,11 +50,14 @@ def capture_generator(
             f"Pass a max_length of at most {limit}, or configure it for linear or yarn scaling."
         )
     with evaluating(model):
+        layers = list(model.modules())
         with Widening(narrow) if narrow else nullcontext():
             step = Step(model)
+            if list(model.modules()) != layers:
+                raise refusal("replaces some of its layers for good when it is given a short text")
             unsafe = step.unsafe()
         places = [_stored(place, cache_dtype) for place in step.places]
-        with substituted(model), positions.unscaled(model):
+        with substituted(model), positions.unscaled(model), _explaining():
             tracer = _Tracer(step, places, narrow)
             steps = tracer.steps(max_length := max_length or stated or _UNLIMITED, stated, "chunks" in unsafe)
         description = {
@@ -70,6 +73,17 @@ def capture_generator(
             unsafe["chunks"] = f"the model's rotary frequencies change past {length} tokens, for all of a step"
             description["reread_after"] = length if positions.rereads_at(model, step.own, length) else None
     return [*tracer.encoders, *steps], description
+
+
+@contextmanager
+def _explaining() -> Iterator[None]:
+    """The tracer's advice is for those who choose dynamic sizes and write the model."""
+    try:
+        yield
+    except FrozenSizeError as error:
+        raise refusal("has code that fixes the size of its batch or the length of its text") from error
+    except InvalidGraphError as error:
+        raise refusal("has sizes that tcc cannot relate to each other") from error
 
 
 def _stored(place: Place, cache_dtype: torch.dtype) -> Place:
@@ -99,25 +113,32 @@ class _Tracer:
             if any(_serves(entry, sizes) for entry in entries):
                 continue
             if len(entries) == _MOST_STEPS:
-                raise unknown_cache("takes too many different ways through its code as its text grows")
+                raise refusal("takes too many different ways through its code as its text grows")
+            name = f"step{len(entries) or ''}"
             try:
-                entries.append(self._step(f"step{len(entries) or ''}", sizes))
+                try:
+                    entries.append(self._step(name, sizes, is_fixed=False))
+                except FrozenSizeError:
+                    if not entries:
+                        raise
+                    entries.append(self._step(name, sizes, is_fixed=True))  # an edge of the range may be a case apart
             except TccError as error:
-                if not stated or sizes.total <= stated:
-                    raise
-                raise TccError(
-                    f"the model takes at most {stated} tokens, but max_length is {max_length}.\nPass a smaller one."
-                ) from error
+                if stated and sizes.total > stated:
+                    raise TccError(
+                        f"the model takes at most {stated} tokens, but max_length is {max_length}.\nPass a smaller one."
+                    ) from error
+                raise
         return entries
 
-    def _step(self, name: str, sizes: _Sizes) -> Entry:
-        """Sizes of 1 are fixed."""
+    def _step(self, name: str, sizes: _Sizes, is_fixed: bool) -> Entry:
+        """Sizes of 1 are fixed, and with `is_fixed` so is the number of tokens."""
 
         def argument(shape: tuple[int, ...], dtype: torch.dtype, axes: dict[int, Any]) -> Any:
             example = torch.empty(shape, dtype=dtype, device=self.model.device)
             return example, {axis: dim for axis, dim in ({0: self.batch} | axes).items() if shape[axis] != 1}
 
-        count, total, capacity = (Dim(each, min=1) for each in ("count", "total", "capacity"))
+        count, total = (None if is_fixed else Dim(each, min=1) for each in ("count", "total"))
+        capacity = Dim("capacity", min=1)
         arguments = {
             "ids": argument((sizes.batch, sizes.count), torch.int64, {1: count}),
             "positions": argument((sizes.batch, sizes.count), torch.int64, {1: count}),
@@ -141,7 +162,7 @@ class _Tracer:
         examples, axes = zip(*arguments.values(), strict=True)
         entry = capture(Source(traced, traced, self.model, examples, {}, tuple(arguments), axes, is_internal=True))
         if entry.state:
-            raise unknown_cache("keeps state outside its cache")
+            raise refusal("keeps state outside its cache")
         return replace(entry, name=name, graph=widen_weights(entry.graph) if self.narrow else entry.graph)
 
 
@@ -160,6 +181,6 @@ def _needed(max_length: int, total: int, is_serial: bool, reads_whole: bool) -> 
 def _serves(entry: Entry, sizes: _Sizes) -> bool:
     given = sizes._asdict() | {"capacity": sizes.total}
     values = {symbol: given[symbol.name] for symbol in entry.sizes if symbol.name in given}
-    dynamic = {symbol.name for symbol in values}
-    is_fixed_otherwise = any(size != 1 and name not in dynamic for name, size in sizes._asdict().items())
-    return not is_fixed_otherwise and all(holds(x.dim, x.relation, values) for x in entry.signature.conditions)
+    ids, _, mask, *_ = entry.arguments
+    fits = tuple(substitute(size, values) for size in (*ids.shape, mask.shape[1])) == sizes
+    return fits and all(holds(x.dim, x.relation, values) for x in entry.signature.conditions)

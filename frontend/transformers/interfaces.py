@@ -24,14 +24,20 @@ def evaluating(model: Any) -> Iterator[None]:
     """Puts the model in eval mode, with attention that is written in PyTorch. Afterwards all is as it was."""
     with _ONE_AT_A_TIME, torch.no_grad(), ExitStack() as stack:
         for module in model.modules():
-            if module.training:
-                stack.callback(setattr, module, "training", True)
-                module.training = False
+            for table in (vars(module), module._modules, module._buffers):
+                stack.callback(_restore, table, dict(table))
+            module.training = False
         for config in _configs(model):
             if config._attn_implementation not in ("sdpa", "eager", None):
                 plain = "sdpa" if model._supports_sdpa else "eager"
                 stack.enter_context(patch.object(config, "_attn_implementation_internal", plain))
         yield
+
+
+def _restore(table: dict[str, Any], before: dict[str, Any]) -> None:
+    for name in table.keys() - before.keys():
+        del table[name]
+    table.update(before)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,12 @@ def load_model(name: Name, trust_remote_code: bool = False, generative: bool = T
     with _loading(name):
         # A configuration may name kernels, which are code from the hub.
         config._attn_implementation = config._experts_implementation = None
-        model, report = _class_of(name, config, trusted, generative).from_pretrained(
-            name, config=config, dtype="auto", trust_remote_code=trusted, output_loading_info=True
-        )
+        kind, config.dtype = _class_of(name, config, trusted, generative), None
+        load = partial(kind.from_pretrained, name, config=config, trust_remote_code=trusted, output_loading_info=True)
+        # A generator widens weights as it packs them. Buffers are computed in the model's dtype, and would be rounded.
+        model, report = load(dtype="auto")
+        if any(x.dtype in (torch.float16, torch.bfloat16) for x in model.buffers()):
+            model, report = load(dtype=torch.float32)
     if (missing := sorted(report["missing_keys"])) and _reads(model.eval(), missing):
         raise TccError(
             f"'{name}' lacks {len(missing)} of the weights of a {type(model).__name__}, such as {missing[0]}.\n"

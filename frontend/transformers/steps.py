@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 from transformers import GenerationConfig, GenerationMixin, cache_utils
 
-from tcc.frontend.transformers.caches import in_place, places_of, unknown_cache
+from tcc.frontend.transformers.caches import in_place, places_of, refusal
 from tcc.frontend.transformers.encoders import BATCH, Encoder, some_tokens
 from tcc.frontend.transformers.interfaces import substituted
 from tcc.relay_ir.errors import TccError
@@ -51,7 +51,7 @@ class Step:
             self.own = both.self_attention_cache
             self.memories = self.encoder.learn(both.cross_attention_cache) if self.encoder else []
         elif self.encoder:
-            raise unknown_cache("does not cache the keys of its cross-attention in an EncoderDecoderCache")
+            raise refusal("does not cache the keys of its cross-attention in an EncoderDecoderCache")
         self.places = places_of(self.own, BATCH, _PROMPT + 1)
         # The library scans a prompt in Python loops, whose length would be fixed by a trace.
         self.is_serial = any(place.field == "recurrent_states" for place in self.places)
@@ -86,8 +86,8 @@ class Step:
             if plain and self._agrees(plain, ends):
                 return unsafe | {"padding": _PADDING}
         if self._failure:
-            raise unknown_cache(f"fails with tcc's cache: {_described(self._failure)}") from self._failure
-        raise unknown_cache("gives other logits with tcc's cache than with its own")
+            raise refusal(f"fails with tcc's cache: {_described(self._failure)}") from self._failure
+        raise refusal("gives other logits with tcc's cache than with its own")
 
     def _reference(self, padded: bool) -> _Reference | None:
         """None if the model takes no padding."""

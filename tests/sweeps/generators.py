@@ -4,6 +4,7 @@ python -m tests.sweeps.generators [--table docs/generation-models.md] [--resume]
 """
 
 import argparse
+import copy
 import json
 import sys
 import time
@@ -66,7 +67,8 @@ def assert_generates_alike(model, generator, expected=None):
 def judge(name):
     try:
         model = tiny_model(name)
-        expected = [generated(model, call) for call in calls_of(model)]
+        spare = copy.deepcopy(model)  # a call may change a model
+        expected = [generated(spare, call) for call in calls_of(spare)]
     except Exception as error:
         return MUTE, f"{type(error).__name__}: {error}"
     try:

@@ -10,7 +10,8 @@ import torch
 from tcc.frontend.pytorch.trees import children
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.indexing import Shape
-from tcc.relay_ir.symbolic import Dim, Symbol, substitute
+from tcc.relay_ir.program import is_cache
+from tcc.relay_ir.symbolic import Dim, Symbol, free, substitute
 
 _STAND_IN = 2
 """The size to trace with where the example's is 0 or 1, which torch would take for empty or for a broadcast."""
@@ -48,11 +49,28 @@ class Declaration:
         if isinstance(argument, torch.Tensor):
             sizes = _by_axis(label, argument.dim(), entry)
             self.shapes[label] = tuple(self._size(label, a, n, sizes.get(a)) for a, n in enumerate(argument.shape))
+        elif is_cache(argument):
+            self._read_cache(label, argument, _by_axis(label, 4, entry), re.sub(r"\W", "_", f"{label}_length"))
         elif (parts := children(argument)) is not None:
             for (key, part), inner in zip(parts.items(), _entries(f"'{label}'", parts, entry), strict=True):
                 self._read(f"{label}.{key}", part, inner)
         elif entry not in (None, True) and getattr(getattr(entry, "type", None), "name", "") not in ("AUTO", "STATIC"):
             raise _error(f"makes '{label}' dynamic, but it is not a tensor and so is fixed at compile time")
+
+    def _read_cache(self, label: str, node: Any, axes: dict[int, Any], length: str) -> None:
+        """`axes` are those of all its keys and values. Where these grow, their length is dynamic in any case."""
+        for key, part in (children(node) or {}).items():
+            inner, batch = f"{label}.{key}", {0: axes.get(0)}
+            if not isinstance(part, torch.Tensor):
+                source = batch | {2: torch.export.Dim.AUTO if axes else None}
+                self._read_cache(inner, part, source if key == "cross_attention_cache" else axes, length)
+            elif key not in ("keys", "values") or part.dim() != 4:
+                self._read(inner, part, batch if part.dim() > 1 else None)
+            elif 2 in axes or node.is_compileable or node.is_sliding or length in self.static:
+                self._read(inner, part, axes)
+            else:
+                self._read(inner, part, axes | {2: torch.export.Dim(length)})
+                self.optional |= free(self.shapes[inner][2])
 
     def _size(self, label: str, axis: int, example: int, entry: Any) -> Dim:
         where = f"axis {axis} of '{label}'"

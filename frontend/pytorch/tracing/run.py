@@ -202,7 +202,9 @@ class Trace:
         outcome = Outcome(trees.describe(result, "output", slot), containers.writes(written), labels, leaves)
         layouts, handles = self.tracer.layouts, self.tracer.handles
         seen = {*self.outer_cells, *(handles[id(leaf)].cell for leaf in leaves if id(leaf) in handles)}
-        layouts.copies.settle(seen, layouts.may_matter or (self.watcher.compares_objects and not self.source.is_internal))
+        layouts.copies.settle(
+            seen, layouts.may_matter or (self.watcher.compares_objects and not self.source.is_internal)
+        )
         own = {lifted.handle.cell for lifted in self.outside.lifted.values()}
         layouts.settle(leaves, set(self.outer_cells) - own, own, lambda: any(self.watcher.heap.changes()))
         return outcome
@@ -304,7 +306,7 @@ class Trace:
             elif isinstance(leaf, SYMBOLIC):
                 returned.append((label, self.sizes.value(leaf)))
             else:
-                remedy = "Return tensors, numbers and containers of them; a transformers model needs use_cache=False."
+                remedy = "Return tensors, numbers and containers of them; for a cache, try use_cache=False."
                 return _constant(leaf, f"the result '{label}'", remedy)
         except Refusal as refusal:
             raise UnsupportedOpError({f"a result ({refusal})": [label]}) from None

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from tcc.relay_ir.errors import TccError
+from tcc.relay_ir.program import CACHE_SETTINGS, CACHES, is_cache
 
 Tree = dict[str, Any]
 # A manifest must not be able to import what it likes. These are imported if need be; others only if the caller has.
@@ -155,6 +156,8 @@ def _fields(value: Any) -> Mapping[Any, Any]:
         return value
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if is_cache(value):
+        return {name: x for name, x in vars(value).items() if name not in CACHE_SETTINGS}
     return value._asdict() if hasattr(value, "_asdict") else {}
 
 
@@ -235,6 +238,8 @@ def _record_maker(name: str, keys: tuple[str, ...], is_tuple: bool) -> Callable[
         return lambda fields: found(*fields.values())
     if found and dataclasses.is_dataclass(found):
         return lambda fields: _make_dataclass(found, fields)
+    if found and found.__module__ == CACHES:
+        return lambda fields: _make_cache(found, fields)
     if found and issubclass(found, dict) and not issubclass(found, collections.defaultdict):
         return found
     return dict
@@ -248,6 +253,13 @@ def _make_dataclass(cls: Any, fields: dict[str, Any]) -> Any:
     for key, value in fields.items():
         object.__setattr__(made, key, value)
     return made
+
+
+def _make_cache(cls: Any, fields: dict[str, Any]) -> Any:
+    """A cache or one of its layers, whose settings follow from its tensors."""
+    held = [x for part in fields.values() for x in (part.values() if isinstance(part, dict) else [part])]
+    like = next((x for x in held if getattr(x, "ndim", 0)), None)
+    return _make_dataclass(cls, {name: getattr(like, name, None) for name in CACHE_SETTINGS} | fields)
 
 
 def _find_class(name: str) -> Any:

@@ -14,6 +14,7 @@ from tcc.frontend.pytorch.sources import Inputs, inspect_model, split_inputs
 from tcc.frontend.pytorch.tensors import overlaps_itself, to_array
 from tcc.frontend.pytorch.tracing.paths import unfused_transformers
 from tcc.module import Module
+from tcc.relay_ir.program import CACHE_SETTINGS, is_cache
 from tcc.verify.comparison import Comparator, Seen
 from tcc.verify.pytorch.diagnosis import diagnose
 from tcc.verify.pytorch.quantizers import compile_probe, following
@@ -145,6 +146,9 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, tuple | list):
         yield name, "a list" if isinstance(value, list) else " ".join(["a tuple", *getattr(value, "_fields", ())])
         children = [(f"[{index}]", item) for index, item in enumerate(value)]
+    elif is_cache(value):
+        yield name, f"a {type(value).__name__}"
+        children = [(f".{key}", item) for key, item in vars(value).items() if key not in CACHE_SETTINGS]
     elif tree_is_leaf(value):
         yield name, value
         return
