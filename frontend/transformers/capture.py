@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.export import Dim
 
-from tcc.frontend.pytorch.capture import FrozenSizeError, capture
+from tcc.frontend.pytorch.capture import FrozenSizeError, capture_internal
 from tcc.frontend.pytorch.sources import Source
+from tcc.frontend.pytorch.tracing.run import Stopped
 from tcc.frontend.transformers import positions
 from tcc.frontend.transformers.caches import Place, refusal
 from tcc.frontend.transformers.encoders import BATCH
@@ -82,6 +83,8 @@ def _explaining() -> Iterator[None]:
         yield
     except FrozenSizeError as error:
         raise refusal("has code that fixes the size of its batch or the length of its text") from error
+    except Stopped as error:
+        raise refusal(f"runs in PyTorch, but {str(error).splitlines()[0].rstrip('.')}") from error
     except InvalidGraphError as error:
         raise refusal("has sizes that tcc cannot relate to each other") from error
 
@@ -160,7 +163,7 @@ class _Tracer:
                 return function(*args)
 
         examples, axes = zip(*arguments.values(), strict=True)
-        entry = capture(Source(traced, traced, self.model, examples, {}, tuple(arguments), axes, is_internal=True))
+        entry = capture_internal(Source(traced, traced, self.model, examples, {}, tuple(arguments), axes))
         if entry.state:
             raise refusal("keeps state outside its cache")
         return replace(entry, name=name, graph=widen_weights(entry.graph) if self.narrow else entry.graph)

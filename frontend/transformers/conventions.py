@@ -2,8 +2,11 @@
 
 import inspect
 import json
+from contextlib import suppress
 from typing import Any
+from unittest.mock import patch
 
+import torch
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
 
@@ -27,7 +30,8 @@ def conventions_of(model: Any) -> dict[str, Any]:
         )
     known = WhisperGenerationMixin if isinstance(model, WhisperGenerationMixin) else GenerationMixin
     for method in _REPLACED:
-        if inspect.getattr_static(model, method, None) is not inspect.getattr_static(known, method, None):
+        is_own = inspect.getattr_static(model, method, None) is not inspect.getattr_static(known, method, None)
+        if is_own and not (method == "generate" and known is GenerationMixin and _passes_on(model)):
             raise TccError(
                 f"{name} has its own {method}, which a generator would not follow.\n"
                 "Compile its parts with tcc.compile_methods, and call them from your own loop."
@@ -37,6 +41,27 @@ def conventions_of(model: Any) -> dict[str, Any]:
     # The library's own loop reads no field that a config does not start with.
     unread = [] if facts else sorted(settings.keys() - vars(GenerationConfig()).keys())
     return {"generation_config": settings, "unread_options": unread, "transcription": facts}
+
+
+def _passes_on(model: Any) -> bool:
+    """Whether its own `generate` only adds options, which a generator refuses by name, and else calls the library's."""
+    usual, result, calls = GenerationMixin.generate, object(), []
+
+    def note(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self is not model:
+            return usual(self, *args, **kwargs)
+        calls.append([x for x in (*args, *kwargs.values()) if x is not None and x is not False])
+        return result
+
+    names = [model.main_input_name, "attention_mask", *["decoder_input_ids"] * model.config.is_encoder_decoder]
+    inputs = {name: torch.ones(2, 3, dtype=torch.int64) for name in names}
+    options = {"max_new_tokens": 5, "num_beams": 3, "do_sample": True, "temperature": 0.7}
+    with patch.object(GenerationMixin, "generate", note), suppress(Exception):
+        return not getattr(model, "_hf_peft_config_loaded", False) and all(
+            model.generate(**given) is result and sorted(map(id, calls.pop())) == sorted(map(id, given.values()))
+            for given in (inputs, inputs | options)
+        )
+    return False
 
 
 def _plain(value: Any) -> Any:

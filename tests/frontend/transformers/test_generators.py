@@ -8,6 +8,7 @@ import transformers
 
 import tcc
 from tcc.frontend.transformers.capture import capture_generator
+from tcc.frontend.transformers.conventions import conventions_of
 from tcc.frontend.transformers.pretrained import load_model
 from tcc.frontend.transformers.steps import Step
 from tests.sweeps.generators import assert_generates_alike
@@ -86,10 +87,20 @@ def remembering():
     return model
 
 
+def forgetting():
+    def fade(module, given, result):
+        result.cache.layers[0].values = result.cache.layers[0].values / 2
+
+    model = llama()
+    model.model.register_forward_hook(fade)
+    return model
+
+
 REFUSALS = {
     "its own cache": (lambda: tiny_model("RwkvForCausalLM"), None, "a cache of its own kind"),
     "no cache": (lambda: tiny_model("OpenAIGPTLMHeadModel"), None, "keeps no cache"),
-    "state elsewhere": (remembering, None, "other logits with tcc's cache"),
+    "state elsewhere": (remembering, None, "keeps state outside its cache"),
+    "edits its cache": (forgetting, None, "fails with tcc's cache"),
     "dynamic scaling": (lambda: llama(rope_parameters=dict(DYNAMIC_ROPE)), 65, "max_length of at most 64"),
 }
 
@@ -106,6 +117,10 @@ def test_a_model_that_rebuilds_itself_is_refused_and_put_back():
     with pytest.raises(tcc.TccError, match="replaces some of its layers"):
         capture_generator(model)
     assert list(model.modules()) == layers and model.get_encoder().attention_type == "block_sparse"
+
+
+def test_a_generate_that_only_adds_options_is_followed():
+    assert conventions_of(tiny_model("SeamlessM4TForTextToText"))["transcription"] is None
 
 
 def test_a_window_that_only_the_cache_has_keeps_a_prompt_whole():
