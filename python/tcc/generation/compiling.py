@@ -63,9 +63,7 @@ def compile_generator(
             files.update(own_tokenizer(model, trust_remote_code))
         conventions = conventions_of(opened)
         with capturing_pytorch(depth=3):
-            entries, described = capture_generator(
-                opened, max_length and int(max_length), getattr(torch, dtype), widen=True
-            )
+            entries, described = capture_generator(opened, max_length and int(max_length), getattr(torch, dtype))
         description.update(described | conventions)
         return entries, "cuda" if opened.device.type == "cuda" else "cpu"
 
