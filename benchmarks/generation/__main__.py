@@ -15,7 +15,7 @@ def main() -> None:
     for name, choices in {"models": [SMALL, LARGE, WHISPER], "precisions": list(PRECISIONS), "jobs": JOBS}.items():
         parser.add_argument(f"--{name}", nargs="+", choices=choices, default=choices)
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     given = parser.parse_args()
     if given.step == "prepare":
         prepare(given.folder, given.peer, given.models, given.precisions)

@@ -17,7 +17,13 @@ def masks(x):
 
 def joined(x):
     before = x.exp().flatten()
-    return torch.cat([before, x[x > 0] * x.tanh()[x > 0]]), torch.where(x < 0), F.pad(x[x > 0], (1, 2)), x[x > 0].sum(), x[x > 0].numel()
+    return (
+        torch.cat([before, x[x > 0] * x.tanh()[x > 0]]),
+        torch.where(x < 0),
+        F.pad(x[x > 0], (1, 2)),
+        x[x > 0].sum(),
+        x[x > 0].numel(),
+    )
 
 
 def distinct(x):

@@ -13,7 +13,7 @@ from tcc.codegen.options import preferring
 from tcc.relay_ir.dtypes import DType
 from tcc.relay_ir.graph import Constant, Value
 from tcc.relay_ir.ops.views import beneath_views
-from tcc.relay_ir.symbolic import Dim, bounds, ceil_div, maximum, product, typical
+from tcc.relay_ir.symbolic import Dim, ceil_div, free, maximum, product, substitute, typical
 
 # The register tile.
 
@@ -77,7 +77,12 @@ def depth_choices(a: Value, b: Value) -> list[int | None]:
 
 def is_bound_by_weights(a: Value, b: Value) -> bool:
     """Whether the rows may be so few that the time goes to reading the right operand."""
-    return bounds(a.shape[-2])[0] <= _FEW_ROWS and b.typical_numel * b.dtype.size >= _STREAMED_BYTES
+    return _fewest(a.shape[-2]) <= _FEW_ROWS and b.typical_numel * b.dtype.size >= _STREAMED_BYTES
+
+
+def _fewest(rows: Dim) -> int:
+    """At the smallest sizes that are not empty."""
+    return typical(substitute(rows, {size: int(max(size.lo, 1)) for size in free(rows)}))
 
 
 def packing_choices(cpu: Cpu, a: Value, b: Value, dot: Instruction | None, longest_sum: int | None) -> list[Packing]:
@@ -130,7 +135,7 @@ def _streams(op: PackedMatmul, height: Dim, panels: Dim, depth: int) -> Streams 
     tile, count = op.tile, typical(panels)
     most, up_to = min(_STREAMS[0], tile.rows), tile.rows // 2
     is_large = count * depth * tile.columns * tile.panel_dtype.size >= _STREAMED_BYTES
-    if not (is_large and up_to) or bounds(height)[0] > up_to or op.fuses_operand(0) or op.packing.longest_sum:
+    if not (is_large and up_to) or _fewest(height) > up_to or op.fuses_operand(0) or op.packing.longest_sum:
         return None
     streams = min(
         (n for n in _STREAMS if n <= most), key=lambda n: -(-count // (2 * n)) * n * (1 + _GAIN / n), default=2

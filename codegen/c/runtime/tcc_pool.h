@@ -75,10 +75,11 @@ static uint64_t drain(share *from, int thread, int stealing) {
     return done;
 }
 
-static uint64_t drain_all(pool *self, int thread) {
-    uint64_t done = drain(&self->shares[thread], thread, 0);
-    for (int other = thread + 1; other < self->threads; other++) done += drain(&self->shares[other], thread, 1);
-    for (int other = 0; other < thread; other++) done += drain(&self->shares[other], thread, 1);
+/* A worker may find that the next launch has begun, and then goes back to its own share. */
+static uint64_t steal(pool *self, int thread) {
+    uint64_t done = 0;
+    for (int step = 1; step < self->threads && !has_work(&self->shares[thread]); step++)
+        done += drain(&self->shares[(thread + step) % self->threads], thread, 1);
     return done;
 }
 
@@ -110,14 +111,20 @@ static int await_work(pool *self, share *own) {
     return 1;
 }
 
+static void report(pool *self, uint64_t done) {
+    if (!done) return;
+    self->finished += done;
+    if (self->caller_asleep) signal_all(self, &self->work_finished);
+}
+
+/* Each look at another's share takes a trip between cores, which the caller should not have to wait for. */
 static void *serve(void *argument) {
     share *own = argument;
     pool *self = own->pool;
+    int thread = (int)(own - self->shares);
     while (await_work(self, own)) {
-        uint64_t done = drain_all(self, (int)(own - self->shares));
-        if (!done) continue;
-        self->finished += done;
-        if (self->caller_asleep) signal_all(self, &self->work_finished);
+        report(self, drain(own, thread, 0));
+        report(self, steal(self, thread));
     }
     return NULL;
 }
@@ -147,7 +154,8 @@ static void pool_run(pool *self, job work) {
     }
     /* A worker that falls asleep at this very moment misses one launch, which costs only its help. */
     if (self->any_asleep && atomic_exchange(&self->any_asleep, 0)) signal_all(self, &self->work_dealt);
-    self->awaited += units - drain_all(self, 0);
+    self->awaited += units - drain(self->shares, 0, 0);
+    if (self->finished != self->awaited) self->awaited -= steal(self, 0);
     await_workers(self);
 }
 

@@ -30,15 +30,21 @@ static void fill(tcc_call *call, void *const *buffers, int64_t first, int64_t la
     memset(call->arena + first * call->sizes[1], 0, (last - first) * call->sizes[1]);
 }
 
-/* Four streams at once, since one alone does not keep the memory busy. */
+/* Four streams at once, since one alone does not keep the memory busy. They are cut a little short of a quarter, or
+   they would all meet in the same sets of the caches and the same banks of memory. */
 static void stream(tcc_call *call, void *const *buffers, int64_t first, int64_t last, char *scratch) {
-    int64_t count = (last - first) * call->sizes[1] / VECTOR_BYTES / 4;
+    int64_t all = (last - first) * call->sizes[1] / VECTOR_BYTES, count = (all / 4 - all / 4 / 251) / 4 * 4;
     const volatile vector *data = (vector *)(call->arena + first * call->sizes[1]);
-    for (int64_t pass = 0; pass < call->sizes[2]; pass++)
+    for (int64_t pass = 0; pass < call->sizes[2]; pass++) {
         for (int64_t i = 0; i < count; i++) {
             vector read[] = {data[i], data[count + i], data[2 * count + i], data[3 * count + i]};
             (void)read;
         }
+        for (int64_t i = 4 * count; i < all; i++) {
+            vector read = data[i];
+            (void)read;
+        }
+    }
 }
 
 static void run(tcc_call *call) {
