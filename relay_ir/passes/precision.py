@@ -118,11 +118,13 @@ def lower_precision(
     numbers, dtype = {node: number for number, node in enumerate(precision.layers(graph))}, precision.format.dtype
     quantizer, halved = precision.quantizer(), functools.cache(lambda weights: cast_constant(weights(), dtype))
     residuals = _residuals(graph, ranges) if switches is None else {}
+    for op, node in {x.op: node for node in numbers if (x := weights_of(node))}.items():
+        assert isinstance(op, Constant)
+        _check(op.contents, dtype, node)
 
     def lowered(old: Node, new: Node) -> Value:
         weights = weights_of(new)
-        assert weights and isinstance(weights.op, Constant)
-        _check(weights.op.contents, dtype, old)
+        assert weights
         if rounder and precision.is_grouped(new):
             siblings = [x for x in graph.users[old.operands[0]] if x in numbers and isinstance(x.op, Matmul)]
             return rounder.layer(new, filter(precision.is_grouped, siblings if old in siblings else [old]))
@@ -167,7 +169,8 @@ def _residuals(graph: Graph, ranges: Mapping[Node, Range]) -> dict[Value, Range]
 
 
 def _check(weights: Contents, dtype: DType, node: Node) -> None:
-    largest = np.float32(np.abs([(x.max(initial=0), x.min(initial=0)) for x in pieces(weights)]).max())
+    floats = (x.astype(np.float32, copy=False) for x in pieces(weights))  # numpy compares 16-bit floats slowly
+    largest = np.abs([(x.max(initial=0), x.min(initial=0)) for x in floats]).max()
     layer = f"layer '{node.location}'" if node.location else f"a {node.op.name}"
     if not np.isfinite(largest):
         raise TccError(

@@ -65,7 +65,8 @@ class Rounder:
     def layer(self, node: Node, siblings: Iterable[Node]) -> Value:
         """`siblings` are the layers that read the same input, with this one."""
         if self.key(node) not in self._rounded:
-            self._round({key: _matrix(each) for each in siblings if (key := self.key(each)) not in self._rounded})
+            alike = (x for x in siblings if _has_telling_rows(_matrix(x)) == _has_telling_rows(_matrix(node)))
+            self._round({key: _matrix(x) for x in alike if (key := self.key(x)) not in self._rounded})
         grouped, factors, means, shrinkage = self._rounded[self.key(node)]
         # Nodes of its own, since each graph orders its nodes by age.
         _, pick = unpick(node.operands[1])
@@ -82,9 +83,7 @@ class Rounder:
         return (y if means is None else y + constant(means)).cast(table.dtype)
 
     def _round(self, matrices: dict[Hashable, Contents]) -> None:
-        rows = {
-            key: _measure_rows(x) for key, x in matrices.items() if len(x.shape) == 2 and x.shape[1] >= FEWEST_OUTPUTS
-        }
+        rows = {key: _measure_rows(x) for key, x in matrices.items() if _has_telling_rows(x)}
         moments, *_ = (self.moments.pop(key, ()) for key in matrices)
         boosts = _boosts([sizes for _, sizes in rows.values()], moments)
         runs = np.cumsum([len(square) for square in moments[:-1]], dtype=int)
@@ -96,6 +95,10 @@ class Rounder:
             codes, grids, factors = _round_stack(matrix, self.group, means, boosts, feedback)
             grouped = Grouped.of(codes, grids, self.group, depth, columns)
             self._rounded[key] = _Weights(grouped, factors if (factors != 1).any() else None, means, shrinkage)
+
+
+def _has_telling_rows(matrix: Contents) -> bool:
+    return len(matrix.shape) == 2 and matrix.shape[1] >= FEWEST_OUTPUTS
 
 
 def _by_columns(matrix: Contents) -> Iterator[np.ndarray]:

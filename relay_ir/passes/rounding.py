@@ -7,6 +7,7 @@ Chee et al., "QuIP", 2023).
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -26,10 +27,10 @@ from tcc.relay_ir.ops.grouped import (
     in_words,
 )
 
-_PIECE, _FED_PIECE = 1 << 16, 1 << 23  # weights at a time: for the cache, and for few calls when errors are fed back
+_PIECE, _FED_PIECE = 1 << 18, 1 << 23  # weights at a time: for the cache, and for few calls when errors are fed back
 _MOST_THREADS = 4  # more would mostly wait for the interpreter's lock
 _COMFORTABLE = (LEAST_SCALE * 2**4 * LARGEST_CODE, LEAST_SCALE * 2**15 * LARGEST_CODE / 2)  # a column's largest weight
-_TRIES = ((0.0, 0.0), (0.4, 0.0), (0.0, 0.4), (0.4, 0.4))  # steps by which the ends of a group overhang its grid
+_TRIES = ((0.4, 0.0), (0.0, 0.4))  # steps by which the ends of a group overhang its grid
 _MORE_TRIES = tuple((low, high) for low in (-0.2, 0.1, 0.4, 0.8) for high in (-0.2, 0.1, 0.4, 0.8))
 _DAMPING = 0.02  # of an input's own moment and the usual one, which guards against inputs that the samples lack
 _BATCH = 32  # rows whose errors reach the later ones in a single product
@@ -72,7 +73,7 @@ def round_matrix(
 
     def round_piece(first: int, weights: np.ndarray) -> None:
         own, largest = np.arange(first, first + len(weights)), np.maximum(weights.max(1), -weights.min(1))
-        if (is_awkward := (largest > _COMFORTABLE[1]) | ((largest > _TINY) & (largest < _COMFORTABLE[0]))).any():
+        if (is_awkward := (largest > _COMFORTABLE[1]) | ((largest > 0) & (largest < _COMFORTABLE[0]))).any():
             factors[own] = np.where(is_awkward, np.ldexp(np.float32(1), np.frexp(largest)[1] - 1), 1)
             weights = weights / factors[own, None]
         if depth % group:
@@ -143,16 +144,17 @@ def _fit_grids(
     """For [group, count] weights. Each try gives codes, whose best line through the weights is known in closed form."""
     shares = np.ones(len(groups), np.float32) if importance is None else importance
     shares = shares / shares.sum()
+    average = functools.partial(np.einsum, "k,kn->n", shares)  # a matmul would start threads of its own
     low = np.minimum(groups.min(0), 0)
     span = np.maximum(np.maximum(groups.max(0), 0) - low, np.float32(LEAST_SCALE))
-    mean = shares @ groups
+    mean = average(groups)
     centred, codes = (groups - mean) * shares[:, None], np.empty_like(groups)
     fits = np.empty((3, len(tries), groups.shape[1]), np.float32)
     for n, (below, above) in enumerate(tries):
         inverse = (LARGEST_CODE + below + above) / span
         _nearest(groups, inverse, -low * inverse - below, codes)
-        fits[0, n], fits[1, n] = shares @ codes, np.einsum("kn,kn->n", codes, centred)
-        fits[2, n] = shares @ np.square(codes, out=codes)
+        fits[0, n], fits[1, n] = average(codes), np.einsum("kn,kn->n", codes, centred)
+        fits[2, n] = average(np.square(codes, out=codes))
     variances = np.maximum(fits[2] - fits[0] ** 2, 1e-3)
     best = (fits[1] ** 2 / variances).argmax(0), np.arange(groups.shape[1])
     code_mean, covariance, variance = fits[0][best], fits[1][best], variances[best]

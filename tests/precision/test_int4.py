@@ -92,13 +92,19 @@ def test_large_inputs_that_meet_small_or_constant_weights_cost_little():
         assert float((got - x @ w).std()) < 2.2
 
 
+def test_a_narrow_matrix_is_not_coarsened_for_the_sake_of_another_on_its_input():
+    torch.manual_seed(0)
+    wide, narrow, x = torch.randn(64, 96), torch.randn(64, 16), torch.randn(32, 64)
+    wide[::8] /= 200
+    assert error(tcc.compile(lambda x: (x @ wide, x @ narrow), x, precision="int4")(x)[1], x @ narrow) < 0.085
+
+
 @pytest.mark.parametrize("target", ["c", "cuda-sim"])
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_an_input_that_is_not_finite_spoils_its_row_alone(target, bad):
+def test_an_input_that_is_not_finite_spoils_its_row_alone(target):
     torch.manual_seed(0)
     model, x = nn.Linear(70, 20), torch.randn(3, 70)
-    module, x[1, 69] = tcc.compile(model, x, target=target, precision="int4"), bad
-    assert module(x).isfinite().tolist() == [[True] * 20, [False] * 20, [True] * 20]
+    module, x[0, 0], x[2, 69] = tcc.compile(model, x, target=target, precision="int4"), torch.nan, -torch.inf
+    assert module(x).isfinite().tolist() == [[False] * 20, [True] * 20, [False] * 20]
 
 
 def test_weights_that_are_not_finite_are_refused_unless_kept():
