@@ -21,6 +21,10 @@ class _Beam(NamedTuple):
     parents: tuple[int, ...] = ()
     """The beam that each token was added to."""
 
+    def rank(self) -> tuple[np.float32, bool]:
+        """The lower, the better. Where forced tokens leave too few texts, a repeated one is better than none."""
+        return -self.score, not self.tokens
+
 
 class _Beams:
     """Those of one row of the prompt."""
@@ -43,7 +47,7 @@ class _Beams:
             running.append(beam._replace(score=beam.score + _HOPELESS))
             if rank < width and not self.is_done:
                 self.ended.append(beam._replace(score=beam.score / len(beam.tokens) ** options.length_penalty))
-        self.running, self.ended = (sorted(x, key=lambda beam: -beam.score)[:width] for x in (running, self.ended))
+        self.running, self.ended = (sorted(x, key=_Beam.rank)[:width] for x in (running, self.ended))
         self.is_done = self.is_done or is_last or not self._may_improve()
 
     def _best(self, totals: np.ndarray, count: int) -> list[int]:
