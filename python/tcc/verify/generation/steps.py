@@ -13,11 +13,12 @@ from tcc.generation.generator import Generator
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.pages import release
 from tcc.verify.accuracy import Accuracy, measure
-from tcc.verify.comparison import Comparator, Mismatch, Seen
+from tcc.verify.comparison import TOLERANCES, Comparator, Mismatch, Seen, magnitude
 from tcc.verify.generation.cases import Case
 from tcc.verify.generation.widening import widened
 
 REFERENCE = "transformers"
+_MASKED = 1e3  # a logit beyond this only rules its token out
 
 
 def compare_steps(
@@ -42,7 +43,11 @@ def _compare(generator: Generator, model: Any, case: Case, rtol: float | None, a
         except TccError:
             return []
 
-    expected = _by_step(_their_logits(model, case, torch.float32))
+    expected = _by_step(logits := _their_logits(model, case, torch.float32))
+    if atol is None:
+        # Every logit is a sum over the same hidden state, so one near zero carries the rounding of the largest.
+        sizes = magnitude(logits)
+        atol = TOLERANCES["float32"][1] * float(sizes.max(initial=0, where=sizes < _MASKED))
     comparator = Comparator(REFERENCE, rtol, atol, lambda steps: exact()[:steps])
     try:
         return comparator.compare(_by_step(_our_logits(generator, case)), expected)
