@@ -15,6 +15,7 @@ _MOST_ROWS = 8  # each takes a general register
 _SPARE_REGISTERS = 4  # a row's codes, their products, the mask of a code's bits, and one to unpack in
 _STREAMS = (4, 3)  # enough for memory to deliver all that it can
 _AHEAD = 1024  # bytes of each, about what memory delivers within its latency
+_TALL = 12  # rows of floats, from which unpacking a panel once is cheaper than in each strip
 _STEP_CYCLES, _FETCH_CYCLES = 0.16, 0.7  # for each step along the depth: a vector of one row's products, and the codes
 
 
@@ -36,4 +37,4 @@ def panel_choices(cpu: Cpu, access: Access, op: GroupedMatmul) -> list[Panels]:
         return count * depth * (min(rows, x.shape[-2]) * vectors * _STEP_CYCLES + _FETCH_CYCLES)
 
     heights = preferring(rows, [max(1, rows - 1)])
-    return [Panels(height, dot, n, _AHEAD, cycles(n)) for height in heights for n in streams]
+    return [Panels(height, dot, n, _AHEAD, cycles(n), None if op.rounds else _TALL) for height in heights for n in streams]

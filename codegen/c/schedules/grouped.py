@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tcc.codegen.c.builder import CpuBuilder
-from tcc.codegen.c.schedules.tiles import Strips
+from tcc.codegen.c.schedules.tiles import Strips, Tile, multiply, point_at_rows
 from tcc.codegen.instructions import Instruction
 from tcc.codegen.loops.ir import Address, Buffer
 from tcc.codegen.memory.access import Access, Write
@@ -26,12 +26,13 @@ from tcc.relay_ir.indexing import Index
 from tcc.relay_ir.ops.grouped import PANEL, WORD, GroupedMatmul, code_of, grid_of, scale_and_zero
 from tcc.relay_ir.ops.linear import Anchor
 from tcc.relay_ir.ops.movement import Copy
-from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, minimum, product, typical
+from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, maximum, minimum, product, typical
 from tcc.relay_ir.terms import Term, reduce, scalar
 
 _LONGEST_BLOCK = 32  # 16 products of 15 and 127 fit in each 16-bit half of a lane
 _STEPS = 127
 _SMALLEST_SCALE = 2.0**-120  # for a block of zeros; its reciprocal is finite
+_STRIPS_IN_BAND = 32  # enough to hide the unpacking of a panel
 _LINE = 64  # bytes, of the cache
 
 
@@ -136,6 +137,7 @@ class Panels(Config):
     streams: int  # panels that a task reads side by side
     ahead: int  # bytes of codes that are being fetched
     cycles: float = field(repr=False)  # of a task
+    unpacks_from: int | None = None  # the fewest rows for which a panel is first made floats
 
 
 @dataclass(frozen=True)
@@ -157,6 +159,45 @@ class _Tile:
 
 
 def schedule_grouped(b: CpuBuilder, access: Access, op: GroupedMatmul, config: Panels) -> None:
+    height = access.anchor.operands[0].shape[-2]
+    is_tall = 0 if config.unpacks_from is None else minimum(maximum(height + 1 - config.unpacks_from, 0), 1)
+    for schedule, present in ((_from_codes, 1 - is_tall), (_from_floats, is_tall)):
+        if present != 0:
+            schedule(b, access, op, config, None if present == 1 else present)
+
+
+def _from_floats(b: CpuBuilder, access: Access, op: GroupedMatmul, config: Panels, present: Dim | None) -> None:
+    """A task unpacks one panel, and takes a band of rows over it with the plain tile."""
+    x, codes, grids = access.operands()
+    (*batch, height, depth), lanes = x.shape, b.width(FLOAT32)
+    tile = Tile(config.rows + 1, PANEL // lanes, lanes, FLOAT32, FLOAT32)
+    strips, floats = Strips(height, tile.rows), b.scratch("panel", FLOAT32, depth * PANEL)
+    bands, sums = ceil_div(strips.count, _STRIPS_IN_BAND), b.scratch("sums", FLOAT32, tile.rows * PANEL)
+    for *image, band, panel in b.tasks([*batch, bands, grids.shape[-4]], b.habits.grain, present):
+        for group, word in b.nest([grids.shape[-3], op.group // WORD]):
+            with b.lane(lanes, lanes) as lane:
+                for n in range(0, PANEL, lanes):
+                    at = group * (op.group // WORD) + word
+                    fields = range(typical(grids.shape[-2]))
+                    scale, zero = scale_and_zero([grids.broadcast((*image, panel, group, f, n + lane)) for f in fields])
+                    for k in range(WORD):
+                        code = code_of(codes.broadcast((*image, panel, at, n + lane)), k).cast(FLOAT32)
+                        b.store(floats, (at * WORD + k) * PANEL + n + lane, (code - zero) * scale)
+        with b.loop((band + 1) * strips.count // bands, "strip", band * strips.count // bands) as strip:
+            rows = point_at_rows(b, tile, strips, strip, depth, depth, lambda r, k: x[(*image, r, k)])
+            multiply(b, tile, rows, Address(floats), 1, Address(sums), PANEL)
+            with b.loop(rows.count, "r") as r:
+                _finish(b, access, op, (*image, strips.span(strip)[0] + r), panel, Address(sums, r * PANEL))
+
+
+def _finish(b: CpuBuilder, access: Access, op: GroupedMatmul, row: Index, panel: Dim, sums: Address) -> None:
+    b.sweep(
+        PANEL if op.columns % PANEL == 0 else minimum(PANEL, op.columns - panel * PANEL),
+        lambda n: access.finish((*row, panel * PANEL + n), sums.buffer[sums.offset + n]),
+    )
+
+
+def _from_codes(b: CpuBuilder, access: Access, op: GroupedMatmul, config: Panels, present: Dim | None) -> None:
     """A task is one strip of rows times a few panels, which stay in cache while the strips pass over them.
 
     The panels lie far apart, since memory delivers more to a core that reads several streams.
@@ -165,7 +206,7 @@ def schedule_grouped(b: CpuBuilder, access: Access, op: GroupedMatmul, config: P
     (*batch, height, _), (panels, groups, fields, _) = x.shape, grids.shape[-4:]
     strips, apart, block = Strips(height, config.rows), ceil_div(panels, config.streams), _block(op)
     sums = b.scratch("sums", FLOAT32, config.streams * config.rows * PANEL)
-    for *image, first, strip in b.tasks([*batch, apart, strips.count], config.cycles):
+    for *image, first, strip in b.tasks([*batch, apart, strips.count], config.cycles, present):
         (top, count), streams = strips.span(strip), ceil_div(panels - first, apart)
         rows, below = (_address(x, (*image, top + r, 0)) for r in range(2))
         weights = _address(codes, (*image, first, 0, 0)), _address(grids, (*image, first, 0, 0, 0))
@@ -175,11 +216,8 @@ def schedule_grouped(b: CpuBuilder, access: Access, op: GroupedMatmul, config: P
             with b.when(scalar(True, BOOL) if count == n else scalar(count).eq(n)):
                 b.call(b.helper(tile.name, functools.partial(_define_tile, tile)), *arguments)
         with b.loop(streams, "stream") as stream, b.loop(count, "r") as r:
-            left, start = (first + stream * apart) * PANEL, (stream * count + r) * PANEL
-            b.sweep(
-                PANEL if op.columns % PANEL == 0 else minimum(PANEL, op.columns - left),
-                lambda n: access.finish((*image, top + r, left + n), sums[start + n]),
-            )
+            own = Address(sums, (stream * count + r) * PANEL)
+            _finish(b, access, op, (*image, top + r), first + stream * apart, own)
 
 
 def _address(x: Operand, index: Sequence[Dim]) -> Address:

@@ -77,9 +77,9 @@ def test_a_quantised_model_verifies_and_takes_the_integer_kernels(model, tool, h
 @pytest.mark.parametrize(("depth", "block", "zeros"), [(64, 32, ""), (72, 16, ", zeros")])
 def test_four_bits_in_qdq_form_take_their_kernels(depth, block, zeros):
     nodes = f"w = DequantizeLinear<axis=0, block_size={block}>(codes, steps{zeros})  y = MatMul(x, w)"
-    count, x = -(-depth // block), floats(2, 3, depth)
+    count, x = -(-depth // block), floats(2, 7, depth)
     weights = {"codes": codes(depth, 20, dtype=uint4, high=16), "zeros": codes(count, 20, dtype=uint4, high=16)}
-    model = parse(f"(float[2, 3, {depth}] x) => (y) {{ {nodes} }}", steps=steps(count, 20), **weights)
+    model = parse(f"(float[2, 7, {depth}] x) => (y) {{ {nodes} }}", steps=steps(count, 20), **weights)
     module = tcc.compile(model)
     assert "matmul_int4" in module.ir
     assert_close(module(x), runtime_session(model, 1, optimize=False).run(None, {"x": x}), 1e-4)
@@ -151,3 +151,12 @@ def test_an_encoder_at_any_length(target):
         mask = np.int32(np.arange(length) < length - 4 * np.arange(batch)[:, None])
         feeds = {"ids": codes(batch, length, dtype=np.int32, high=9), "mask": mask}
         assert_close(module(**feeds), runtime_session(model, 1).run(None, feeds), 1e-4)
+
+
+def test_four_bits_serve_few_rows_and_many():
+    product = "com.microsoft.MatMulNBits<K=72, N=37, block_size=32>(x, w, s, z, , b)"
+    weights = {"w": codes(37, 3, 16), "s": steps(37, 3), "z": codes(37, 2), "b": floats(37)}
+    model = parse(f"(float[n, 72] x) => (y) {{ y = {product} }}", **weights)
+    module, session = tcc.compile(model, floats(8, 72), dynamic_shapes=True, threads=2), runtime_session(model, 1)
+    for x in (floats(rows, 72) for rows in (1, 11, 12, 13, 401)):
+        assert_close(module(x), session.run(None, {"x": x}), 1e-4)
