@@ -13,6 +13,7 @@ from tcc.frontend.onnx import translation
 from tcc.frontend.pytorch.quantized.operators import OPERATORS
 from tcc.frontend.pytorch.tracing.operands import find_rule
 from tests.frontend.onnx.models import floats, parse
+from tests.precision.test_torch_quantized import IMAGE, STATIC
 
 # Each lies on a boundary between steps of 1/8, but for the last, which gives a dynamic quantiser that step.
 X = np.append((np.arange(63, dtype=np.float32) + 0.5) / 8, np.float32(255 / 8)).reshape(4, 16)
@@ -107,6 +108,21 @@ def test_a_dynamic_layer_is_judged_by_the_codes_of_its_input(plant_in_pytorch):
     plant_in_pytorch(1e-2)
     with pytest.raises(AssertionError, match=r"the quantiser 1 \(linear_dynamic\) differs"):
         tcc.verify_model(model, x, targets="c")
+
+
+def test_a_quantised_mean_may_round_its_ties_either_way():
+    def model(x):
+        return torch.quantize_per_tensor(x, 0.0313, 121, torch.quint8).mean(0).dequantize()
+
+    x = torch.from_numpy(floats(2, 200))
+    assert not tcc.compile(model, x)(x).equal(model(x))
+    tcc.verify_model(model, x, targets="c")
+
+
+def test_a_static_model_verifies_where_eagers_products_saturate():
+    torch.manual_seed(0)
+    model = STATIC["eager mode"]()
+    tcc.verify_model(model, torch.randn(IMAGE) * 4, targets="c")
 
 
 def test_a_quantised_layer_that_is_one_step_off_throughout_fails(monkeypatch):

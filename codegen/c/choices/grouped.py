@@ -37,4 +37,6 @@ def panel_choices(cpu: Cpu, access: Access, op: GroupedMatmul) -> list[Panels]:
         return count * depth * (min(rows, x.shape[-2]) * vectors * _STEP_CYCLES + _FETCH_CYCLES)
 
     heights = preferring(rows, [max(1, rows - 1)])
-    return [Panels(height, dot, n, _AHEAD, cycles(n), None if op.rounds else _TALL) for height in heights for n in streams]
+    return [
+        Panels(height, dot, n, _AHEAD, cycles(n), None if op.rounds else _TALL) for height in heights for n in streams
+    ]

@@ -216,17 +216,25 @@ def squash(op: Any, x: Tensor) -> Tensor:
     return quantize(op(real(x)), _like(x, *((2 / 256, low + 128) if op is aten.tanh.default else (1 / 256, low))))
 
 
-@on_codes("avg_pool2d avg_pool3d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d")
+def _ties_to_even_codes(x: Tensor, on: Grid) -> Tensor:
+    """Like `from_steps`, with the zero point added before rounding. That shows in averages, where ties are common."""
+    return marked(from_steps(x + on.zero, on._replace(zero=0)), on)
+
+
+@on_codes(" ".join(f"{kind}avg_pool{rank}d" for kind in ("", "adaptive_", "_adaptive_") for rank in (1, 2, 3)))
 def average_pool(op: Any, x: Tensor, *args: Any) -> Tensor:
-    """Ties are common here. Unless channels come last, eager adds the zero point before it rounds one."""
-    if x.dim() > 3 and x.movedim(1, -1).is_contiguous():
-        return resample(op, x, *args)
-    return marked(from_steps(op(steps(x), *args) + grid(x).zero, grid(x)._replace(zero=0)), grid(x))
+    rounded = from_steps if x.movedim(1, -1).is_contiguous() else _ties_to_even_codes
+    return rounded(op(steps(x), *args), grid(x))
+
+
+@on_codes("mean")
+def mean(op: Any, x: Tensor, *args: Any, **named: Any) -> Tensor:
+    return _ties_to_even_codes(op(steps(x), *args, **named), grid(x))
 
 
 @on_codes(
-    "avg_pool1d adaptive_avg_pool1d mean max_pool1d max_pool2d max_pool3d upsample_bilinear2d "
-    "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d _upsample_nearest_exact3d"
+    "max_pool1d max_pool2d max_pool3d upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d "
+    "_upsample_nearest_exact2d _upsample_nearest_exact3d"
 )
 def resample(op: Any, x: Tensor, *args: Any, **named: Any) -> Tensor:
     return from_steps(op(steps(x), *args, **named), grid(x))

@@ -1,5 +1,6 @@
 """Finds the quantisers among a PyTorch model's calls: to return tcc's codes, and to let eager go on from them."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
@@ -26,6 +27,7 @@ _QUANTIZERS = (
     "round",
 )
 _DYNAMIC = ("linear_dynamic", "linear_relu_dynamic")
+_SLIDING = ("stride", "padding", "dilation", "output_padding")
 _PER_TENSOR = (torch.per_tensor_affine, torch.per_tensor_symmetric)
 
 
@@ -45,7 +47,10 @@ class _Quantizers(TorchFunctionMode):
         result = func(*args, **kwargs)
         if not _is_quantized(result):
             return result
-        return _with_codes(result, self.handle(name, result.int_repr(), None))
+        if isinstance(result, FakeTensor) or (exact := _unrounded(name, func, args, kwargs)) is None:
+            return _with_codes(result, self.handle(name, result.int_repr(), None))
+        grid = result.q_scale(), result.q_zero_point(), result.dtype
+        return _with_codes(result, self.handle(name, exact, lambda x: torch.quantize_per_tensor(x, *grid).int_repr()))
 
     def _replaced(self, name: str, x: torch.Tensor, quantize: Any) -> torch.Tensor:
         if not _is_quantized(result := quantize(x)):
@@ -64,6 +69,24 @@ class _Quantizers(TorchFunctionMode):
 
         codes = self.handle(name, x, quantize)
         return x.where(codes == quantize(x), (codes.float() - zero) * scale)
+
+
+def _unrounded(name: str, func: Any, args: Sequence[Any], kwargs: Any) -> torch.Tensor | None:
+    """A layer in floats, where its codes are no guide: averages have many ties, and without VNNI products saturate."""
+    if "mean" in name or "avg_pool" in name:
+        return func(args[0].dequantize(), *args[1:], **kwargs)
+    if not re.fullmatch(r"(linear|conv(_transpose)?\dd)(_relu)?", name):
+        return None
+    x, packed, rank = args[0].dequantize(), args[1], args[0].dim() - 2
+    if name.startswith("linear"):
+        weight, bias = torch.ops.quantized.linear_unpack(packed)
+        y = torch.nn.functional.linear(x, weight.dequantize(), bias)
+    else:
+        weight, bias = packed.unpack()
+        *sliding, extra = (getattr(packed, each)()[-rank:] for each in _SLIDING)
+        kernel = weight.dequantize().squeeze(2) if rank == 1 else weight.dequantize()
+        y = torch.convolution(x, kernel, bias, *sliding, packed.transpose(), extra, packed.groups())  # type: ignore[call-arg]
+    return y.relu() if name.endswith("_relu") else y
 
 
 def _is_quantized(x: Any) -> bool:
