@@ -48,7 +48,7 @@ def over_a_cache(q, k, v, bias):
 
 
 @functools.cache
-def compiled(cpu=None):
+def compiled(cpu):
     queries, keys = Dim("queries"), Dim("keys")
     sizes = [{2: queries}, {2: keys}, {2: keys}, {2: queries, 3: keys}]
     module = compiler(cpu, "c")(over_a_cache, cache(5, 9), dynamic_shapes=sizes)
@@ -75,7 +75,7 @@ def test_attention_over_a_cache_of_any_length(cpu):
 @pytest.mark.parametrize("queries", [1, 100])
 @pytest.mark.parametrize("mask", [{"window": 40}, {"padding": 270}, {"padding": 300}])
 def test_windows_and_padding_hide_whole_blocks(mask, queries, fill):
-    assert_agrees(compiled(), over_a_cache, cache(queries, 300, fill=fill, **mask))
+    assert_agrees(compiled(None), over_a_cache, cache(queries, 300, fill=fill, **mask))
 
 
 @pytest.mark.parametrize("queries", [1, 100])
@@ -84,12 +84,12 @@ def test_a_nan_spreads_though_the_mask_hides_it(operand, row, queries):
     inputs = cache(queries, 300, window=40)
     inputs[operand][0, 0, row, 7] = torch.nan
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        assert_agrees(compiled(), over_a_cache, inputs)
+        assert_agrees(compiled(None), over_a_cache, inputs)
 
 
 def test_decoding_gives_the_same_bits_on_any_number_of_threads():
     inputs = cache(1, 1100)
-    assert torch.equal(compiled()(*inputs)[0], compiled().context(threads=1)(*inputs)[0])
+    assert torch.equal(compiled(None)(*inputs)[0], compiled(None).context(threads=1)(*inputs)[0])
 
 
 def test_long_static_attention_goes_in_blocks():
@@ -142,3 +142,19 @@ def test_only_the_row_that_is_kept_goes_through_the_last_layers(precision):
     for x in (torch.randn(1, 1, 32), torch.randn(3, 7, 32)):
         for got, wanted in zip(module(x), model(x), strict=True):
             assert (got - wanted).norm() < {None: 1e-6, "int8": 0.04, "int4": 0.2}[precision] * wanted.norm()
+
+
+def test_any_shape_of_bias_and_no_keys_at_all():
+    def model(q, k, v, by_head, by_key):
+        doubles = (x.double() for x in (q, k, v, by_key))
+        return tuple(F.scaled_dot_product_attention(*x) for x in [(q, k, v, by_head), (q, k, v, by_key), doubles])
+
+    def inputs(keys):
+        by_key = torch.zeros(1, keys).masked_fill(torch.arange(keys) > 30, LOWEST)
+        return torch.randn(2, 18, 8), torch.randn(1, keys, 8), torch.randn(1, keys, 5), torch.randn(2, 1, 1), by_key
+
+    torch.manual_seed(0)
+    keys = {1: Dim("keys")}
+    module = tcc.compile(model, inputs(70), dynamic_shapes=[None, keys, keys, None, keys])
+    for count in (0, 1, 300):
+        assert_agrees(module, model, inputs(count))

@@ -23,6 +23,7 @@ _WHOLE_KEYS = 256  # up to which one block holds all, since rescaling the sums w
 _BLOCK_STRIPS = 16  # in a block of keys, which stays in L1 beside its scores
 _FEWEST_TO_SKIP = 64  # keys, below which looking for hidden ones costs more than it can save
 _PART = 256  # keys: some microseconds of work, beside which joining the parts is cheap
+_STREAMS = 4  # as for weights, several are read faster than one
 _UNROLLED = 8  # vectors of a key, a loop over which is so short that its own steps would show
 _DYNAMIC_KEYS = 256  # at the least, since a cache grows far beyond its example
 _JOINING_CYCLES = 2  # for each number of a part's record, which may come from another core
@@ -57,7 +58,7 @@ def _few(cpu: Cpu, heads: Heads, singly: int) -> Few:
     fitting = [n for n in (8, 4, 2) if n * heads.group <= cpu.registers * 3 // 4]
     vectors = next((n for n in fitting if heads.outputs % (n * lanes) == 0), fitting[-1] if fitting else 1)
     joining = -(-keys // _PART) * typical(heads.outputs) * _JOINING_CYCLES
-    return Few(singly, _PART, abreast, vectors, _UNROLLED, _products(heads, min(keys, _PART)) / 2, joining)
+    return Few(singly, _PART, abreast, vectors, _STREAMS, _UNROLLED, _products(heads, min(keys, _PART)) / 2, joining)
 
 
 def _expected(keys: Dim) -> int:

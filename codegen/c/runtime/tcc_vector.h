@@ -77,7 +77,7 @@ TCC_VECTOR(tcc_eight_ints, int32_t, 8);
     tcc_two_words from_ = {0};                                                          \
     if (sizeof(x) == 8) from_[0] = TCC_BITS(uint64_t, __typeof__(x), x);                \
     else from_ = TCC_BITS(tcc_two_words, __typeof__(x), x);                             \
-    TCC_ASM_1(T, "vpmov" #suffix, from_);                                               \
+    TCC_ASM_LOADING(T, "vpmov" #suffix, from_);                                         \
 })
 #define TCC_LOW_BYTES(T, x) ({                                                          \
     const tcc_eight_ints order_ = TCC_SPLAT(tcc_eight_ints, 0x0c080400);                \
@@ -154,8 +154,10 @@ static const int32_t tcc_ones_then_zeros[16] __attribute__((unused)) = {-1, -1, 
 #define TCC_FMA_f64x8(a, b, c) __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4)
 #define TCC_FMA(T, a, b, c) TCC_FMA_##T(a, b, c)
 #define TCC_FUSES 1
-/* From a register, it would take the units that multiply on some CPUs. */
-#define TCC_FROM_HALF(T, x) ({ T r_; __asm__("vcvtph2ps %1, %0" : "=v"(r_) : TCC_REGISTER_OR_MEMORY(x)); r_; })
+/* For what widens: from a register, that takes the units which multiply on some CPUs. */
+#define TCC_ASM_LOADING(T, instruction, x) \
+    ({ T r_; __asm__(instruction " %1, %0" : "=v"(r_) : TCC_REGISTER_OR_MEMORY(x)); r_; })
+#define TCC_FROM_HALF(T, x) TCC_ASM_LOADING(T, "vcvtph2ps", x)
 #define TCC_TO_HALF(T, x) TCC_ASM_1(T, "vcvtps2ph $8,", x)
 #else
 #define TCC_ABOVE(T, kind, a, b) TCC_SELECT(a > b, a, b)

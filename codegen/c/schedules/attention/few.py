@@ -28,6 +28,7 @@ class Few(Config):
     part: int  # the most keys in one, a multiple of the lanes
     keys_abreast: int = field(repr=False)
     vectors_abreast: int = field(repr=False)  # of a value
+    streams: int = field(repr=False)  # in which keys and values are prefetched
     unroll: int = field(repr=False)  # of the loop over a key's vectors
     cycles: float = field(repr=False)  # of a task
     joining_cycles: float = field(repr=False)  # for one query of one head
@@ -72,17 +73,22 @@ class _Part:
             b.sweep(heads.depth, lambda d: Write(queries, g * heads.depth + d, heads.query(self.at, g, self.query, d)))
         with b.loop(ceil_div(self.count, lanes), "keys") as block, b.lane(lanes, lanes) as own:
             with b.loop(lanes // abreast, "key") as turn:
-                keys = [
-                    self.start + minimum(block * lanes + turn * abreast + n, self.count - 1) for n in range(abreast)
-                ]
-                for key in keys:
-                    _prefetch(b, heads.outputs, heads.value(self.at, key, 0))
+                first = block * lanes + turn * abreast
+                keys = [self.start + minimum(first + n, self.count - 1) for n in range(abreast)]
+                for n in range(abreast):
+                    later = self.start + self.scattered(first + n)
+                    _prefetch(b, heads.outputs, heads.value(self.at, later, 0))
                 for member, row in enumerate(self.dots(queries, keys, own)):
                     for n, dot in enumerate(row):
                         b.store(dots, (member * lanes + turn * abreast + n) * lanes + own, dot)
             with b.loop(heads.group, "member") as g:
                 sums = _sum_each(b, own, [b.let(dots[(g * lanes + n) * lanes + own]) for n in range(lanes)])
                 b.store(self.scores, g * self.config.part + block * lanes + own, sums)
+
+    def scattered(self, key: Dim) -> Dim:
+        """An order of fetching that cuts the part into several streams, which memory delivers faster than one."""
+        streams = self.config.streams
+        return key // streams + key % streams * (self.count // streams)
 
     def dots(self, queries: Buffer, keys: Sequence[Dim], own: Symbol) -> list[list[Term]]:
         """For each member and key, a vector whose lanes add up to their product."""
@@ -113,7 +119,7 @@ class _Part:
         for left, columns in self.columns():
             sums = [[b.variable(scalar(0, heads.dtype), e) for e in columns] for _ in range(heads.group)]
             with b.loop(self.count, "key") as s:
-                later = minimum(self.start + self.count + s, keys - 1)
+                later = minimum(self.start + self.count + self.scattered(s), keys - 1)
                 _prefetch(b, len(columns) * self.lanes, heads.key(self.at, later, left))
                 weights = [b.let(self.scores[member * self.config.part + s]) for member in range(heads.group)]
                 for n, e in enumerate(columns):

@@ -48,7 +48,7 @@ def _ends(b: CpuBuilder, heads: Heads, at: Index, first: Dim, count: Dim, keys: 
                 b.assign(run, scalar(0))
                 with b.loop(longest, "key") as s:
                     is_hidden = bias(member, j, keys - 1 - s if is_end else s) <= limit
-                    b.call("TCC_BREAK_IF_ANY", b.in_use(j) & ~is_hidden)
+                    b.call("TCC_BREAK_IF_ANY", b.variable(b.in_use(j) & ~is_hidden, j, "visible"))
                     b.assign(run, scalar(s + 1))
     start, end = (as_index(b.let(run), 0) for run in runs)
     return start, maximum(start, keys - end)
