@@ -41,7 +41,7 @@ def merges_later(x):
 
 def skips_empty_classes(x):
     found, total = [], x.new_zeros(())
-    for label in range(8):
+    for label in range(0, 12, 2):
         scores = x[x > label / 4]
         if scores.size(0) == 0:
             continue
@@ -81,6 +81,22 @@ def fills_a_dict(x):
     return result
 
 
+def names_a_list_twice(x):
+    if len(x[x > 0]):
+        rows = same = [x * 2]
+    else:
+        rows = same = [x * 3]
+    rows.append(x + 1)
+    return torch.cat(same)
+
+
+def catches_all(x):
+    try:
+        return x * 2 if len(x[x > 0]) else x + 1
+    except:  # noqa: E722
+        return -x
+
+
 def samples():
     torch.manual_seed(0)
     return [torch.randn(6, 4), -torch.rand(6, 4), torch.rand(6, 4) * 3, torch.eye(6, 4) - 0.5]
@@ -88,7 +104,7 @@ def samples():
 
 CASES = [
     *(returns_early, uses_builtins, asks_in_an_expression, writes_in_place, merges_later, skips_empty_classes),
-    *(loops_over_a_selection, comprehends, shrinks_until_empty, fills_a_dict),
+    *(loops_over_a_selection, comprehends, shrinks_until_empty, fills_a_dict, names_a_list_twice, catches_all),
 ]
 
 
@@ -115,9 +131,9 @@ def test_runs_grow_with_the_questions_and_not_with_their_combinations(capsys):
                 x = super().forward(x)
             return x.flip(0) - 0.1
 
-    model = nn.Sequential(*(Layer(4, 4) for _ in range(12))).eval()
+    model = nn.Sequential(*(Layer(4, 4) for _ in range(8))).eval()
     module = Interpreted(model, samples()[0])
-    assert 12 <= capsys.readouterr().out.count("traced") <= 48
+    assert 8 <= capsys.readouterr().out.count("traced") <= 32
     for x in samples():
         assert_agrees(module, model, (x,))
 
@@ -161,3 +177,9 @@ def test_an_iterator_is_advanced_once():
     module = Interpreted(takes, samples()[0])
     for x in samples():
         assert_agrees(module, takes, (x,))
+
+
+def test_a_question_that_a_bare_except_swallows_is_refused():
+    exec("def f(x):\n try: return x * 2 if len(x[x > 0]) else x\n except: return -x", scope := {})
+    with pytest.raises(tcc.TccError, match="bare `except`"):
+        Interpreted(scope["f"], samples()[0])

@@ -127,7 +127,7 @@ def loop(trips: Value | None = None, proceed: Value | None = None, *state: Any, 
         integers(trips or ()), integers(start)  # has the back end compile for each value, so that it can return them
     ways = [
         functools.partial(_repeated, trips, start, list(state), once),
-        functools.partial(_unrolled, trips, start, list(state), once),
+        functools.partial(_unrolled, trips, start, list(state), once, len(body.proto.output) - 1),
     ]
     # Unrolled, a loop whose shapes change has shapes that are known, and sequences that are lists.
     if count is not None and count <= _MOST_UNROLLED and any(isinstance(x, list) for x in state):
@@ -200,13 +200,15 @@ def _repeated(trips: Value | None, start: Value, state: list[Any], once: Callabl
     return *results[:carried], *(rows.stacked() for rows in results[carried:])
 
 
-def _unrolled(trips: Value | None, proceed: Value, state: list[Any], once: Callable[..., Any]) -> tuple:
+def _unrolled(trips: Value | None, proceed: Value, state: list[Any], once: Callable[..., Any], outputs: int) -> tuple:
     rows: list[list[Value]] = []
     while (trips is None or is_at_most(len(rows) + 1, known(trips).item())) and _holds(proceed):
         if len(rows) == _MOST_UNROLLED:
             raise ValueError(f"its shapes change from round to round, for more than {_MOST_UNROLLED} rounds")
         proceed, state, row = once(from_dims([len(rows)], ()), *state)
         rows.append(row)
+    if not rows and outputs > len(state):
+        raise InvalidGraphError("a loop of no rounds does not show the shape of its rows")
     return *state, *(stack(column, 0) for column in zip(*rows, strict=True))
 
 

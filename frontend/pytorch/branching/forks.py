@@ -28,7 +28,7 @@ from tcc.frontend.pytorch.effects.ownership import is_model_frame
 from tcc.frontend.pytorch.effects.watcher import Watcher
 from tcc.frontend.pytorch.locations import model_frames
 from tcc.frontend.pytorch.sources import Lessons
-from tcc.frontend.pytorch.tracing.control import ACTIVE, ControlFlowError, Opaque
+from tcc.frontend.pytorch.tracing.control import ACTIVE, ControlFlowError, Detour, Opaque
 from tcc.frontend.pytorch.tracing.dispatch import Tracer
 from tcc.frontend.pytorch.tracing.lists import GrowingList, Grows, appended
 from tcc.relay_ir.errors import TccError
@@ -39,18 +39,18 @@ FORKS: ContextVar[Forks | None] = ContextVar("forks", default=None)
 _MOST_WAYS = 32
 
 
-class Again(BaseException):
+class Again(Detour):
     """Something has been learnt, and what has been traced of the statements that are running is of no use."""
 
 
-class Unmerged(BaseException):
+class Unmerged(Detour):
     """The runs of a statement cannot meet at its end."""
 
     def __init__(self, error: TccError) -> None:
         self.error = error
 
 
-class _Question(BaseException):
+class _Question(Detour):
     def __init__(self, condition: Value) -> None:
         self.condition = condition
 
@@ -66,6 +66,10 @@ class Variables:
     """The ones that hold the only reference to a list."""
     others: Sequence[Any] = ()
     """What else the statements can reach."""
+
+    @property
+    def dead(self) -> set[int]:
+        return {id(cell) for name, cell in self.cells.items() if name not in self.live}
 
 
 @dataclass
@@ -93,9 +97,17 @@ class Forks:
             for each, code in self.lessons.functions.items():
                 self._install(each, code)
             try:
-                return self.fork(lambda: function(*args, **kwargs), Variables({}, (), (), [args, kwargs]))
+                result = self.fork(lambda: function(*args, **kwargs), Variables({}, (), (), [args, kwargs]))
             except Unmerged as unmerged:
                 raise unmerged.error from None
+            except Again:
+                raise ACTIVE.get().error("what leads up to it cannot be run again") from None
+        if isinstance(self.watcher.run.failure, Detour):
+            raise TccError(
+                "the model asks about a size that is not known until the model runs, under a bare `except`.\n"
+                "Name the errors that it is meant to catch."
+            )
+        return result
 
     def learn_from(self, error: BaseException | None) -> bool:
         """Whether a call that ended in this error may get further the next time."""
@@ -216,7 +228,7 @@ class Forks:
                         if not self.learn_from(error):
                             raise
                     raise Again from None
-        except (Again, Grows, Unmerged, _Question):
+        except Detour:
             self.watcher.run.failure, tracer.missing = failure, missing
             raise
         finally:
@@ -226,7 +238,8 @@ class Forks:
         """What a run inside a region has left behind."""
         if snapshot.has_outer_changes() or not snapshot.can_restore:
             raise ACTIVE.get().error("it changes an object that outlives the call")
-        now = snapshot.now()
+        dead, made = variables.dead, set[int]()
+        now = {place: x for place, x in snapshot.now().items() if place[0] not in dead}
         for name in variables.cells.keys() & variables.private:
             place = id(variables.cells[name]), holders.CONTENT
             if type(items := snapshot.own[place[0]][1].get(place[1])) is list:
@@ -238,12 +251,18 @@ class Forks:
         def is_old(x: Any) -> bool:
             return id(x) in snapshot.own or (type(x) in (list, dict) and id(x) in self.watcher.heap.holders)
 
-        return tree_map(lambda x: Opaque(x) if is_old(x) else x, (result, now), is_leaf=is_old)
+        def is_whole(x: Any) -> bool:
+            if isinstance(x, list | dict) and type(x) is not GrowingList and not is_old(x):
+                if id(x) in made:
+                    raise ACTIVE.get().error("it gives a new list or dict two names")
+                made.add(id(x))
+            return is_old(x)
+
+        return tree_map(lambda x: Opaque(x) if is_old(x) else x, (result, now), is_leaf=is_whole)
 
     def changed(self, snapshot: Snapshot, variables: Variables, *runs: dict[Place, Any]) -> list[Place]:
         """The places at which some run has left something new that may be read."""
-        before, dead = snapshot.before(), {id(x) for name, x in variables.cells.items() if name not in variables.live}
-        places = []
+        before, dead, places = snapshot.before(), variables.dead, []
         for place in dict.fromkeys([*before, *(each for run in runs for each in run)]):
             values = [run.get(place, ABSENT) for run in runs]
             if place[0] not in dead and not all(_is_same(x, before.get(place, ABSENT)) for x in values):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tcc.frontend.pytorch.branching.builtins import counted, numeric
 from tcc.frontend.pytorch.branching.forks import FORKS, Again, Forks, Unmerged, Variables, unshared
 from tcc.frontend.pytorch.effects.heap import Place
-from tcc.frontend.pytorch.tracing.control import ACTIVE
+from tcc.frontend.pytorch.tracing.control import ACTIVE, Detour
 from tcc.frontend.pytorch.tracing.lists import Grows
 from tcc.relay_ir.ops.regions import mark
 
@@ -136,7 +136,7 @@ def collect(source: Any, items_for: Callable[[Any], list[Any]]) -> list[Any]:
     return found
 
 
-class _Changes(BaseException):
+class _Changes(Detour):
     """A round changes more than its loop carries."""
 
 
@@ -158,7 +158,7 @@ class _Early(NamedTuple):
 
 def _repeat(forks: Forks, condition: Any, advance: Callable[[Any], Any], variables: Variables, rounds: Any) -> None:
     """A loop in generated code. It is traced again for as long as it turns out to change more than was thought."""
-    control, start, carried = ACTIVE.get(), mark(), list[Place]()
+    control, start, carried, failure = ACTIVE.get(), mark(), list[Place](), forks.watcher.run.failure
 
     def once(state: Any) -> tuple[Any, Any]:
         nonlocal rounds
@@ -186,5 +186,6 @@ def _repeat(forks: Forks, condition: Any, advance: Callable[[Any], Any], variabl
             snapshot.restore()
         except Grows as grows:
             forks.let_grow(grows, variables, snapshot, start)
+        forks.watcher.run.failure = failure
     snapshot.restore()
     snapshot.put(dict(zip(carried, unshared(values), strict=True)))

@@ -31,13 +31,14 @@ from tcc.frontend.pytorch.effects.stand_ins import stand_in
 from tcc.frontend.pytorch.effects.unknown import TEXT, Origins, Unknown, origins_of
 from tcc.frontend.pytorch.locations import model_line
 from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC, Sizes
+from tcc.frontend.pytorch.tracing.control import Detour
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.graph import Value
 
 _ONE_AT_A_TIME = threading.RLock()  # tracing changes objects and classes that threads share
 _MOST_QUESTIONS = 256
 _OF_TRACING = (
-    *(TccError, Refusal, GuardOnDataDependentSymNode, fake_tensor.UnsupportedOperatorException),
+    *(TccError, Detour, Refusal, GuardOnDataDependentSymNode, fake_tensor.UnsupportedOperatorException),
     *(fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException),
 )
 _WORDS_OF_TRACING = re.compile(r"Sym(Int|Float|Bool)|Fake ?Tensor|symbolic|meta tensor|tensor subclass|'Unknown'", re.I)

@@ -39,6 +39,10 @@ class ControlFlowError(TccError):
     """A branch or a loop does something that cannot be left until the model runs."""
 
 
+class Detour(BaseException):
+    """Unwinds the model's code so that a part of it can be traced again. No `except Exception` of its own sees it."""
+
+
 class _Retrace(Exception):
     """A loop's body changes something that its trace took to be constant."""
 

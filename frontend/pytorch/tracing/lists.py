@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from tcc.frontend.aten.checks import check
-from tcc.frontend.pytorch.tracing.control import ACTIVE
+from tcc.frontend.pytorch.tracing.control import ACTIVE, Detour
 from tcc.relay_ir.errors import InvalidGraphError, TccError
 from tcc.relay_ir.graph import Value, as_value, located
 from tcc.relay_ir.ops.lists import TensorList, common_sizes
@@ -16,7 +16,7 @@ from tcc.relay_ir.ops.regions import mark
 from tcc.relay_ir.ops.views import move_axis
 
 
-class Grows(BaseException):
+class Grows(Detour):
     """A region has appended to a plain list, and has to be traced again with a `GrowingList` in its place."""
 
     def __init__(self, items: list[Any], like: Any) -> None:

@@ -84,6 +84,11 @@ CONTROL = {
             w = Sin(v)  again = Identity(c)  row = Identity(v) }}> }}""",
         [(n, PAST) for n in (3, 0, 20)],
     ),
+    "rows of no rounds": (
+        f"""(float x) => (last, rows) {{ last, rows = Loop(zero, yes, x) <{STEP.format("float v", "w, float row")} {{
+            w = Sin(v)  again = Less(i, forty)  row = Identity(w) }}> }}""",
+        [(np.float32(1),)],
+    ),
     "a tensor grows and is read": (
         f"""(float[3, 2] x) => (y) {{ y = Loop(forty, yes, x) <{STEP.format("float[a, 2] v", "w")} {{
             a = Abs(v)  s = ReduceSum(a, first)  w = Concat<axis=0>(s, v)  m = ReduceMax<keepdims=0>(s)
