@@ -75,10 +75,12 @@ def defined_in(graph: Graph) -> list[Measured]:
 
 def needed_measures(values: Sequence[Value], after: int = -1) -> tuple[Value, ...]:
     """The definitions of the sizes that some values need, except those made before the serial number `after`."""
-    found: dict[Value, None] = {}
-    while True:
-        symbols = measured(*(symbol for node in Graph((), (*values, *found)).nodes for symbol in symbols_of(node)))
-        needed = dict.fromkeys(symbol.definition for symbol in symbols if symbol.definition.node.serial > after)
-        if len(needed) == len(found):
-            return tuple(needed)
-        found = needed
+    seen, found, stack = set[Node](), set[Measured](), [x.node for x in values]
+    while stack:
+        # No node uses a size that is younger than itself.
+        if (node := stack.pop()).serial > after and node not in seen:
+            seen.add(node)
+            new = {symbol for symbol in measured(*symbols_of(node)) if symbol.definition.node.serial > after}
+            found |= new
+            stack += [x.node for x in (*node.operands, *(symbol.definition for symbol in new))]
+    return tuple(symbol.definition for symbol in measured(*found))

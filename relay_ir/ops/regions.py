@@ -12,7 +12,7 @@ from tcc.relay_ir.dtypes import BOOL, INT64
 from tcc.relay_ir.errors import InvalidGraphError
 from tcc.relay_ir.graph import Graph, Input, Node, Value, as_value, placeholder
 from tcc.relay_ir.ops.control import Box, If, Unbox, While
-from tcc.relay_ir.ops.measures import measure, measured, needed_measures, symbols_of
+from tcc.relay_ir.ops.measures import defined_by, measure, measured, needed_measures
 from tcc.relay_ir.ops.movement import Concat, Scatter, concat, pad_axis, take
 from tcc.relay_ir.ops.views import full, narrow, reshape, unsqueeze
 from tcc.relay_ir.symbolic import Dim, typical
@@ -65,11 +65,15 @@ def _close(first: Value, inputs: Values, *bodies: Body) -> tuple[list[Graph], li
         outputs = tuple(filter(None, body.outputs))
         graphs.append(Graph((), outputs, needed_measures([*outputs, *body.checks], start), tuple(body.checks)))
     ends = [x for graph in graphs for x in (*graph.outputs, *graph.measures, *graph.checks)]
-    nodes = Graph((), tuple(ends)).nodes
-    outer = {node for node in nodes if isinstance(node.op, Input)} - {x.node for x in inputs}
-    for node in nodes:
-        if node.serial < start and any(x.node in outer for x in node.operands):
-            outer.add(node)
+    found, outer, stack = set[Node](), set[Node](), [x.node for x in ends]
+    while stack:
+        if (node := stack.pop()) not in found:
+            found.add(node)
+            if Value(node) not in inputs and (isinstance(node.op, Input) or (node.serial < start and _varies(node))):
+                outer.add(node)
+            else:
+                stack += [x.node for x in node.operands]
+    nodes = sorted(found, key=lambda node: node.serial)
     read = [*(x for node in nodes if node not in outer for x in node.operands), *ends]
     new = {x: stand_in(f"outer{n}", x) for n, x in enumerate(dict.fromkeys(x for x in read if x.node in outer))}
     captured, arguments = list(new), (*inputs, *new.values())
@@ -82,6 +86,16 @@ def _close(first: Value, inputs: Values, *bodies: Body) -> tuple[list[Graph], li
         Graph(arguments, *(tuple(new[x] for x in xs) for xs in (g.outputs, g.measures, g.checks))) for g in graphs
     ]
     return closed, captured
+
+
+def _varies(node: Node) -> bool:
+    """Whether it depends on an input."""
+    seen, stack = {node}, [node]
+    while stack and not isinstance(stack[-1].op, Input):
+        new = [x.node for x in reversed(stack.pop().operands) if x.node not in seen]
+        seen.update(new)
+        stack += new
+    return bool(stack)
 
 
 def _applied(op: If | While, operands: Values, listed: list[Value] | None) -> list[Value]:
@@ -174,8 +188,7 @@ def _only_growing(start: Value, inner: Values, made: Round, axes: _Open) -> dict
     }
     while found:
         ends = [made.proceed, *made.checks, *(found[n][1] if n in found else x for n, x in enumerate(made.state))]
-        nodes = Graph((), tuple(ends), needed_measures(ends, start.node.serial)).nodes
-        used = frozenset().union(*map(symbols_of, nodes))
+        used = defined_by(needed_measures(ends, start.node.serial))
         if not (read := [n for n, (old, _) in found.items() if old.shape[0] in used]):
             break
         del found[read[0]]
