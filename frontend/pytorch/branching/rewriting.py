@@ -30,7 +30,7 @@ def rewritten(code: CodeType, scope: dict[str, Any], runtime: Any) -> CodeType |
         if compiled() != code or not _REFLECTIVE.isdisjoint(code.co_names):
             return None
         functions = (x for x in ast.walk(tree) if isinstance(x, ast.FunctionDef) and x.name == code.co_name)
-        function = next((x for x in functions if (x.decorator_list or [x])[0].lineno == code.co_firstlineno), None)
+        function = next((x for x in functions if _first_line(x) == code.co_firstlineno), None)
         if function is None or any(isinstance(node, _UNFOLLOWED) for node in ast.walk(function)):
             return None
         _Rewriter(function, code).rewrite()
@@ -38,6 +38,10 @@ def rewritten(code: CodeType, scope: dict[str, Any], runtime: Any) -> CodeType |
     except SyntaxError:
         return None
     return _bound(new, runtime) if new and new.co_freevars == code.co_freevars else None
+
+
+def _first_line(function: ast.FunctionDef) -> int:
+    return min([function.lineno, *(each.lineno for each in function.decorator_list)])
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
