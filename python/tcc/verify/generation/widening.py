@@ -56,8 +56,12 @@ class _Wide(Tensor):
         if isinstance(first, cls) and func in _LOOKUPS:
             return func(first.stored, *args[1:], **kwargs).to(first.dtype)
         if func in _PRODUCTS and isinstance(weight := args[1], cls):
-            blocks = weight.stored.split(max(1, _BLOCK * weight.shape[-1] // max(weight.numel(), 1)), -1)
-            return torch.cat([func(first, _read(block, weight.dtype)) for block in blocks], -1)
+            # Small results that stayed between the copies would keep the allocator from reusing their memory.
+            count = max(1, _BLOCK * weight.shape[-1] // max(weight.numel(), 1))
+            y = torch.empty(*first.shape[:-1], weight.shape[-1], dtype=first.dtype, device=first.device)
+            for part, block in zip(y.split(count, -1), weight.stored.split(count, -1), strict=True):
+                part.copy_(func(first, _read(block, weight.dtype)))
+            return y
         args, kwargs = tree_map_only(cls, lambda x: _read(x.stored, x.dtype), (args, kwargs))
         return func(*args, **kwargs)
 
