@@ -97,13 +97,15 @@ def table(outcomes):
         return ", ".join(f"`{name}`" for name in sorted(names, key=str.lower))
 
     groups, causes = defaultdict(list), defaultdict(list)
-    for name, (kind, family) in ARCHITECTURES.items():
+    for name, kind in ARCHITECTURES.items():
+        family = getattr(transformers, name).config_class.model_type
         verdict, note = outcomes.get(name, ("not run", ""))
         groups[verdict, kind if verdict == MATCHES else ""].append(family if verdict == MATCHES else name)
         if verdict not in (MATCHES, MUTE):
-            causes[f"{verdict}: " * (verdict != REFUSED) + note.replace("|", "/")[:200]].append(name)
+            causes[f"{verdict} " * (verdict != REFUSED) + note.replace("|", "/")[:200]].append(name)
     counts = Counter(outcomes.get(name, ["not run"])[0] for name in ARCHITECTURES)
     total = len(ARCHITECTURES) - counts[MUTE]
+    unfinished = f"{counts['not run']} were not run. " * bool(counts["not run"])
     kinds = {"causal": "decoders", "seq2seq": "sequence to sequence", "speech": "speech"}
     lines = [
         "# Models that generate",
@@ -111,7 +113,7 @@ def table(outcomes):
         f"Of the {total} causal, sequence-to-sequence and speech architectures that generate from a tiny random "
         f"configuration, {counts[MATCHES]} ({counts[MATCHES] / total:.0%}) give transformers' tokens through "
         f"`tcc.compile_generator`, {counts[REFUSED]} are refused, and {counts[WRONG] + counts[CRASHED]} are wrong. "
-        f"`make generators` runs the sweep on the C target and writes this page. It used torch "
+        f"{unfinished}`make generators` runs the sweep on the C target and writes this page. It used torch "
         f"{torch.__version__.partition('+')[0]} and transformers {transformers.__version__}.",
         "",
         f"Each model generates {NEW_TOKENS} tokens greedily in float32: in a padded batch, alone, and after a prefix "

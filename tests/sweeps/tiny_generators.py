@@ -13,8 +13,8 @@ _MAPPINGS = {
     "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     "speech": modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
 }
-ARCHITECTURES = {name: (kind, family) for kind, each in _MAPPINGS.items() for family, name in reversed(each.items())}
-"""The kind and the model type of each class."""
+ARCHITECTURES = {name: kind for kind, each in _MAPPINGS.items() for name in each.values()}
+"""The kind of each class."""
 
 _DEPTH = r"(num_|n_)?(\w*coder_|speech_encoder_|hidden_|transformer_)?(layers?|blocks)"
 # The first pattern that matches the whole name of an integer setting gives its value.
@@ -126,7 +126,7 @@ def tiny_config(kind, **settings):
 def tiny_model(name, **settings):
     kind = getattr(transformers, name)
     config = tiny_config(kind.config_class, **settings)
-    if ARCHITECTURES[name][0] == "causal" and hasattr(config, "is_decoder"):
+    if ARCHITECTURES[name] == "causal" and hasattr(config, "is_decoder"):
         config.is_decoder = True
     with torch.device("meta"):
         if (count := kind(config).num_parameters()) > 30e6:
