@@ -69,7 +69,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument(
-        "--windows", type=int, default=8, help=f"of {_WINDOW} tokens, at most, in each of the two texts"
+        "--windows", type=int, default=6, help=f"of {_WINDOW} tokens, at most, in each of the two texts"
     )
     parser.add_argument("--only", nargs="+", choices=[*_OURS, *_PEERS], default=[*_OURS, *_PEERS])
     options = parser.parse_args()
@@ -84,7 +84,7 @@ def main() -> int:
             got = logits(number)[: len(wanted)].log_softmax(-1)
             loss += float(nn.functional.nll_loss(got, ids[0, 1:]))
             divergence += float(nn.functional.kl_div(got, wanted, reduction="batchmean", log_target=True))
-        return Score(math.exp(loss / len(measured)), divergence / len(measured), size)
+        return Score(math.exp(loss / len(measured)), abs(divergence) / len(measured), size)
 
     def show(name: str, found: Score) -> None:
         scores[name], rise = found, found.perplexity / plain.perplexity - 1

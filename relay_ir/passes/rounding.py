@@ -84,7 +84,7 @@ def round_matrix(
     with ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0)))) as pool:
         done = 0
         for part in _joined(parts) if feedback else parts:
-            starts = range(0, len(part), len(part) if feedback else max(1, _PIECE // depth))
+            starts = range(0, len(part), len(part) if feedback else _PIECE // depth | 1)  # odd, for the cache's sets
             list(pool.map(round_piece, [done + n for n in starts], [part[n : n + starts.step] for n in starts]))
             done += len(part)
     return Rounded(codes, grids, factors)
