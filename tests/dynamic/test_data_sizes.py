@@ -26,6 +26,11 @@ def joined(x):
     )
 
 
+def joins_many(x):
+    masks = [x > n / 4 for n in range(10)]
+    return torch.cat([x[mask][:3] for mask in masks]) * torch.cat([x.cos()[mask][:3] for mask in masks])
+
+
 def distinct(x):
     x = x.round()
     rows = torch.unique(x[:, :2], dim=0, return_inverse=True, return_counts=True)
@@ -46,7 +51,7 @@ def samples(rows):
     return [torch.randn(rows, 4), -torch.rand(rows, 4), torch.rand(rows, 4) + 1, torch.zeros(rows, 4)]
 
 
-CASES = [masks, joined, distinct, sorted_and_repeated, counted]
+CASES = [masks, joined, joins_many, distinct, sorted_and_repeated, counted]
 
 
 @pytest.mark.parametrize("function", CASES)

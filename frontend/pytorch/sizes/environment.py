@@ -38,6 +38,10 @@ class Environment(ShapeEnv):
         """For torch's own messages, which nobody sees. Its search for one would import all of `torch.export`."""
         return sys._getframe()
 
+    def _make_data_dependent_error(self, expr: Any, *args: Any, **kwargs: Any) -> GuardOnDataDependentSymNode:
+        """Torch's own formats the stack, and most of these are answered at once."""
+        return GuardOnDataDependentSymNode(expr, "a number that depends on data is not known until the model runs")
+
     def evaluate_expr(self, expr: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         try:
             result = super().evaluate_expr(expr, *args, **kwargs)

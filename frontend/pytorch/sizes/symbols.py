@@ -22,7 +22,8 @@ from tcc.relay_ir.graph import Elementwise, Value, as_value
 from tcc.relay_ir.indexing import Shape
 from tcc.relay_ir.ops import pointwise
 from tcc.relay_ir.ops.measures import Measured, measure, measured
-from tcc.relay_ir.ops.movement import wrap_negative
+from tcc.relay_ir.ops.movement import Concat, concat, wrap_negative
+from tcc.relay_ir.ops.views import narrow
 from tcc.relay_ir.passes.simplify import number as constant_of
 from tcc.relay_ir.symbolic import Binary, Dim, Expr, Symbol, ceil_div, maximum, minimum, product, terms, total, typical
 
@@ -30,6 +31,7 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _LARGEST_EXACT_DENOMINATOR = 1024
 _LARGEST_MEANT_DENOMINATOR = 2**16  # for sizes below 2^32, its multiples keep further apart than rounding moves them
 _TYPICAL_DATUM = 2
+_MOST_MEASURED = 4
 _BINARY: dict[str, Any] = {"//": operator.floordiv, "%": operator.mod, "min": torch.sym_min, "max": torch.sym_max}
 
 
@@ -44,6 +46,7 @@ class Sizes:
         self._data: dict[Any, Value] = {}
         self._numbers: dict[Value, Any] = {}
         self._dims: dict[Any, Dim] = {}
+        self._short: dict[Dim, Dim] = {}
         self._raised: dict[Any, Any] = {}
 
     def declare(self, symbol: Symbol) -> Any:
@@ -162,6 +165,22 @@ class Sizes:
     def _stand_for(self, expr: Any) -> Any:
         self._raised[expr] = self.number(measure(self._value(expr), _TYPICAL_DATUM)).node.expr
         return self._raised[expr]
+
+    def shortened(self, value: Value) -> Value:
+        """The same tensor, with one symbol for each size that is made of many. Torch is very slow with those.
+
+        A long concatenation is made in stages, since the place of each part is the sum of all before it.
+        """
+        parts, step = value.operands, 2 * _MOST_MEASURED
+        if isinstance(op := value.op, Concat) and len(parts) > step and len(measured(*value.shape)) > step:
+            stages = [self.shortened(concat(parts[n : n + step], op.axis)) for n in range(0, len(parts), step)]
+            return self.shortened(concat(stages, op.axis))
+        for axis, size in enumerate(value.shape):
+            if len(measured(size)) > _MOST_MEASURED:
+                if size not in self._short:
+                    self._short[size] = measure(as_value(size), max(typical(size), 2))
+                value = narrow(value, axis, 0, self._short[size])
+        return value
 
     def shape(self, sizes: Any) -> Shape:
         return tuple(map(self.dim, sizes))

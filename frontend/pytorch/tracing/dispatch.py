@@ -270,6 +270,8 @@ class Tracer(TorchDispatchMode):
         else:
             values = call.results(args, kwargs, [None if tensor is None else self.type_of(tensor) for tensor in parts])
         self.checks.note_failures(values, start)
+        if op is aten.cat.default and (short := self.sizes.shortened(values[0])) != values[0]:
+            return self.fresh(short, result.device)
         if rule.operands is not Operands.VIEWED:
             return self.filled(result, values)
         source = self.handle(args[0])

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tcc.frontend.pytorch import tensors
 from tcc.frontend.pytorch.sizes.copies import Copies
 from tcc.frontend.pytorch.sizes.symbols import Sizes
 from tcc.frontend.pytorch.tracing.storage import Cell, Handle
@@ -77,5 +78,5 @@ def _is_asked_by_the_tracer() -> bool:
     for frame, _ in traceback.walk_stack(sys._getframe(2)):
         module = str(frame.f_globals.get("__name__"))
         if frame.f_code.co_name != "__torch_function__" and not module.startswith("torch."):
-            return module.startswith(__package__ or __name__)
+            return module.startswith((__package__ or __name__, tensors.__name__))
     return False
