@@ -10,9 +10,11 @@ from torch.export import Dim
 
 import tcc
 from tcc.calibration import Driver
+from tcc.codegen.c.schedules.grouped import in_blocks
 from tcc.compiler import capture_model
 from tcc.relay_ir.dtypes import FLOAT32
 from tcc.relay_ir.graph import Graph, placeholder
+from tcc.relay_ir.interpreter import interpret
 from tcc.relay_ir.ops.grouped import Grouped
 from tests.codegen.cuda.harness import needs_nvcc
 from tests.precision.test_integer_kernels import build
@@ -151,6 +153,16 @@ def test_codes_that_arrive_rounded_keep_their_grids(monkeypatch, cpu):
     monkeypatch.setattr("tcc.compiler.capture_model", capture)
     for got, wanted in zip(build(monkeypatch, cpu, None, x)(x), expected, strict=True):
         assert error(got.double(), wanted) < 1e-6
+
+
+def test_the_interpreter_agrees_before_and_after_the_input_is_put_in_blocks():
+    """It is what folds a product whose input is constant."""
+    torch.manual_seed(0)
+    x, codes, scales = in_steps(3, 64), torch.randint(16, (20, 64), dtype=torch.uint8), torch.randn(20, 2)
+    given = placeholder("x", FLOAT32, x.shape)
+    product = Grouped.pack(codes.numpy(), scales.numpy(), None, 32).multiply(given, rounds=True)
+    for got in interpret(Graph((given,), (product, in_blocks(product.op, *product.operands))), [x.numpy()]):
+        assert error(torch.tensor(got), x @ ((codes - 8.0) * scales.repeat_interleave(32, 1)).T) < 1e-6
 
 
 @needs_nvcc
