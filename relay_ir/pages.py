@@ -27,5 +27,7 @@ def _are_of_a_file(first: int, count: int) -> bool:
     """A page of a private mapping that has been written to is not, and neither is one of plain memory."""
     with contextlib.suppress(OSError), Path("/proc/self/pagemap").open("rb", buffering=0) as table:
         pages = np.frombuffer(os.pread(table.fileno(), 8 * count, 8 * first), np.uint64)
-        return pages.size == count and bool((pages[pages & (_PRESENT | _SWAPPED) != 0] & _OF_A_FILE).all())
+        # With no page in use there is nothing to gain, and a system that only mimics the table gives just that.
+        used = pages[pages & (_PRESENT | _SWAPPED) != 0]
+        return pages.size == count and used.size > 0 and bool((used & _OF_A_FILE).all())
     return False

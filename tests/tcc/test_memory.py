@@ -86,15 +86,17 @@ def test_a_module_keeps_the_weights_that_the_model_had(most_in_memory, monkeypat
             torch.testing.assert_close(each(x), before(x))
 
 
-@pytest.mark.parametrize("kind", ["file", "changed file", "plain"])
-def test_releasing_memory_loses_nothing(kind, tmp_path):
+@pytest.mark.parametrize("kind", ["file", "changed file", "plain", "plain, with a blank table of pages"])
+def test_releasing_memory_loses_nothing(kind, tmp_path, monkeypatch):
+    if "blank" in kind:
+        monkeypatch.setattr(pages.os, "pread", lambda handle, size, offset: bytes(size))
     expected = np.arange(1 << 18, dtype=np.int32)
     expected.tofile(tmp_path / "numbers")
     with (tmp_path / "numbers").open("rb") as file:
         array = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.int32)
     if kind == "changed file":
         array[100_000] = expected[100_000] = -1
-    array = array.copy() if kind == "plain" else array
+    array = array.copy() if "plain" in kind else array
     for _ in range(2):
         np.testing.assert_array_equal(array, expected)
         pages.release(array[::-1])
