@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tcc.generation.generator import Generator
 
 _PROMPT_TOKENS, _NEW_TOKENS = 128, 32
+GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
 
 
 def made_up_inputs(module: Method, shapes: list[InputShape] | None) -> list[np.ndarray]:
@@ -41,7 +42,7 @@ def made_up_prompt(generator: "Generator") -> np.ndarray:
 def timed_generation(generator: "Generator") -> dict[str, Any]:
     """Options for the same number of steps, whichever tokens come out."""
     count = max(1, min(_NEW_TOKENS, generator.max_length // 4))
-    return {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "num_beams": 1}
+    return GREEDY | {"max_new_tokens": count, "min_new_tokens": count}
 
 
 def read_inputs(module: Method, paths: Sequence[Path]) -> list[np.ndarray]:

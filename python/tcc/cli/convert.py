@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tcc.cli.destination import choose_destination
+from tcc.cli.destination import choose_destination, origin_of
 from tcc.cli.model_files import ModelFile, generating
 from tcc.cli.opening import open_file
 from tcc.cli.options import Arch, Calibration, Cpu, Keep, Precision, Shapes, Target, Trust, Winograd, parse_shapes
@@ -16,7 +16,6 @@ from tcc.cli.precision import lowering_options
 from tcc.cli.reports import show_summary
 from tcc.cli.terminal import progress, say
 from tcc.codegen.c.machine import missing_features
-from tcc.frontend.transformers.names import is_pretrained
 from tcc.module import Module
 from tcc.saved.writing import write_bundle
 
@@ -55,9 +54,7 @@ def convert(
     start, checked = time.perf_counter(), None
     with progress("loading the model") as step:
         file = open_file(model, shapes, trusted)
-        # A model on the hub counts as one that lies here, and "." needs its real name.
-        origin = model.resolve() if model.name in ("", "..") else model if model.exists() else Path(model.name)
-        output = choose_destination(origin, output, is_pretrained(model))
+        origin, output = origin_of(model), choose_destination(model, output)
         if original := generating(file):
             file = replace(original, max_length=max_length)
         elif max_length:

@@ -4,14 +4,22 @@ import zipfile
 from pathlib import Path
 
 from tcc.frontend.onnx import is_onnx
+from tcc.frontend.transformers.names import is_pretrained
 from tcc.relay_ir.errors import TccError
 from tcc.saved.reading import MANIFEST, recorded_origin
 from tcc.saved.writing import check_destination
 
 
-def choose_destination(model: Path, output: Path | None, is_folder: bool) -> Path:
+def origin_of(model: Path) -> Path:
+    """A model on the hub counts as one that lies here, with its owner in its name. "." needs its real name."""
+    return model.resolve() if model.name in ("", "..") else model if model.exists() else Path("--".join(model.parts))
+
+
+def choose_destination(given: Path, output: Path | None) -> Path:
     """Raises if saving there would cost the user a file, or another model's module."""
-    folder = output or (model.with_name(f"{model.name}.tcc") if is_folder else model.with_suffix(".tcc"))
+    model = origin_of(given)
+    name = model.name if given.exists() else given.name
+    folder = output or (model.with_name(f"{name}.tcc") if is_pretrained(given) else model.with_suffix(".tcc"))
     check_destination(folder)
     if output is None and (folder / MANIFEST).exists():
         if origin := recorded_origin(folder):

@@ -68,6 +68,7 @@ _WITHOUT_EFFECT = {
 # Any other option that is not implemented is off when it is None or False.
 _OFF_AT = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "encoder_repetition_penalty": 1, "guidance_scale": 1}
 _OFF_AT |= {"num_beam_groups": 1, "diversity_penalty": 0, "penalty_alpha": 0}
+_OF_SAMPLING = {"typical_p", "epsilon_cutoff", "eta_cutoff", "top_h"}
 
 
 def merged(description: Mapping[str, Any], config: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,7 +86,7 @@ def merged(description: Mapping[str, Any], config: Any, overrides: Mapping[str, 
 def read_options(settings: Mapping[str, Any], vocabulary: int) -> Options:
     if settings.get("cache_implementation") == "quantized":
         raise _not_implemented("cache_implementation", "quantized")
-    values = {}
+    values, idle = {}, _WITHOUT_EFFECT if settings.get("do_sample") else _WITHOUT_EFFECT | _OF_SAMPLING
     for name, value in settings.items():
         if name in _READERS:
             wanted, read = _READERS[name]
@@ -93,9 +94,7 @@ def read_options(settings: Mapping[str, Any], vocabulary: int) -> Options:
                 values[name] = read(value)
             except (TypeError, ValueError) as error:
                 raise TccError(f"{name} is {value!r}.\nPass {wanted}.") from error
-        elif not (
-            name in _WITHOUT_EFFECT or value is False or (isinstance(value, Real) and value == _OFF_AT.get(name))
-        ):
+        elif not (name in idle or value is False or (isinstance(value, Real) and value == _OFF_AT.get(name))):
             raise _not_implemented(name, value)
     options = Options(**values)
     if options.pad_token_id is None and options.eos_token_id:
@@ -130,7 +129,8 @@ def _not_implemented(name: str, value: Any) -> TccError:
     shown = f"={value!r}" if isinstance(value, Real | str) else ""
     return TccError(
         f"generate does not implement the option {name}{shown}.\n"
-        f"Leave it out, or pass {name}=None if it comes from the generation config."
+        f"Leave it out. If it comes from the model's generation config, pass {name}=None, or take it out of that and "
+        "compile again."
     )
 
 

@@ -56,6 +56,11 @@ class Request:
             ids, mask = self.read_ids("input_ids", first if self.given is None else self.given), self.mask
             if mask is None and options.pad_token_id not in (None, *options.eos_token_id):
                 mask = ids != options.pad_token_id
+                if not mask.any(1).all():
+                    raise TccError(
+                        f"a row of input_ids holds only the padding token, {options.pad_token_id}.\n"
+                        "Leave that row out, or pass an attention_mask of ones to have it read."
+                    )
             prompt = Prompt(ids, read_mask(mask, ids.shape), [])
         if not all(mask.all() for mask in (prompt.mask, *prompt.source[1:])):
             self.check_safe("padding", "a padded input", "Pass each text alone, with an attention_mask of ones")

@@ -14,6 +14,7 @@ import torch
 import transformers
 
 import tcc
+from tcc.frontend.transformers.pretrained import load_model
 from tcc.generation.cache import Cache
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role[0] + m.content + eos_token }}{% endfor %}a"
@@ -132,8 +133,41 @@ def test_convert_checks_a_generator_and_the_other_commands_take_it(answer, cli):
     assert "reads 32 tokens" in cli("bench llama.tcc --seconds 0")[1]
 
 
-def test_a_wrong_generator_is_not_saved(answer, cli, monkeypatch):
+@pytest.fixture
+def precompiled(monkeypatch):
     monkeypatch.setattr("tcc.cli.model_files.generator.compile_generator", lambda *_, **__: tcc.load("chat.tcc"))
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [
+        ({"stop_strings": ["a"], "max_time": 1e-9}, ""),
+        ({"num_beams": 2, "num_return_sequences": 2, "return_dict_in_generate": True}, "--standalone"),
+    ],
+)
+def test_a_generation_config_does_not_upset_the_checks(config, flags, answer, cli, precompiled, tmp_path):
+    file = shutil.copytree("llama", tmp_path / "own") / "generation_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | config))
+    assert cli(f"convert {file.parent} {flags}")[::2] == (0, "")
+
+
+def test_a_namesake_from_another_owner_replaces_nothing(answer, cli, precompiled, monkeypatch):
+    model = load_model("llama")
+    monkeypatch.setattr("tcc.cli.model_files.pretrained.load_model", lambda *_, **__: model)
+    monkeypatch.setattr("tcc.cli.model_files.generator.own_tokenizer", lambda *_: {})
+    assert [cli("convert first/tiny-0.1")[0] for _ in range(2)] == [0, 0]
+    status, _, err = cli("convert second/tiny-0.1")
+    assert (status, "'tiny-0.1.tcc' was converted from 'first--tiny-0.1'" in err) == (1, True)
+
+
+def test_a_generator_that_carries_a_config_is_still_one(answer, cli, configured):
+    generator = configured(tcc.load("chat.tcc"), {"num_beams": 2, "num_return_sequences": 2})
+    generator.with_files({"config.json": b"{}"}).save("full.tcc")
+    assert cli("generate full.tcc hi -n 8")[:2] == (0, shown(answer("hi", num_beams=2)))
+    assert cli("bench full.tcc --seconds 0")[0] == 0
+
+
+def test_a_wrong_generator_is_not_saved(answer, cli, precompiled, monkeypatch):
     advance = Cache.advance
     monkeypatch.setattr(Cache, "advance", lambda self, ids: advance(self, ids * 0 + 3))
     for line in ("convert llama -o wrong.tcc", "convert llama -o wrong.tcc --precision int8", "verify chat.tcc llama"):
@@ -153,6 +187,8 @@ def test_a_text_file_calibrates_in_passages_that_fit(answer, cli, monkeypatch):
     Path("notes.txt").write_bytes(b"\xef\xbb\xbf" + b"abc" * 5)
     assert cli("convert llama -o low.tcc --precision int4 --calibration notes.txt --max-length 7")[0] == 0
     assert given["calibration"] == [[3, 4, 5] * 2, [3, 4, 5] * 2, [3, 4, 5]]
+    Path("notes.txt").write_text("XYZ")
+    assert "finds no token" in cli("convert llama -o low.tcc --precision int4 --calibration notes.txt")[2]
 
 
 def test_an_encoder_keeps_its_head_and_takes_any_size(answer, cli):
@@ -182,8 +218,9 @@ def test_an_encoder_keeps_its_head_and_takes_any_size(answer, cli):
         ("tokenizer_config.json", {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["code.Own", None]}}, None),
     ],
 )
-def test_a_repositorys_code_runs_only_when_asked(file, changes, expected, answer, cli, monkeypatch, tmp_path):
-    monkeypatch.setattr("tcc.cli.model_files.generator.compile_generator", lambda *_, **__: tcc.load("chat.tcc"))
+def test_a_repositorys_code_runs_only_when_asked(
+    file, changes, expected, answer, cli, precompiled, monkeypatch, tmp_path
+):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr("builtins.input", lambda *_: pytest.fail("it asked"))
     monkeypatch.syspath_prepend(tmp_path / "modules")

@@ -54,8 +54,9 @@ def test_the_models_generation_config_is_followed_or_refused(pair, configured):
     vars(model.generation_config).update(settings)
     generator = configured(generator, {}, **conventions_of(model))
     with pytest.raises(tcc.TccError, match="pass typical_p=None"):
-        generator.generate(IDS)
-    assert_close(generator.generate(IDS, typical_p=None), model.generate(IDS))
+        generator.generate(IDS, do_sample=True)
+    assert generator.generate(IDS, do_sample=True, typical_p=None).shape[0] == 2
+    assert_close(generator.generate(IDS), model.generate(IDS))
     endless = configured(pair("llama")[1], {"max_new_tokens": 5000, "eos_token_id": None})
     assert endless.generate(torch.ones(1, 695, dtype=torch.int64)).shape == (1, generator.max_length)
 

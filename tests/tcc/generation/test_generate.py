@@ -167,6 +167,7 @@ def test_logits_follow_given_tokens(pair):
         ("llama", {"input_ids": "Hello"}, "not numbers"),
         ("llama", {"attention_mask": [[1, 1]]}, "attention_mask has the shape"),
         ("llama", {"attention_mask": [[0] * 5]}, "hides a whole row"),
+        ("llama", {"input_ids": [[0]]}, "only the padding token, 0"),
         ("t5", {"input_ids": [[48]]}, "outside its vocabulary"),
         ("t5", {"decoder_input_ids": [[1], [1]]}, "2 rows"),
         ("whisper", {"language": "klingon"}, "de, en, fr"),

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from tcc.cli.arrays import made_up_prompt, timed_generation
+from tcc.cli.arrays import GREEDY, made_up_prompt, timed_generation
 from tcc.cli.model_files import Race, Step
 from tcc.cli.texts import read_text
 from tcc.frontend.transformers.pretrained import load_tokenizer
@@ -99,7 +99,7 @@ class GeneratorFile:
         generator = Generator(module)
         prompt = Cases(generator, self.model).brief()[0].prompt
         count = min(_SAMPLE_STEPS, generator.max_length // 4 + 1)
-        options = {"do_sample": False, "num_beams": 1, "max_new_tokens": count}
+        options = GREEDY | {"max_new_tokens": count}
         if module.precision:
             return (prompt,), {}, generator.generate(prompt, **options)
         with widened(self.model, torch.float32):
@@ -116,6 +116,8 @@ class GeneratorFile:
         limits = _SAMPLE_TOKENS, self.max_length, getattr(self.model.config, "max_position_embeddings", None)
         length = min(limit for limit in limits if limit and limit > 0) - 1
         first, ids = tokenizer.encode("")[:1], tokenizer.encode(text, add_special_tokens=False)
+        if not ids:
+            raise TccError(f"the model's tokenizer finds no token in '{path}'.\nGive text that the model can read.")
         first = first if first == [tokenizer.bos_token_id] else []
         starts = range(0, len(ids), size := max(length - len(first), 1))
         return [first + ids[start : start + size] for start in starts[:: math.ceil(len(starts) / _MOST_SAMPLES)]]

@@ -91,6 +91,7 @@ def _their_logits(model: Any, case: Case, dtype: torch.dtype) -> np.ndarray:
 
     options = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "eos_token_id": None, "max_length": None}
     options |= {"max_new_tokens": fed.shape[1] + 1, "return_dict_in_generate": True, "output_logits": True}
+    options |= {"stop_strings": None, "max_time": None}
     try:
         with widened(model, dtype), warnings.catch_warnings(action="ignore"):
             result: Any = GenerationMixin.generate(
