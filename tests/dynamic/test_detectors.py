@@ -18,13 +18,15 @@ import tcc
 module = tcc.load(sys.argv[1])
 pickle.dump([module.run(image) for image in pickle.load(sys.stdin.buffer)], sys.stdout.buffer)
 """
+QUICK = "ssdlite", "plain", "c"
 CASES = [(name, form, "c") for name in DETECTORS for form in ("plain", "scripted")]
 CASES += [("faster_rcnn", "scripted", "cuda-sim")]
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*in scripting")
-@pytest.mark.parametrize(("name", "form", "target"), CASES)
+@pytest.mark.parametrize(
+    ("name", "form", "target"), [QUICK, *(pytest.param(*x, marks=pytest.mark.slow) for x in CASES if x != QUICK)]
+)
 def test_a_saved_detector_agrees_with_eager(name, form, target, tmp_path):
     model = torch.jit.script(detector(name)) if form == "scripted" else detector(name)
     tcc.compile(model, (images(0),), target=target).save(tmp_path / "m")

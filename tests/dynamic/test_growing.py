@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import Tensor
 from torch._higher_order_ops import scan
+from torch._higher_order_ops.map import map as map_rows
 from torch.export import Dim
 
 import tcc
@@ -108,6 +109,11 @@ def test_scan():
     module = Interpreted(lambda x: scan(step, torch.zeros(3), x), samples()[0], [{0: Dim("rows", min=2)}])
     for x in samples():
         assert_agrees(module, by_hand, (x,))
+
+
+def test_map():
+    module = Interpreted(lambda x: map_rows(lambda row: row.cumsum(0), x), samples()[0], [{0: Dim("rows", min=2)}])
+    assert_agrees(module, lambda x: x.cumsum(1), (samples()[1],))
 
 
 def test_a_branch_that_does_not_fit_is_an_error_only_if_it_is_taken():

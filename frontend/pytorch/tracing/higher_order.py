@@ -77,7 +77,7 @@ def forget_callers() -> None:
 HIGHER_ORDER: dict[str, Callable[..., Any]] = {
     "cond": cond,
     "flex_attention": math_attention,
-    "map_impl": lambda body, sequences, constant: scan(body, (), sequences, constant),
+    "map_impl": lambda body, sequences, constant, mutated_arg_indices="": scan(body, (), sequences, constant),
     "scan": scan,
     "with_effects": with_effects,
     "while_loop": while_loop,
