@@ -36,6 +36,7 @@ setup(
             "pytest",
             "pytest-xdist",
             "ruff",
+            "scipy",
             "setuptools>=70.1",
             "soundfile",
             "soxr",

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.zoo import ZOO
 
-MATCHES, REFUSED, WRONG, CRASHED = "matches", "refused", "wrong", "crashed"
+MATCHES, REFUSED, WRONG, CRASHED, SILENT = "matches", "refused", "wrong", "crashed", "silent"
 TOLERANCE = 1e-4
 RESULTS = Path("build/sweep.json")
 Outcome = dict[str, Any]
@@ -48,6 +48,8 @@ def judge(name: str, target: str = "c", winograd: bool = True) -> Outcome:
     if type(ours) is not type(theirs):
         return {"verdict": WRONG, "note": f"returns {type(ours).__name__} for {type(theirs).__name__}"}
     pairs = [(a, b) for a, b in zip(tree_leaves(ours), tree_leaves(theirs), strict=True) if torch.is_tensor(b)]
+    if any(b.is_floating_point() and b.numel() > 1 and not b.any() for _, b in pairs):
+        return {"verdict": SILENT, "note": "an output of eager is all zeros, which would hide any fault before it"}
     error = max((distance(a, b) for a, b in pairs), key=lambda x: math.inf if math.isnan(x) else x)
     outcome = {"verdict": MATCHES, "kernels": len(module.kernels), "error": error}
     if not error <= TOLERANCE:
@@ -128,7 +130,7 @@ def main() -> None:
             print(name, *record(name).values(), flush=True)
     if options.table:
         options.table.write_text(table(recorded()))
-    sys.exit(any(recorded()[name]["verdict"] in (WRONG, CRASHED) for name in options.names or ZOO))
+    sys.exit(any(recorded()[name]["verdict"] in (WRONG, CRASHED, SILENT) for name in options.names or ZOO))
 
 
 if __name__ == "__main__":

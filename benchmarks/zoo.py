@@ -60,7 +60,12 @@ def _timm(name: str, size: int) -> Example:
 
 def _transformers(kind: str, sizes: dict[str, Any], inputs: Callable[[], dict[str, Tensor]]) -> Example:
     model_class = getattr(transformers, kind)
-    return model_class(model_class.config_class(**sizes)), inputs()
+    model = model_class(model_class.config_class(**sizes))
+    # Their signal would die out: RT-DETR's best boxes would all tie, and DPT's last ReLU would leave only zeros.
+    for layer in model.modules() if kind.startswith(("RTDetr", "DPT")) else ():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight)
+    return model, inputs()
 
 
 def _ids(length: int = 16) -> Tensor:
@@ -178,7 +183,7 @@ _TRANSFORMERS: dict[str, tuple[dict[str, Any], Callable[[], dict[str, Tensor]]]]
         _SMALL | {"num_hidden_layers": 4, "backbone_out_indices": [0, 1, 2, 3], "neck_hidden_sizes": [16, 32, 64, 64]},
         _pixels,
     ),
-    "Swin2SRForImageSuperResolution": ({"depths": [2], "num_heads": [6]}, lambda: {"pixel_values": _image(30)}),
+    "Swin2SRForImageSuperResolution": ({"depths": [2], "num_heads": [6]}, lambda: {"pixel_values": _image(32)}),
     "Dinov2Model": (_SMALL, _pixels),
     "VideoMAEModel": (
         _SMALL | {"image_size": 64, "num_frames": 4},
