@@ -84,6 +84,13 @@ def assume_nonempty(sizes: Iterable[Dim]) -> None:
             is_at_least(size, 1)
 
 
+def assume_equal(shape: Iterable[Dim], other: Iterable[Dim]) -> None:
+    """For sizes that eager requires to agree, where the rule would compute something even if they did not."""
+    with needing():
+        for a, b in zip(shape, other, strict=True):
+            is_equal(a, b)
+
+
 def fixed(size: Dim) -> int:
     """For a size that cannot be dynamic, such as a stride."""
     is_equal(size, typical(size))

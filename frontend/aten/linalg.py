@@ -5,20 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from tcc.frontend.assumptions import is_at_least
+from tcc.frontend.assumptions import assume_equal, is_at_least, is_equal, needing
 from tcc.frontend.aten.checks import check
 from tcc.frontend.aten.table import Refusal, kept
 from tcc.relay_ir.dtypes import FLOAT64, INT32, INT64
 from tcc.relay_ir.graph import TensorType, Value, as_value
+from tcc.relay_ir.indexing import Shape
 from tcc.relay_ir.ops import factors
 from tcc.relay_ir.ops.factors import diagonal, identity, solve_factored, solve_triangular
 from tcc.relay_ir.ops.linear import matmul
-from tcc.relay_ir.ops.movement import triangle
+from tcc.relay_ir.ops.movement import Gather, triangle
+from tcc.relay_ir.ops.ordering import Sort
 from tcc.relay_ir.ops.pointwise import absolute, ceil, exp, log, maximum, sign, sqrt
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.regions import Round, loop
-from tcc.relay_ir.ops.views import flip, full, iota, narrow, reshape, transpose, unsqueeze
-from tcc.relay_ir.symbolic import minimum
+from tcc.relay_ir.ops.views import full, iota, narrow, reshape, transpose, unsqueeze
+from tcc.relay_ir.symbolic import minimum, typical
 
 Types = list[TensorType]
 FAILED = "the matrix is singular, or is not positive-definite."
@@ -35,6 +37,17 @@ def _across(combine: str, row: Value) -> Value:
 
 def _identity_like(a: Value) -> Value:
     return identity(a.shape[:-2], a.shape[-2], a.shape[-1], a.dtype)
+
+
+def _is_same(shape: Shape, other: Shape) -> bool:
+    """One pair that differs is enough to assume."""
+    pairs = sorted(zip(shape, other, strict=True), key=lambda pair: typical(pair[0]) == typical(pair[1]))
+    return all(is_equal(*pair) for pair in pairs)
+
+
+def _square(a: Value) -> Value:
+    assume_equal(a.shape[-2:-1], a.shape[-1:])
+    return a
 
 
 def _unused(wanted: TensorType) -> Value:
@@ -62,7 +75,7 @@ kept("cholesky")(lambda a, upper=False: cholesky(a, upper, True)[0])
 
 @kept("cholesky_solve")
 def cholesky_solve(b: Value, factor: Value, upper: bool = False) -> Value:
-    lower = _turned(factor, upper)
+    lower = _turned(_square(factor), upper)
     return solve_triangular(transpose(lower), solve_triangular(lower, b, False), True)
 
 
@@ -74,14 +87,15 @@ def cholesky_inverse(factor: Value, upper: bool = False) -> Value:
 
 @kept("linalg_solve_triangular")
 def triangular(a: Value, b: Value, upper: bool, left: bool = True, unitriangular: bool = False) -> Value:
-    return _turned(solve_triangular(_turned(a, not left), _turned(b, not left), upper == left, unitriangular), not left)
+    a = _turned(_square(a), not left)
+    return _turned(solve_triangular(a, _turned(b, not left), upper == left, unitriangular), not left)
 
 
 @kept("triangular_solve")
 def triangular_and_matrix(
     b: Value, a: Value, upper: bool = True, turned: bool = False, unit: bool = False, *, outs: Types
 ) -> list[Value]:
-    return [solve_triangular(_turned(a, turned), b, upper != turned, unit), full(outs[1].shape, a, a.dtype)]
+    return [solve_triangular(_turned(_square(a), turned), b, upper != turned, unit), full(outs[1].shape, a, a.dtype)]
 
 
 @kept("linalg_lu_factor_ex")
@@ -99,6 +113,7 @@ def lu_unpack(packed: Value, pivots: Value, data: bool = True, swaps: bool = Tru
     *batch, rows, columns = packed.shape
     last, count = packed.rank - 1, minimum(rows, columns)
     lower, upper = narrow(packed, last, 0, count), narrow(packed, last - 1, 0, count)
+    assume_equal(pivots.shape[-1:] if swaps else [count], [count])
     order = (
         factors.swap_rows(identity(batch, rows, rows, packed.dtype), pivots.cast(INT64) - 1, True) if swaps else None
     )
@@ -114,13 +129,14 @@ def lu(a: Value, pivot: bool = True, *, outs: Types) -> list[Value]:
 
 @kept("linalg_lu_solve")
 def lu_solve(packed: Value, pivots: Value, b: Value, left: bool = True, adjoint: bool = False) -> Value:
+    assume_equal(packed.shape[-2:], pivots.shape[-1:] * 2)
     return _turned(solve_factored(packed, pivots.cast(INT64) - 1, _turned(b, not left), adjoint == left), not left)
 
 
 @kept("_linalg_solve_ex")
 def solve(a: Value, b: Value, left: bool = True, check_errors: bool = False, *, outs: Types) -> list[Value]:
     packed, pivots, info = lu_factor(a, True, check_errors)
-    is_vector = b.rank == 1 or b.shape == a.shape[:-1]
+    is_vector = b.rank == 1 or (b.rank == a.rank - 1 and _is_same(b.shape, a.shape[:-1]))
     return [lu_solve(packed, pivots, unsqueeze(b, b.rank) if is_vector else b, left), packed, pivots, info]
 
 
@@ -153,10 +169,16 @@ kept("geqrf")(factors.householder)
 
 @kept("ormqr")
 def times_q(vectors: Value, weights: Value, c: Value, left: bool = True, turned: bool = False) -> Value:
+    assume_equal(weights.shape[-1:], [minimum(*vectors.shape[-2:])])
     return _turned(factors.reflect(vectors, weights, _turned(c, not left), turned == left), not left)
 
 
-kept("linalg_householder_product")(lambda a, weights: factors.reflect(a, weights, _identity_like(a)))
+@kept("linalg_householder_product")
+def householder_product(a: Value, weights: Value) -> Value:
+    with needing():
+        is_at_least(a.shape[-2], a.shape[-1])
+        is_at_least(a.shape[-1], weights.shape[-1])
+    return factors.reflect(a, weights, _identity_like(a))
 
 
 @kept("linalg_qr")
@@ -197,8 +219,9 @@ def eigh(a: Value, side: str = "L", vectors: bool = True, *, outs: Types) -> lis
     _check_finite(a := _symmetric(a, side.upper() == "U").cast(FLOAT64))
     last = a.rank - 1
     shift = maximum(fold("max", fold("add", absolute(a), [last]), [last - 1]), 0)
-    v = flip(factors.singular(a + _identity_like(a) * shift)[2], last)
-    return [fold("add", v * matmul(a, v), [last - 1]), v if vectors else _unused(outs[1])]
+    v = factors.singular(a + _identity_like(a) * shift)[2]
+    values, order = Sort(last).results(fold("add", v * matmul(a, v), [last - 1]))
+    return [values, (v if 0 in v.shape else Gather((last,), True)(v, order)) if vectors else _unused(outs[1])]
 
 
 @kept("linalg_pinv.atol_rtol_tensor")

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from tcc.frontend.assumptions import fixed, is_at_least
+from tcc.frontend.assumptions import assume_equal, fixed, is_at_least
 from tcc.frontend.aten.table import axis_of, kept
-from tcc.frontend.aten.views import from_start, slice_start
+from tcc.frontend.aten.views import from_start, select, slice_, slice_start
 from tcc.relay_ir.dtypes import Number
 from tcc.relay_ir.graph import TensorType, Value
 from tcc.relay_ir.indexing import Shape
@@ -90,10 +90,12 @@ kept("triu")(partial(ops.triangle, True))
 def slice_scatter(
     x: Value, patch: Value, dim: int = 0, start: Dim | None = None, end: Dim | None = None, step: Dim = 1
 ) -> Value:
+    assume_equal(slice_(x, dim, start, end, step).shape, patch.shape)
     return ops.update_slice(x, patch.cast(x.dtype), axis_of(x, dim), slice_start(start, x.shape[dim]), fixed(step))
 
 
 @kept("select_scatter")
 def select_scatter(x: Value, patch: Value, dim: int, index: Dim) -> Value:
     axis = axis_of(x, dim)
+    assume_equal(select(x, dim, index).shape, patch.shape)
     return ops.update_slice(x, views.unsqueeze(patch.cast(x.dtype), axis), axis, from_start(index, x.shape[dim]))

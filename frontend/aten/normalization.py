@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tcc.frontend.assumptions import assume_equal
 from tcc.frontend.aten.indexing import at_least_1d
 from tcc.frontend.aten.table import aten, axis_of, widened
 from tcc.relay_ir.graph import TensorType, Value
@@ -35,12 +36,14 @@ def safe_softmax(x: Value, dim: int, dtype: object = None) -> Value:
 
 @widened("native_layer_norm")
 def layer_norm(x: Value, shape: Sequence[Dim], weight: Parameter, bias: Parameter, eps: float) -> tuple[Value, ...]:
+    assume_equal(x.shape[-len(shape) :], shape)
     result, centre, scale = ops.standardize(x, range(x.rank - len(shape), x.rank), eps)
     return ops.affine(result, weight, bias), centre, scale
 
 
 @aten("rms_norm")
 def rms_norm(x: Value, shape: Sequence[Dim], weight: Parameter = None, eps: float | None = None) -> Value:
+    assume_equal(x.shape[-len(shape) :], shape)
     eps = float(np.finfo(x.dtype.numpy).eps) if eps is None else eps
     return ops.rms_norm(x, range(x.rank - len(shape), x.rank), weight, eps)
 

@@ -97,6 +97,8 @@ def split(x: Value, size: Dim, dim: int = 0) -> list[Value]:
 def unfold(x: Value, dim: int, size: Dim, step: Dim) -> Value:
     if not x.rank:
         return ops.narrow(ops.reshape(x, (1,)), 0, 0, size)
+    with needing():
+        is_at_least(x.shape[dim], size)
     return ops.Windows(axis_of(x, dim), (x.shape[dim] - size) // step + 1, size, step)(x)
 
 

@@ -55,14 +55,14 @@ def _around(graph: GraphModule, missing: Collection[str], options: dict[str, Any
     """The graph with the missing operators left to PyTorch, and each stretch between them compiled."""
     names = {name.partition(" ")[0] for name in missing}
     numbers: dict[Node, int] = {}  # odd for PyTorch's
-    number, found = 0, False
+    number, found, placed = 0, False, _placed(graph)
     for node in graph.graph.nodes:
         op: Any = node.args[1] if str(node.target) == "with_effects" else node.target
         name = op._schema.name if isinstance(op, torch._ops.OpOverload) else f"higher_order::{op}"
         found |= name in names
         is_left = name in names or name == "aten::copy_" or not all(map(_is_plain, (node, *node.all_input_nodes)))
         if node.op == "call_function" and node.target is not operator.getitem:
-            number += number % 2 != is_left
+            number += number % 2 != (is_left or node in placed)
         numbers[node] = numbers[node.all_input_nodes[0]] if node.target is operator.getitem else number
     if not found:
         return graph
@@ -73,6 +73,16 @@ def _around(graph: GraphModule, missing: Collection[str], options: dict[str, Any
                 lambda compiled, *args: compiled(list(args)), CompiledGraph(copy.copy(part), options)
             )
     return split
+
+
+def _placed(graph: GraphModule) -> set[Node]:
+    """The operators that address a tensor's storage, and the views before them, which a stretch might compact."""
+    found: set[Node] = set()
+    for node in reversed(graph.graph.nodes):
+        is_view = node.target is operator.getitem or getattr(node.target, "is_view", False)
+        if str(node.target).startswith("aten.as_strided") or (is_view and found & node.users.keys()):
+            found.add(node)
+    return found
 
 
 def _is_plain(node: Node) -> bool:

@@ -131,3 +131,12 @@ def test_checkpointed_dropout_keeps_its_mask():
     y = torch.compile(forward, backend="tcc", options={"fallback": False})(x)
     assert 50 < (y == 0).sum() < 150
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+def test_a_window_onto_storage_stays_in_place_around_a_missing_operator():
+    def windowed(x):
+        rest = (x * 2)[1:]
+        return torch.linalg.eigvals(rest).real.sum() + rest.as_strided((2,), (1,), 4)
+
+    x = torch.randn(4, 3)
+    torch.testing.assert_close(torch.compile(windowed, backend="tcc")(x), windowed(x))

@@ -148,3 +148,30 @@ def test_factorisations_at_any_size(target):
 def test_a_singular_matrix_raises(function):
     with pytest.raises(RuntimeError, match="singular"):
         tcc.compile(function, torch.eye(2))(torch.tensor([[1.0, 2], [2, 4]]))
+
+
+def test_eigenvalues_are_in_order_however_small_beside_the_largest():
+    values = Interpreted(linalg.eigvalsh, torch.eye(3))(torch.tensor([1e-20, 1, 1e20]).diag())
+    assert values.tolist() == sorted(values.tolist())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda z: z.new_full((2,), 2**40 + 1, dtype=torch.int64),
+        lambda z: torch.full_like(z, 0.1, dtype=torch.float64) * 1e6 - 1e5,
+        lambda z: z[z.real.argmax() % 3],
+        lambda z: z[z.real.argmax() % 3].mul_(2j) + 0,
+        lambda z: z.resolve_conj().mul_(2),
+        lambda z: z.unsafe_split(2),
+        lambda z: z.pow(2 + 0j),
+    ],
+)
+def test_what_is_made_or_picked_from_a_complex_tensor(function):
+    check(function, torch.randn(3, 3, dtype=torch.complex64))
+
+
+@pytest.mark.parametrize("function", [lambda z: z.real.add_(z), torch.abs_])
+def test_a_write_that_eager_refuses_for_its_type_is_refused(function):
+    with pytest.raises(tcc.TccError, match="in PyTorch too"):
+        Interpreted(function, torch.ones(3, dtype=torch.complex64))

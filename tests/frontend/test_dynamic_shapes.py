@@ -157,7 +157,7 @@ def test_a_declared_size_is_never_fixed_in_silence(model):
         ({"z": {0: BATCH}}, "names 'z'"),
         ([{0: BATCH}], "one entry for each"),
         ({"x": {2: BATCH}}, "has 2 axes"),
-        ({"x": {0: "batch"}}, "not a torch.export.Dim"),
+        ({"x": {0: 1.5}}, "not a torch.export.Dim"),
         ({"x": [BATCH, BATCH]}, "is both 3 and 5"),
         ({"x": {0: Dim("few", min=4)}}, r"holds few to \[4, inf\]"),
         ({"x": [4, None]}, "fixes axis 0"),

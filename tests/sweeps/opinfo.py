@@ -29,6 +29,8 @@ TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, tor
 ANY_OF_EQUALS = ("topk", "kthvalue", "median", "nanmedian", "mode")
 # Their vectors are not unique, so what they stand for is compared, and that they are orthonormal.
 ANY_SIGNS = ("svd", "linalg.svd", "linalg.eigh")
+# Eager marks a view as conjugate where a compiled module makes a copy.
+CONJUGATES = ("conj", "H", "mH")
 _LARGEST_EXTREME = 10_000
 
 
@@ -57,6 +59,8 @@ class Sample:
             # Only a stable sort fixes the order of equal values.
             args, kwargs = (), dict(zip(("dim", "descending"), args, strict=False)) | kwargs | {"stable": True}
         result = self.op(first, *args, **kwargs)
+        if torch.is_tensor(result) and self.op.name in CONJUGATES:
+            result = result.resolve_conj()
         return _without_signs(self.op.name, *result) if self.op.name in ANY_SIGNS else result
 
     def fresh(self):

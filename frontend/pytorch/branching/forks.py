@@ -88,7 +88,7 @@ class Forks:
         self._undo = ExitStack()
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Calls the model. That costs nothing more until `learn_from` has met a question about a size."""
+        """Calls the model. That costs nothing more until `learn_from` has met a question that it takes."""
         if not self.lessons.lines:
             return function(*args, **kwargs)
         with self._undo, setting(FORKS, self):
@@ -113,12 +113,12 @@ class Forks:
         """Whether a call that ended in this error may get further the next time."""
         if not isinstance(error, GuardOnDataDependentSymNode):
             return False
-        asks_size = self.tracer.sizes.is_size(error.cond)
+        may_fork = self.tracer.sizes.is_size(error.cond) or error.cond.free_symbols & self.tracer.flags
         inner, outer = (
             traceback.walk_tb(error.__traceback__),
             traceback.walk_stack(sys._getframe()) if self._runs else (),
         )
-        return bool(asks_size or self.lessons.lines) and self._learn([*reversed(list(inner)), *outer])
+        return bool(may_fork or self.lessons.lines) and self._learn([*reversed(list(inner)), *outer])
 
     def _learn(self, frames: Iterable[tuple[FrameType, int]]) -> bool:
         """Has the functions on the way to a question rewritten, and the statements on that way watched."""

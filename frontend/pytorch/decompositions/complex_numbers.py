@@ -73,7 +73,7 @@ def _sqrt(z: Parts) -> Parts:
 
 def _pow(z: Parts, exponent: Any) -> Parts:
     if not isinstance(exponent, Parts):
-        if exponent in range(_LARGEST_UNROLLED_POWER + 1):
+        if not isinstance(exponent, complex) and exponent in range(_LARGEST_UNROLLED_POWER + 1):
             return math.prod([z] * int(exponent - 1), start=z) if exponent else z.like(1)
         exponent = z.like(complex(exponent))
     y, is_zero = _exp(_log(z) * exponent), (z.re == 0) & (z.im == 0) & (exponent.re > 0)
@@ -197,8 +197,8 @@ VIEWS: dict[str, Callable[..., Any]] = {
     "squeeze": _squeeze,
     "unsqueeze": _along(aten.unsqueeze, more=1),
     **{name: _along(getattr(aten, name)) for name in ("select", "slice", "unbind")},
-    "split.Tensor": _along(aten.split, 1),
-    "split_with_sizes": _along(aten.split_with_sizes, 1),
+    **dict.fromkeys(("split.Tensor", "unsafe_split"), _along(aten.split, 1)),
+    **dict.fromkeys(("split_with_sizes", "unsafe_split_with_sizes"), _along(aten.split_with_sizes, 1)),
     "as_strided": _as_strided,
     "diagonal": _diagonal,
     "unfold": _unfold,

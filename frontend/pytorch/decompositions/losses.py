@@ -5,11 +5,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tcc.frontend.aten.embeddings import MAX, MEAN
 from tcc.frontend.pytorch.decompositions.operators import decomposes, expect
 
 _MEAN_REDUCTION = 1
+
+
+@decomposes("nll_loss_forward", "nll_loss2d_forward")
+def check_targets(x: Tensor, target: Tensor, *options: Any) -> Any:
+    """PyTorch's decomposition, which does the rest, would take fewer targets than there are predictions."""
+    for size, count in zip((x.shape[0], *x.shape[2:]) if x.dim() > 1 else (), target.shape, strict=False):
+        if not statically_known_true(size == count):
+            expect(target.new_full((), size, dtype=torch.int64) == count, "there is not one target for each prediction")
+    return NotImplemented
 
 
 def _norm_backward(gradient: Tensor, difference: Tensor, p: float, distance: Tensor) -> Tensor:

@@ -6,13 +6,16 @@ Torch is kept from asking, since each question costs a trace at size 1. Those th
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tcc.frontend.pytorch.sizes.symbols import Sizes
 from tcc.frontend.pytorch.tracing.storage import Cell, Handle
 from tcc.relay_ir.graph import Value
+from tcc.relay_ir.ops.views import Slice, Strided, Windows
 from tcc.relay_ir.symbolic import free
 
 
@@ -31,6 +34,14 @@ class _Choice:
         if self.made is not self.source.cell:
             for size in tensor.shape:
                 bool(size == 1)
+
+    def ask_for_gaps(self) -> None:
+        """A window may leave none at the example's sizes. Torch remembers its first answer, which left no guard."""
+        axes = list(zip(self.source.tensor.shape, self.source.tensor.stride(), strict=True))
+        if self.memory_format in (torch.channels_last, torch.channels_last_3d):
+            axes.append(axes.pop(1))
+        for (_, outer), (size, inner) in pairwise(axis for axis in axes if not statically_known_true(axis[0] == 1)):
+            bool(outer == size * inner)
 
 
 class Copies:
@@ -55,4 +66,6 @@ class Copies:
             is_shown = choice.memory_format is not None and (is_inspected or any(cell in seen for cell in cells))
             if (is_written or is_shown) and not any(map(self._sizes.depends_on_data, choice.source.tensor.shape)):
                 choice.ask()
+                if is_written and any(isinstance(op, Slice | Strided | Windows) for op in choice.source.views):
+                    choice.ask_for_gaps()
         self._choices = []

@@ -32,7 +32,18 @@ _LARGEST_EXACT_DENOMINATOR = 1024
 _LARGEST_MEANT_DENOMINATOR = 2**16  # for sizes below 2^32, its multiples keep further apart than rounding moves them
 _TYPICAL_DATUM = 2
 _MOST_MEASURED = 4
+_TO_INTEGERS = ("TruncToInt", "FloorToInt", "CeilToInt", "RoundToInt")
+_DIVISIONS = ("IntTrueDiv", "FloatTrueDiv")
 _BINARY: dict[str, Any] = {"//": operator.floordiv, "%": operator.mod, "min": torch.sym_min, "max": torch.sym_max}
+
+
+def is_rounded(expr: Any) -> bool:
+    """Whether a float, as Python computes it, may differ from the exact value of its expression."""
+    if expr.is_Float:
+        return float(expr).as_integer_ratio()[1] > _LARGEST_EXACT_DENOMINATOR
+    if type(expr).__name__ in _DIVISIONS and not (expr.args[1].is_Number and math.frexp(expr.args[1])[0] == 0.5):
+        return True
+    return not expr.is_integer and any(map(is_rounded, expr.args))
 
 
 class Sizes:
@@ -114,6 +125,9 @@ class Sizes:
                 self._numbers[value] = number = make()
             self._data[number.node.expr] = value.cast(FLOAT64 if value.dtype.is_float else INT64)
         return self._numbers[value] != 0 if value.dtype is BOOL else self._numbers[value]
+
+    def is_read_from(self, number: Any, value: Value) -> bool:
+        return value.dtype is INT64 and value in self._numbers and self._numbers[value].node.expr == number.node.expr
 
     def depends_on_data(self, number: Any) -> bool:
         return isinstance(number, SYMBOLIC) and bool(free_unbacked_symbols(number.node._expr))
@@ -220,8 +234,11 @@ class Sizes:
             return int(expr.p), int(expr.q)
         if expr.is_Float and (ratio := float(expr).as_integer_ratio())[1] <= _LARGEST_EXACT_DENOMINATOR:
             return ratio
-        if type(expr).__name__ in ("TruncToInt", "FloorToInt") and (scaled := self._scaled(expr)) is not None:
-            return scaled, 1
+        if type(expr).__name__ in _TO_INTEGERS:
+            # One division of whole numbers is never rounded past a whole number.
+            (x,) = expr.args
+            if any(map(is_rounded, x.args if type(x).__name__ in _DIVISIONS else [x])):
+                return self._scaled(expr), 1
         tops, bottoms = zip(*map(self._fraction, expr.args), strict=True) if expr.args else ((), ())
         whole = all(bottom == 1 for bottom in bottoms)
         match type(expr).__name__:
@@ -248,18 +265,19 @@ class Sizes:
                 return (tops[0] // bottoms[0] if is_at_least(tops[0], 0) else ceil_div(tops[0], bottoms[0])), 1
         raise Refusal(f"the size {expr}")
 
-    def _scaled(self, expr: Any) -> Dim | None:
-        """A size times a float that is not a plain fraction, rounded down. Where Python's rounding may take a whole
-        product below itself, as with 90 * 0.7, generated code does the same sum."""
+    def _scaled(self, expr: Any) -> Dim:
+        """A float that Python has rounded, made a whole number. Where that rounding may cross one, as it does in
+        90 * 0.7 and 1 / 49 * 49, generated code does the same sum."""
         factor, rest = expr.args[0].as_coeff_Mul()
-        exact = Fraction(float(factor))
-        if type(rest).__name__ != "ToFloat" or exact < 0 or exact.denominator <= _LARGEST_EXACT_DENOMINATOR:
-            return None
-        meant, size = exact.limit_denominator(_LARGEST_MEANT_DENOMINATOR), self._dim(rest.args[0])
-        if -(2.0**-54) * meant <= exact - meant <= 2.0**-52 * meant and is_at_least(size, 0):
-            return size * meant.numerator // meant.denominator
+        if type(expr).__name__ in ("TruncToInt", "FloorToInt") and type(rest).__name__ == "ToFloat" and factor > 0:
+            exact = Fraction(float(factor))
+            meant, size = exact.limit_denominator(_LARGEST_MEANT_DENOMINATOR), self._dim(rest.args[0])
+            if -(2.0**-54) * meant <= exact - meant <= 2.0**-52 * meant and is_at_least(size, 0):
+                return size * meant.numerator // meant.denominator
         if expr not in self._dims:
-            self._dims[expr] = measure(self._value(expr), max(int(typical(size) * float(factor)), 1))
+            if (usual := int(expr.xreplace({x: sympy.Integer(self._guess(x)) for x in expr.free_symbols}))) < 0:
+                raise Refusal(f"the size {expr}")
+            self._dims[expr] = measure(self._value(expr), max(usual, 1))
         return self._dims[expr]
 
     def _holds(self, expr: Any) -> bool:

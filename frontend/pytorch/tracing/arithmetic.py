@@ -10,7 +10,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from tcc.frontend.pytorch.locations import is_framework
-from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC
+from tcc.frontend.pytorch.sizes.symbols import SYMBOLIC, is_rounded
 from tcc.frontend.pytorch.tracing.control import ACTIVE
 from tcc.relay_ir.dtypes import FLOAT64
 from tcc.relay_ir.graph import Value, as_value
@@ -34,6 +34,7 @@ _DIVISIONS: dict[str, _Rule] = {
     **{f"__r{name}__": lambda a, b: _dividing(b, a) for name in ("truediv", "floordiv", "mod")},
 }
 _ROUNDINGS: dict[str, _Rule] = {f"__{name}__": _rounding for name in ("floor", "ceil", "trunc", "round")}
+_REGROUPED = ("__add__", "__sub__", "__mul__", "__rmul__")
 _IEEE: dict[str, Callable[[Value, Value], Value]] = {
     **{f"__{name}__": getattr(Value, f"__{name}__") for name in ("add", "sub", "mul", "rmul", "lt", "le", "gt", "ge")},
     "__eq__": Value.eq,
@@ -56,7 +57,7 @@ def _uncancelled(method: Callable[..., Any], name: str) -> Callable[..., Any]:
     """Sympy takes `v - v` for 0 and `v != v` for false. Where it would so drop a number, the graph computes instead."""
 
     def exact(a: Any, b: Any) -> Any:
-        result = method(a, b)
+        result = method(*map(_sealed, (a, b))) if name in _REGROUPED else method(a, b)
         control = ACTIVE.get(None)
         if control and isinstance(b, (int, float, *SYMBOLIC)) and _data(a) | _data(b) > _data(result):
             sizes = control.sizes
@@ -65,6 +66,12 @@ def _uncancelled(method: Callable[..., Any], name: str) -> Callable[..., Any]:
         return result
 
     return exact
+
+
+def _sealed(x: Any) -> Any:
+    """Sympy takes `n * 0.7 * 10` for `n * 7.0`, which rounds otherwise. It does not look into a division."""
+    is_open = isinstance(x, torch.SymFloat) and (x.node.expr.is_Add or x.node.expr.is_Mul)
+    return x / 1.0 if is_open and is_rounded(x.node.expr) and not _data(x) else x
 
 
 def _data(number: Any) -> set[Any]:

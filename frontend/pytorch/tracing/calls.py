@@ -41,9 +41,11 @@ class Escape(TccError):
 class PythonCalls(TorchFunctionMode):
     """Keeps composite operators whole, and catches the methods that reach a tensor's data without an operator."""
 
-    def __init__(self, locate: Callable[[], str], layouts: Layouts, assign: Callable[..., None]) -> None:
+    def __init__(
+        self, locate: Callable[[], str], layouts: Layouts, assign: Callable[..., None], flags: set[Any]
+    ) -> None:
         super().__init__()
-        self.locate, self.layouts, self.assign = locate, layouts, assign
+        self.locate, self.layouts, self.assign, self.flags = locate, layouts, assign, flags
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func in _ESCAPES:
@@ -68,8 +70,11 @@ class PythonCalls(TorchFunctionMode):
             with self.layouts.copies.unasked(func):
                 result = self._call(func, args, kwargs)
             self.layouts.notice(func, args, kwargs or {}, result)
-            if type(result) is torch.SymBool and is_model_frame(caller) and is_compared_by_identity(caller):
-                raise Escape("applies `is` to a number that is not known until it runs")
+            if type(result) is torch.SymBool and is_model_frame(caller):
+                if is_compared_by_identity(caller):
+                    raise Escape("applies `is` to a number that is not known until it runs")
+                if func is torch.Tensor.item:
+                    self.flags |= result.node.expr.free_symbols
             return result
         finally:
             sys.settrace(following)

@@ -58,7 +58,8 @@ def perform(tracer: "Tracer", op: Any, args: Sequence[Any], kwargs: dict[str, An
     if name in ("view_as_real", "view_as_complex"):
         return _alias(tracer, tracer.run_fake(op, args, kwargs), tracer.handle(args[0])).tensor
     if view := look_up(VIEWS, op):
-        results = tracer.run_fake(op, args, kwargs)
+        is_picked = name == "select" and tracer.sizes.depends_on_data(args[2])  # the real view's handle has the place
+        results = tracer.run_fake(op, (*args[:2], 0) if is_picked else args, kwargs)
         with tracer:
             views = view(args[0], pairs_of(tracer, args[0]).tensor, *args[1:], **kwargs)
         for result, each in [(results, views)] if isinstance(results, Tensor) else zip(results, views, strict=True):
@@ -70,6 +71,8 @@ def perform(tracer: "Tracer", op: Any, args: Sequence[Any], kwargs: dict[str, An
     if name in ("_fft_r2c", "_fft_c2c", "_fft_c2r"):
         result = tracer.run_fake(op, args, kwargs)
         return tracer.filled(result, [_fourier(name, tracer, result, *args)])
+    if name == "resolve_conj" and not tracer.handle(args[0]).cell.rivals:
+        return args[0]
     if name in ("_conj", "resolve_conj"):
         return _maybe_a_view(tracer, aten._conj_physical if name == "_conj" else aten.clone, args[0])
     if name in FORMULAS or name in REAL or {name, f"{name}.{op._overloadname}"} & SEPARATE:
@@ -92,6 +95,7 @@ def _by_parts(tracer: "Tracer", op: Any, args: Sequence[Any], kwargs: dict[str, 
     tensors = [x for x in (result, *args) if isinstance(x, Tensor) and x.dtype.is_complex]
     real = (tensors[0].dtype if tensors else torch.complex128).to_real()
     real = torch.result_type(*args).to_real() if name in ("eq", "ne") else real
+    real = real if name in FORMULAS else result.dtype.to_real()
 
     def parts(x: Any) -> Any:
         if isinstance(x, Tensor):

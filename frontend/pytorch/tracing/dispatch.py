@@ -82,6 +82,7 @@ class Tracer(TorchDispatchMode):
         self._lifted: dict[int, tuple[torch.Tensor, Handle]] = {}
         self._fakes = Fakes(self.fake_mode, sizes)
         self.rebinding = Rebinding(self)
+        self.flags: set[Any] = set()  # the symbols of the truth values that the model took out with `item`
         self._calls = 0
         self._quantized = Quantized(self._apply_plainly)
         self._active: list[Any] = []  # the operators being decomposed, outermost first
@@ -96,7 +97,7 @@ class Tracer(TorchDispatchMode):
                 checking_arithmetic(),
                 self.fake_mode,
                 self,
-                PythonCalls(self.locate, self.layouts, self.rebinding.assign),
+                PythonCalls(self.locate, self.layouts, self.rebinding.assign, self.flags),
             ):
                 stack.enter_context(context)
             stack.callback(ACTIVE.reset, ACTIVE.set(Control(self)))
@@ -334,6 +335,8 @@ class Tracer(TorchDispatchMode):
             if target.shape != result.shape or not torch.can_cast(result.dtype, target.dtype):
                 self.run_fake(aten.add_.Tensor, (target, result), {})  # raises eager's own error
         if target.dtype.is_complex != result.dtype.is_complex:
+            if result.dtype.is_complex or op is aten.abs_.default:
+                raise RuntimeError(f"a result of type {result.dtype} cannot be written to a tensor of {target.dtype}")
             result = self._call(aten._to_copy.default, (result,), {"dtype": target.dtype})
         dtype, shape = handle.read().type
         handle.write(conform(self.handle(result).read().cast(dtype), shape))
@@ -372,6 +375,12 @@ class Tracer(TorchDispatchMode):
         self.checks.note_failures([self.handles[id(result)].value], start)
         return result
 
+    def _equal(self, x: torch.Tensor, other: Any) -> torch.Tensor:
+        """A 0-d tensor that gave a size equals that size, which a model may assert of a whole shape."""
+        if not x.dim() and isinstance(other, torch.SymInt) and self.sizes.is_read_from(other, self.handle(x).read()):
+            return self.filled(self.run_fake(aten.eq.Scalar, (x, other), {}), [as_value(True, BOOL)])
+        return self._apply(aten.eq.Scalar, RULES["eq"], (x, other), {})
+
     def _literal(self, real: torch.Tensor) -> torch.Tensor:
         """What `torch.tensor` makes: new at every call, so that a write to it is not state."""
         if isinstance(real, FakeTensor):
@@ -409,6 +418,7 @@ class Tracer(TorchDispatchMode):
 _SPECIAL: dict[Any, Callable[..., Any]] = {
     aten.as_strided.default: Tracer._as_strided,
     aten.select.int: Tracer._select,
+    aten.eq.Scalar: Tracer._equal,
     aten.lift_fresh.default: Tracer._literal,
     aten._local_scalar_dense.default: Tracer._item,
     **dict.fromkeys((aten._assert_async.default, aten._assert_async.msg, aten._assert_scalar.default), Tracer._assert),

@@ -19,7 +19,7 @@ from tcc.frontend.pytorch.tensors import ir_dtype
 from tcc.frontend.pytorch.tracing.variants import look_up
 from tcc.relay_ir.dtypes import DType
 from tcc.relay_ir.errors import InvalidGraphError
-from tcc.relay_ir.graph import Value, as_value
+from tcc.relay_ir.graph import TensorType, Value, as_value
 from tcc.relay_ir.indexing import Shape
 from tcc.relay_ir.ops.measures import measured
 from tcc.relay_ir.ops.views import leading, narrow, reshape
@@ -190,4 +190,6 @@ def _values(args: Any) -> Iterator[Value]:
 def _respelled(arg: Any, spellings: dict[Dim, Dim]) -> Any:
     if isinstance(arg, list):
         return [_respelled(item, spellings) for item in arg]
+    if isinstance(arg, TensorType):
+        return TensorType(arg.dtype, tuple(spellings.get(size, size) for size in arg.shape))
     return leading(arg, tuple(spellings.get(size, size) for size in arg.shape)) if isinstance(arg, Value) else arg
