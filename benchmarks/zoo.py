@@ -65,6 +65,8 @@ def _transformers(kind: str, sizes: dict[str, Any], inputs: Callable[[], dict[st
     for layer in model.modules() if kind.startswith(("RTDetr", "DPT")) else ():
         if isinstance(layer, nn.Conv2d):
             nn.init.kaiming_normal_(layer.weight)
+        elif isinstance(layer, nn.BatchNorm2d):
+            layer.reset_parameters()
     return model, inputs()
 
 
