@@ -18,6 +18,7 @@ from tcc.frontend.pytorch.sizes.short_cuts import Settled, widened
 from tcc.frontend.pytorch.sources import Source
 from tcc.frontend.pytorch.tracing.run import Stopped, Trace, named_arguments, place_of
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
+from tcc.relay_ir.ops.measures import needed_measures
 from tcc.relay_ir.passes.demand import demand_conditions
 from tcc.relay_ir.program import Condition, Entry, State
 from tcc.relay_ir.symbolic import Symbol, free
@@ -120,7 +121,10 @@ def _settle(source: Source) -> Settled:
             if trace.sizes.symbols or entry.graph.measures:
                 assume_valid(entry.graph.with_outputs([*entry.graph.outputs, *trace.tracer.views]).nodes)
         with collecting(asked):
-            trace.sizes.assume_guards()
+            if more := trace.sizes.assume_guards():
+                entry = replace(
+                    entry, graph=replace(entry.graph, measures=needed_measures([*entry.graph.measures, *more]))
+                )
         conditions = list((asked | needed).values())
         frozen = {symbol for symbol in entry.sizes if is_frozen(symbol, conditions)}
         if frozen - declaration.optional:

@@ -81,6 +81,22 @@ def test_a_size_is_rounded_as_python_rounds_it(scale):
     assert [len(module(torch.zeros(n))) for n in sizes] == [*map(scale, sizes)]
 
 
+@pytest.mark.parametrize("make", [Interpreted, tcc.compile])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[: int(x.shape[0] * 0.7)] + 1,
+        lambda x: x[: int(x.shape[0] / 3 * 2)] + 1,
+        lambda x: x + 1 if math.floor(x.shape[0] * 0.7) > 10 else x - 1,
+    ],
+)
+def test_what_python_learns_of_a_scaled_size_is_checked(function, make):
+    module = make(function, x := torch.randn(20), dynamic_shapes=ROWS)
+    assert_agrees(module, function, (x,))
+    with pytest.raises(tcc.TccError):
+        module(x[:7])
+
+
 def test_python_may_branch_on_a_flag_that_it_reads():
     def padded(x):
         if (x > 0).any().item():

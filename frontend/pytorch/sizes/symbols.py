@@ -204,10 +204,20 @@ class Sizes:
         dtype = {int: INT64, float: FLOAT64, bool: BOOL}[number.node.pytype]
         return self._value(number.node._expr).cast(dtype)
 
-    def assume_guards(self) -> None:
-        """Turns the answers that the model got to its questions about sizes into assumptions."""
-        for expr in (*(guard.expr for guard in self.env.guards), *self.env.forced):
+    def assume_guards(self) -> list[Value]:
+        """Turns the answers that the model got to its questions about sizes into assumptions.
+
+        Gives the measures that the graph must take for their sake, whether or not it has tensors of those sizes.
+        """
+        guards = [*(guard.expr for guard in self.env.guards), *self.env.forced]
+        for expr in guards:
             self._holds(expr)
+        asked = {x: self._dims[x] for expr in guards for x in expr.atoms(sympy.Function) if x in self._dims}
+        scaled = {x: dim for x, dim in asked.items() if isinstance(dim, Measured) and not free_unbacked_symbols(x)}
+        for expr in self.env.forced:
+            if expr.has(*scaled):
+                self._fix(expr)
+        return [dim.definition for dim in measured(*scaled.values())]
 
     def _guess(self, symbol: Any) -> int | None:
         if symbol in self.symbols:
