@@ -79,7 +79,7 @@ def check(case: Ordinary, saved: Path, original: Callable[[Inputs], Any]) -> tup
     )
     expected = _following(case, results) if case.follows else list(map(original, case.inputs[1:]))
     errors = [
-        [_error(*pair) for pair in zip(ours, _arrays(theirs), strict=True)]
+        [_error(*pair) for pair in zip(case.arrange(ours), case.arrange(_arrays(theirs)), strict=True)]
         for ours, theirs in zip(results, expected, strict=True)
     ]
     inner = np.max([each.pop() for each in errors]) if case.follows else 0

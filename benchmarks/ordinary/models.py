@@ -24,6 +24,8 @@ class Ordinary:
     dynamic_shapes: Any = None
     tolerance: float = 1e-4
     """Of the largest difference, over the largest value of that output."""
+    arrange: Callable[[list[np.ndarray]], list[np.ndarray]] = list
+    """Puts one call's outputs in an order that rounding cannot change."""
     follows: float | None = None
     """If the last output is an inner value from which the original is to go on, the tolerance for that one."""
 
@@ -162,6 +164,12 @@ def _thirty_seconds(is_log_mel: bool, folder: Path) -> Ordinary:
     return Ordinary(log_mel if is_log_mel else stft, sounds, [{0: "samples"}])
 
 
+def _by_place(found: list[np.ndarray]) -> list[np.ndarray]:
+    """Random weights give scores so close that their order is a matter of rounding. The boxes come first."""
+    order = np.argsort(found[0] @ np.array([1, 3, 5, 7]) ** 0.5)
+    return [x[order] for x in found]
+
+
 def _detector(name: str, is_scripted: bool, folder: Path) -> Ordinary:
     """With random weights, and a threshold that lies just above every score for a grey image, which is checked too."""
     import torch
@@ -181,7 +189,7 @@ def _detector(name: str, is_scripted: bool, folder: Path) -> Ordinary:
     model([example, example.flip(0)])  # which gives the batch norms statistics
     owner.score_thresh = max([owner.score_thresh, *model.eval()([grey])[0]["scores"].tolist()]) + 0.005
     inputs = [([x],) for x in (example, grey, *images)]
-    return Ordinary(torch.jit.script(model) if is_scripted else model, inputs, tolerance=2e-3)
+    return Ordinary(torch.jit.script(model) if is_scripted else model, inputs, tolerance=2e-3, arrange=_by_place)
 
 
 _DETECTORS = {
