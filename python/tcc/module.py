@@ -110,9 +110,6 @@ class Module(Method):
         }
         vars(self).update({name: method for name, method in self.methods.items() if is_free_name(name)})
 
-    def run_entry(self, name: str, *tensors: Any) -> list[Any]:
-        return self.methods[name].run(*tensors)
-
     def profile(self, *tensors: Any, calls: int = 20) -> list[KernelTime]:
         """The median time of each of `kernels` over calls of `run`. They use a context of their own."""
         runner, seconds, rows = self.context()._runnable(), np.zeros(len(self.kernels)), []
