@@ -4,11 +4,7 @@ BIN := .venv/bin
 PINS := torch==2.14.1 torchvision==0.29.1
 VIEW := build/view/tcc
 
-<<<<<<< HEAD
-.PHONY: precision-accuracy precision-speed soak fuzz sanitize graph-size test-oldest models bench-dynamic bench-generation bench-compile bench-ordinary gpu-test gpu-bench gpu-build bench-operators stateful generators graphs workloads demo test onnx-sweep test-published operators lint format view
-=======
-.PHONY: precision-accuracy precision-perplexity precision-speed soak fuzz sanitize graph-size test-oldest models bench-dynamic bench-ordinary gpu-test gpu-bench gpu-build bench-operators stateful graphs workloads demo test onnx-sweep test-published operators lint format view
->>>>>>> d56c4cf (Boost the smallest rows of int4 matrices, and measure perplexity beside Q4_0)
+.PHONY: precision-accuracy precision-perplexity precision-speed soak fuzz sanitize graph-size test-oldest models bench-dynamic bench-generation bench-compile bench-ordinary gpu-test gpu-bench gpu-build bench-operators stateful generators graphs workloads demo test onnx-sweep test-published operators lint format view
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
