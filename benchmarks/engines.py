@@ -64,11 +64,11 @@ class Engine:
 def _example(case: Case) -> "Example":
     import torch
 
-    from benchmarks.models import HELD_OUT, MODELS, batched
+    from benchmarks.models import NAMED, batched
 
     torch.set_num_threads(case.threads)
     torch.set_grad_enabled(False)
-    model, inputs = (MODELS | HELD_OUT)[case.model]()
+    model, inputs = NAMED[case.model]()
     return model, batched(inputs, case.batch)
 
 

@@ -51,10 +51,10 @@ def _double_conv(inputs: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(*layers)
 
 
-def _torchvision(name: str) -> Example:
+def _torchvision(name: str, **options: bool) -> Example:
     import torchvision
 
-    model = torchvision.models.get_model(name, weights=None)
+    model = torchvision.models.get_model(name, weights=None, **options)
     if name.startswith("mobilenet"):
         # Its head starts so near zero that the output would be little more than the last bias.
         for layer in model.classifier:
@@ -63,10 +63,10 @@ def _torchvision(name: str) -> Example:
     return model, (torch.randn(1, 3, 224, 224),)
 
 
-def _timm(name: str, size: int = 224) -> Example:
+def _timm(name: str) -> Example:
     import timm
 
-    return timm.create_model(name, pretrained=False), (torch.randn(1, 3, size, size),)
+    return timm.create_model(name, pretrained=False), (torch.randn(1, 3, 224, 224),)
 
 
 def _unet() -> Example:
@@ -82,11 +82,18 @@ def _bert(tokens: int, **sizes: int) -> Example:
     return LastHiddenState(model), (torch.randint(config.vocab_size, (1, tokens)),)
 
 
-def _distilbert() -> Example:
-    from transformers import DistilBertConfig, DistilBertModel
+def _electra_small() -> Example:
+    from transformers import ElectraConfig, ElectraModel
 
-    config = DistilBertConfig()
-    return LastHiddenState(DistilBertModel(config)), (torch.randint(config.vocab_size, (1, 64)),)
+    config = ElectraConfig()
+    return LastHiddenState(ElectraModel(config)), (torch.randint(config.vocab_size, (1, 128)),)
+
+
+def _t5_small_encoder() -> Example:
+    from transformers import T5Config, T5EncoderModel
+
+    config = T5Config()
+    return LastHiddenState(T5EncoderModel(config)), (torch.randint(config.vocab_size, (1, 64)),)
 
 
 def _gpt2() -> Example:
@@ -161,18 +168,21 @@ MODELS: dict[str, Callable[[], Example]] = {name: partial(_build, create) for na
 HELD_OUT: dict[str, Callable[[], Example]] = {
     name: partial(_build, create)
     for name, create in {
-        "vgg11_bn": partial(_torchvision, "vgg11_bn"),
-        "densenet121": partial(_torchvision, "densenet121"),
-        "resnext50_32x4d": partial(_torchvision, "resnext50_32x4d"),
-        "regnet_y_800mf": partial(_torchvision, "regnet_y_800mf"),
-        "shufflenet_v2_x1_0": partial(_torchvision, "shufflenet_v2_x1_0"),
-        "squeezenet1_1": partial(_torchvision, "squeezenet1_1"),
-        "mobilenet_v2": partial(_torchvision, "mobilenet_v2"),
-        "mobilevit_xs": partial(_timm, "mobilevit_xs", 256),
-        "visformer_tiny": partial(_timm, "visformer_tiny"),
-        "distilbert": _distilbert,
+        "googlenet": partial(_torchvision, "googlenet", aux_logits=False, init_weights=False),
+        "mnasnet1_0": partial(_torchvision, "mnasnet1_0"),
+        "dla34": partial(_timm, "dla34"),
+        "efficientnetv2_b0": partial(_timm, "tf_efficientnetv2_b0"),
+        "poolformer_s12": partial(_timm, "poolformer_s12"),
+        "pvt_v2_b0": partial(_timm, "pvt_v2_b0"),
+        "edgenext_xx_small": partial(_timm, "edgenext_xx_small"),
+        "deit_tiny": partial(_timm, "deit_tiny_patch16_224"),
+        "electra_small": _electra_small,
+        "t5_small_encoder": _t5_small_encoder,
     }.items()
 }
+
+#: Every model that can be raced by name.
+NAMED = MODELS | HELD_OUT | {"regnet_y_800mf": partial(_build, partial(_torchvision, "regnet_y_800mf"))}
 
 
 def batched(inputs: tuple[Tensor, ...], batch: int) -> tuple[Tensor, ...]:

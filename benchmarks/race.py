@@ -128,9 +128,9 @@ def _missing_packages(engines: Sequence[str]) -> list[str]:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
-    from benchmarks.models import HELD_OUT, MODELS
+    from benchmarks.models import HELD_OUT, MODELS, NAMED
 
-    models = _choose(parser, "model", args.models, HELD_OUT if args.held_out else MODELS)
+    models = _choose(parser, "model", args.models or [*(HELD_OUT if args.held_out else MODELS)], NAMED)
     chosen = _choose(parser, "engine", args.engines, ENGINES)
     engines = [name for name in ENGINES if name == "eager" or name in chosen]
     if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
