@@ -55,6 +55,9 @@ class Instruction:
     layout: Layout = WITHIN_LANE
     largest_pair: int | None = None
     """If set, it is right only where no two neighbouring weights add up to more than this, either way."""
+    rate: float = 1
+    """The multiply-adds that a CPU's kernel gets from it, over those that the same core gets from float32's."""
+    rate_on_intel: float | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -88,22 +91,22 @@ class Instruction:
 # fmt: off
 DOTS = (
     Instruction(  # it takes subnormal numbers as zero
-        "vdpbf16ps", "dot_bfloats", (BFLOAT16, BFLOAT16), FLOAT32, (1, 1, 2),
+        "vdpbf16ps", "dot_bfloats", (BFLOAT16, BFLOAT16), FLOAT32, (1, 1, 2), rate=2, rate_on_intel=0.5,
         needs={"avx512bf16"}, guard="TCC_AVX512 && __AVX512BF16__",
         text='__asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));',
     ),
     Instruction(
-        "vpdpbusd", "dot_bytes", (UINT8, INT8), INT32, (1, 1, 4),
+        "vpdpbusd", "dot_bytes", (UINT8, INT8), INT32, (1, 1, 4), rate=4,
         needs={"avx512vnni"}, guard="TCC_AVX512 && __AVX512VNNI__",
         text='__asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));',
     ),
     Instruction(
-        "{vex} vpdpbusd", "dot_bytes", (UINT8, INT8), INT32, (1, 1, 4),
+        "{vex} vpdpbusd", "dot_bytes", (UINT8, INT8), INT32, (1, 1, 4), rate=4,
         needs={"avxvnni"}, guard="TCC_AVX && !TCC_AVX512 && __AVXVNNI__",
         text='__asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));',
     ),
     Instruction(  # it adds pairs in 16 bits. The ones stay in memory, since a tile leaves no register for them
-        "vpmaddubsw", "dot_small_bytes", (UINT8, INT8), INT32, (1, 1, 4), largest_pair=128,
+        "vpmaddubsw", "dot_small_bytes", (UINT8, INT8), INT32, (1, 1, 4), largest_pair=128, rate=2,
         needs={"avx2"}, guard="TCC_AVX",
         text="static const int16_t ones[32] __attribute__((aligned(64))) = {[0 ... 31] = 1};\n"
         "tcc_words products;\n"
@@ -111,24 +114,24 @@ DOTS = (
         "sums += products;",
     ),
     Instruction(
-        "pmaddubsw", "dot_small_bytes", (UINT8, INT8), INT32, (1, 1, 4), largest_pair=128,
+        "pmaddubsw", "dot_small_bytes", (UINT8, INT8), INT32, (1, 1, 4), largest_pair=128, rate=2,
         needs={"ssse3"}, guard="TCC_SSE",
         text='__asm__("pmaddubsw %1, %0" : "+x"(a) : "x"(b));\n'
         '__asm__("pmaddwd %1, %0" : "+x"(a) : "x"(TCC_SPLAT(tcc_words, 0x10001)));\n'
         "sums += a;",
     ),
     Instruction(
-        "sdot", "dot_signed_bytes", (INT8, INT8), INT32, (1, 1, 4),
+        "sdot", "dot_signed_bytes", (INT8, INT8), INT32, (1, 1, 4), rate=4,
         needs={"asimddp"}, guard="__ARM_FEATURE_DOTPROD",
         text='__asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));',
     ),
     Instruction(
-        "vpmaddwd", "dot_shorts", (INT16, INT16), INT32, (1, 1, 2),
+        "vpmaddwd", "dot_shorts", (INT16, INT16), INT32, (1, 1, 2), rate=1.5,
         needs={"avx2"}, guard="TCC_AVX",
         text='sums += TCC_ASM_2(tcc_words, "vpmaddwd", a, b);',
     ),
     Instruction(
-        "pmaddwd", "dot_shorts", (INT16, INT16), INT32, (1, 1, 2),
+        "pmaddwd", "dot_shorts", (INT16, INT16), INT32, (1, 1, 2), rate=1.5,
         needs={"sse2"}, guard="TCC_SSE",
         text='__asm__("pmaddwd %1, %0" : "+x"(a) : "x"(b));\nsums += a;',
     ),

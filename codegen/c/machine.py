@@ -23,6 +23,7 @@ class Cpu:
     flags: tuple[str, ...]
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
+    is_intel: bool = False
 
     def lanes(self, dtype: DType) -> int:
         """Narrow types are computed in 32 bits."""
@@ -32,6 +33,14 @@ class Cpu:
     def dots(self) -> dict[str, Instruction]:
         """Its multiply instructions, best first, by the name of their function."""
         return available(DOTS, self.features)
+
+    def rate(self, row: Instruction) -> float:
+        """The instruction's multiply-adds in a cycle, over those of float32."""
+        return (self.is_intel and row.rate_on_intel) or row.rate
+
+    def best_rate(self, weights: DType) -> float:
+        """That of its fastest instruction for weights of a type, given rows enough. It is 0 if there is none."""
+        return max((self.rate(row) for row in self.dots.values() if row.operands[1] is weights), default=0)
 
     @property
     def sums_byte_pairs(self) -> bool:
@@ -90,12 +99,16 @@ def missing_features(needed: Iterable[str]) -> list[str]:
 
 @cache
 def machine_features() -> frozenset[str]:
+    return frozenset(_FROM_LINUX_SPELLING.get(name, name) for name in _listed("flags", "Features"))
+
+
+def _listed(*headings: str) -> list[str]:
     try:
         with Path("/proc/cpuinfo").open() as lines:
-            listed = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+            listed = next((line for line in lines if line.startswith(headings)), "")
     except OSError as error:
         raise TccError(f"cannot learn this CPU's features: {error}.\ntcc needs Linux with /proc mounted.") from error
-    return frozenset(_FROM_LINUX_SPELLING.get(name, name) for name in listed.partition(":")[2].split())
+    return listed.partition(":")[2].split()
 
 
 @cache
@@ -113,6 +126,7 @@ def _native() -> Cpu:
         flags=(*level.flags, "-mtune=native"),
         l1_bytes=sizes.get(1) or level.l1_bytes,
         l2_bytes=sizes.get(2) or level.l2_bytes,
+        is_intel=_listed("vendor_id") == ["GenuineIntel"],
     )
 
 
