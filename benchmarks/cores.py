@@ -44,7 +44,7 @@ class Launch(NamedTuple):
 
     @property
     def by_shares(self) -> float:
-        """Its seconds if it waits for the slowest share, which nobody helps. That is often the first, on cold caches."""
+        """Its seconds if it waits for the slowest share, which nobody helps. Often that is the first."""
         return self.shares.max() + self.barrier
 
 

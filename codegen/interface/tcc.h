@@ -7,7 +7,7 @@
 
 #include <stdint.h>
 
-/* A model's state, working memory and threads. Calls on one context take turns; contexts are independent. */
+/* A model's state and working memory. Calls on one context take turns. Those on several overlap, and share the cores. */
 typedef struct tcc_context tcc_context;
 
 /* A negative status is an assertion or another check of the model's own. `error_text` gives its message. */
@@ -61,6 +61,10 @@ TCC_EXPORT int TCC_NAME(set_state)(tcc_context *context, const void *state);
 
 /* From now on, adds the time of each launch to `seconds`, which has an entry for each kernel. NULL stops that. */
 TCC_EXPORT void TCC_NAME(profile)(tcc_context *context, double *seconds);
+
+/* For CPUs only. Models that are linked into one program share their threads unasked. For those opened with dlopen,
+   call this before the first run: with NULL for one model, and with what that returns for each of the others. */
+TCC_EXPORT void *TCC_NAME(share_threads)(void *token);
 
 TCC_EXPORT int TCC_NAME(threads)(const tcc_context *context);
 TCC_EXPORT void TCC_NAME(destroy)(tcc_context *context);

@@ -122,7 +122,7 @@ class Module(Method):
         return list(map(KernelTime, self.kernels, np.median(rows, axis=0).tolist()))
 
     def context(self, *, threads: int | None = None) -> "Module":
-        """A module that shares this one's code and weights, but has fresh state and its own memory and threads."""
+        """A module that shares this one's code and weights, but has fresh state and its own memory."""
         return Module(self.bundle, self._library, check_threads(threads) or self._threads)
 
     def with_bundle(self, bundle: Bundle) -> "Module":

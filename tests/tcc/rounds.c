@@ -2,7 +2,7 @@
 
    Each round turns x one place to the left and adds one, so every launch reads what other threads wrote in the last.
    Inputs: x int64[n], rounds int64[]. Outputs: the result int64[n], its odd elements int64[odd], and the number of
-   calls so far, which is the state. */
+   calls so far, which is the state. An element of -1 holds the call up until another thread changes it. */
 #include "tcc_kernel.h"
 
 static void turn(tcc_call *call, void *const *buffers, int64_t first, int64_t last, char *scratch) {
@@ -10,7 +10,8 @@ static void turn(tcc_call *call, void *const *buffers, int64_t first, int64_t la
     int64_t *to = buffers[1];
     volatile int64_t *mine = (int64_t *)scratch;
     for (int64_t i = first; i < last; i++) {
-        *mine = from[(i + 1) % call->sizes[0]];
+        do *mine = ((const volatile int64_t *)from)[(i + 1) % call->sizes[0]];
+        while (*mine == -1);
         if (*mine < 0) tcc_fail(call, TCC_FAULT_INDEX);
         to[i] = *mine + 1;
     }

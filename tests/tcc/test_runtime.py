@@ -37,7 +37,8 @@ class Selection(Op):
         return TensorType(x.dtype, (self.count,))
 
 
-def build(threads):
+def build(threads, remark=""):
+    """Each remark makes another library."""
     n = Symbol("n", 0, None, 10)
     inputs = placeholder("x", INT64, [n]), placeholder("rounds", INT64, []), placeholder("calls", INT64, [])
     outputs = inputs[0], Selection(measure(inputs[1], 5))(inputs[0]), inputs[2]
@@ -46,7 +47,7 @@ def build(threads):
     signature = Signature(arguments, ("x", "rounds"), {}, results, (Slot(0), Slot(1), Slot(2, is_number=True)))
     roles = (Role.ARGUMENT, Role.ARGUMENT, State(np.array(100))), (*[Role.BUFFER] * 3, Update(2))
     program = Program((Entry(Graph(inputs, (*outputs, inputs[2])), signature, *roles, (n,)),))
-    source, kernels = (HERE / "rounds.c").read_text(), (Kernel("turn", ()),)
+    source, kernels = (HERE / "rounds.c").read_text() + f"/* {remark} */", (Kernel("turn", ()),)
     artifact = Artifact(source, 1, Storage(program.state), kernels, (Memory(n * 8, 8),))
     return build_module(program, artifact, find_target("c"), threads)
 
@@ -60,13 +61,24 @@ def check(module, n, rounds):
     return calls
 
 
+def thread_ids():
+    return set(Path("/proc/self/task").iterdir())
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
 def resources():
     gc.collect()
     maps = Path("/proc/self/maps").read_text()
     return *(len(list(Path("/proc/self", name).iterdir())) for name in ("task", "fd")), maps.count(".tcc/")
 
 
-@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("threads", [1, 2, 3, 16, 64])
 def test_every_task_runs_once_before_the_next_launch(threads):
     module = build(threads)
     for n in (0, 1, 2, 3, 64, 1001, 200_000, 7):
@@ -106,17 +118,51 @@ def test_a_forked_child_starts_its_own_workers():
     assert os.waitpid(child, 0)[1] == 0
 
 
-def test_idle_workers_sleep():
-    before = set(Path("/proc/self/task").iterdir())
-    module = build(2)
+def test_idle_workers_sleep_and_are_all_woken():
+    def asleep():
+        return sum("State:\tS" in (worker / "status").read_text() for worker in workers)
+
+    before, module = thread_ids(), build(7)
     module(np.arange(1), 1)
-    assert set(Path("/proc/self/task").iterdir()) <= before
+    assert thread_ids() <= before
     module(np.arange(100), 1)
-    (worker,) = set(Path("/proc/self/task").iterdir()) - before
-    deadline = time.monotonic() + 20
-    while "State:\tS" not in (worker / "status").read_text():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    workers = thread_ids() - before
+    wait_until(lambda: asleep() == len(workers) == 6)
+    gates = np.full(7, -1)
+    with ThreadPoolExecutor(1) as caller:
+        call = caller.submit(module, gates, 1)
+        try:
+            wait_until(lambda: not asleep())
+        finally:
+            gates[:] = 0
+        assert call.result()[0].tolist() == [1] * 7
+
+
+def test_modules_that_take_turns_share_their_workers_and_outlive_each_other():
+    before, first, second = thread_ids(), build(11), build(11, "another")
+    for module in (first, second, second.context(), first.context()):
+        check(module, 100, 3)
+    assert len(thread_ids() - before) == 10
+    del first, module
+    gc.collect()
+    wait_until(lambda: thread_ids() <= before)
+    check(second, 100, 3)
+
+
+def test_calls_that_overlap_divide_the_threads():
+    threads = 2 * len(os.sched_getaffinity(0)) + 6
+    first, second, x = build(threads), build(threads, "another"), np.arange(-1, 2 * threads)
+    with ThreadPoolExecutor(1) as caller:
+        caller.submit(int).result()
+        before, call = thread_ids(), caller.submit(first, x, 1)
+        try:
+            wait_until(lambda: len(thread_ids() - before) == threads - 1)
+            before = thread_ids()
+            check(second, 2 * threads, 3)
+            assert len(thread_ids() - before) == threads // 2 - 1
+        finally:
+            x[0] = 0
+        assert np.array_equal(call.result()[0], np.roll(x, -1) + 1)
 
 
 def test_dropped_modules_leave_no_threads_files_or_mappings(tmp_path):

@@ -9,6 +9,7 @@
 #define tcc_launch TCC_NAME(launch)
 #define tcc_reserve TCC_NAME(reserve)
 #define tcc_reserve_scratch TCC_NAME(reserve_scratch)
+#define tcc_reserve_common TCC_NAME(reserve_common)
 #define tcc_the_model TCC_NAME(the_model)
 #endif
 
@@ -20,9 +21,11 @@ typedef struct tcc_call {
     void *const *inputs;
     void **outputs;
     char *weights, *state, *arena;
-    int threads;
+    int threads; /* that kernels divide their work for: the context's, or fewer beside other calls */
     int fault; /* zero, or what a kernel stored with tcc_fail */
     char *shared; /* the caller's scratch, in which the tasks of one launch may leave results for the next */
+    int stage; /* of a kernel that has several */
+    char *common; /* in which its stages leave results for each other */
 } tcc_call;
 
 /* Does the tasks from `first` up to `last`. `scratch` belongs to the running thread, and keeps nothing. */
@@ -38,6 +41,18 @@ void *tcc_reserve(tcc_call *call, int slot, int64_t bytes);
 
 /* Makes each thread's scratch at least this large for the rest of the call, or sets the fault. */
 void tcc_reserve_scratch(tcc_call *call, int64_t bytes);
+
+/* Makes `common` at least this large, or sets the fault. */
+void tcc_reserve_common(tcc_call *call, int64_t bytes);
+
+/* Launches one kernel for each of its stages in turn. */
+__attribute__((noinline, unused)) static void tcc_launch_stages(tcc_call *call, int launch, tcc_kernel *kernel,
+                                                                void *const *buffers, int stages, const int64_t *tasks,
+                                                                int64_t common_bytes) {
+    tcc_reserve_common(call, common_bytes);
+    for (call->stage = 0; call->stage < stages; call->stage++)
+        tcc_launch(call, launch, kernel, buffers, tasks[call->stage]);
+}
 
 static inline void tcc_fail(tcc_call *call, int fault) { __atomic_store_n(&call->fault, fault, __ATOMIC_RELAXED); }
 

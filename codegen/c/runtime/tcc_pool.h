@@ -1,24 +1,33 @@
 /* The thread pool. A launch deals each thread a contiguous share of the tasks, so that consecutive kernels touch the
-   same rows from the same core. A thread takes its own share from the front, then the others' from the back.
+   same rows from the same core. A thread takes its own share from the front, then a few others' from the back.
 
-   The caller waits for tasks, never for threads: a worker that is asleep or descheduled just has its share stolen. */
+   The caller waits for tasks, never for threads: a worker that is asleep or descheduled just has its share stolen.
+   Only the caller ever looks at every share. A worker's part in waking and stealing grows as the threads' logarithm. */
 #ifndef TCC_POOL_H
 #define TCC_POOL_H
 
 #include <pthread.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
 
 #include "tcc_kernel.h"
 #include "tcc_system.h"
 
+#define MOST_THREADS 1024
 /* Long enough to bridge a serial kernel, or Python's work between two calls. Waking a thread takes tens of µs. */
 #define WORKER_SPIN_NS 1000000
+/* The same for an idle pool whose cores other calls want. */
+#define CROWDED_SPIN_NS 50000
 /* After this the worker has probably been descheduled, and the caller frees its own core for it. */
 #define CALLER_SPIN_NS 500000
 #define SPINS_PER_CLOCK 256
 /* Twice a cache line, because processors fetch lines in pairs. */
 #define APART 128
+/* Each thread wakes so many others, which costs it a system call each. */
+#define FOLLOWERS 4
+/* So many workers count what they have done in one cache line, at which they must take turns. */
+#define PER_TALLY 8
 
 typedef struct job {
     tcc_kernel *kernel;
@@ -35,18 +44,31 @@ typedef struct job {
 typedef struct share {
     _Alignas(APART) _Atomic uint64_t range; /* the first unclaimed unit, and in the high half the end */
     job job;
+    atomic_uint sleepers; /* a bit for each follower that waits to be woken */
+    sem_t alarm;
+    int is_kept_off;
+    core_set usual;
     struct pool *pool;
     pthread_t thread;
 } share;
 
+/* Modules share pools, so a change to these structures needs a new LAYOUT in tcc_crew.h. */
 typedef struct pool {
-    int threads, started; /* both count the caller, whose share is the first */
-    atomic_int stopping, any_asleep;
-    _Alignas(APART) _Atomic uint64_t finished; /* the units that workers have ever done */
-    atomic_int caller_asleep;
+    int threads; /* with the caller, whose share is the first */
+    atomic_int width; /* the threads that may work at present, or 0 between calls */
+    atomic_int callers_core;
+    atomic_int stopping, caller_asleep, recalled;
+    const atomic_int *vacant; /* the cores that no call asks for */
+    void *(*serve)(void *); /* in the library that made the pool, which is the one that is sure to outlive it */
+    const void *owner;
+    struct pool *next;
+    struct {
+        _Alignas(APART) _Atomic uint64_t units; /* that these workers have ever done */
+    } tallies[MOST_THREADS / PER_TALLY];
     _Alignas(APART) uint64_t awaited;
+    int started, is_lent, is_stunted;
     pthread_mutex_t lock;
-    pthread_cond_t work_dealt, work_finished;
+    pthread_cond_t work_finished;
     share shares[];
 } pool;
 
@@ -75,46 +97,87 @@ static uint64_t drain(share *from, int thread, int stealing) {
     return done;
 }
 
-/* A worker may find that the next launch has begun, and then goes back to its own share. */
+/* From those 1, 2, 4 and so on places ahead. A worker may find that the next launch has begun, and then stops. */
 static uint64_t steal(pool *self, int thread) {
     uint64_t done = 0;
-    for (int step = 1; step < self->threads && !has_work(&self->shares[thread]); step++)
-        done += drain(&self->shares[(thread + step) % self->threads], thread, 1);
+    int width = atomic_load_explicit(&self->width, memory_order_relaxed);
+    for (int step = 1; step < width && !has_work(&self->shares[thread]); step *= 2)
+        done += drain(&self->shares[(thread + step) % width], thread, 1);
     return done;
 }
 
-static void signal_all(pool *self, pthread_cond_t *condition) {
-    pthread_mutex_lock(&self->lock);
-    pthread_mutex_unlock(&self->lock);
-    pthread_cond_broadcast(condition);
+/* Threads wake each other down a tree. A scheduler may put a thread on the core that woke it, and leave the two there
+   for a second while another core idles. So it is kept off that core until it runs, if there are cores enough. */
+static void wake_followers(pool *self, int thread) {
+    share *own = &self->shares[thread];
+    unsigned asleep = atomic_load_explicit(&own->sleepers, memory_order_relaxed);
+    for (int n = 0; asleep >> n; n++) {
+        if (!(asleep >> n & 1)) continue;
+        share *follower = &self->shares[FOLLOWERS * thread + 1 + n];
+        if (!has_work(follower) || !(atomic_fetch_and(&own->sleepers, ~(1u << n)) >> n & 1)) continue;
+        follower->is_kept_off = *self->vacant >= 0 && keep_off(follower->thread, current_core(), &follower->usual);
+        sem_post(&follower->alarm);
+    }
+}
+
+static atomic_uint *leaders_list(pool *self, int thread) { return &self->shares[(thread - 1) / FOLLOWERS].sleepers; }
+static unsigned own_bit(int thread) { return 1u << (thread - 1) % FOLLOWERS; }
+
+static void await_alarm(share *own) {
+    while (sem_wait(&own->alarm)) continue;
+    if (!own->pool->stopping && own->is_kept_off) return_to(&own->usual);
+}
+
+/* A worker that falls asleep just as work is dealt may miss that launch, which costs only its help. */
+static void fall_asleep(pool *self, int thread) {
+    atomic_uint *list = leaders_list(self, thread);
+    *list |= own_bit(thread);
+    if (has_work(&self->shares[thread]) && atomic_fetch_and(list, ~own_bit(thread)) & own_bit(thread)) return;
+    await_alarm(&self->shares[thread]);
+}
+
+/* A worker that the present call has no core for does not spin at all. */
+static int64_t patience(pool *self, int thread) {
+    int width = self->width;
+    if (width) return thread < width ? WORKER_SPIN_NS : 0;
+    return thread < *self->vacant ? WORKER_SPIN_NS : CROWDED_SPIN_NS;
+}
+
+/* The caller too may wake on a worker's core. */
+static void avoid_caller(pool *self) {
+    core_set usual;
+    int core = atomic_load_explicit(&self->callers_core, memory_order_relaxed);
+    if (core == current_core() && *self->vacant >= 0 && keep_off(pthread_self(), core, &usual)) return_to(&usual);
 }
 
 /* Returns 0 when the pool is stopping. */
-static int await_work(pool *self, share *own) {
-    int64_t deadline = 0;
+static int await_work(pool *self, int thread) {
+    share *own = &self->shares[thread];
+    int64_t since = 0;
     for (unsigned spins = 1; !has_work(own); spins++) {
         relax();
         if (spins % SPINS_PER_CLOCK) continue;
         if (self->stopping) return 0;
-        if (!deadline) deadline = nanoseconds() + WORKER_SPIN_NS;
-        if (nanoseconds() < deadline) {
+        if (!since) since = nanoseconds();
+        if (nanoseconds() - since < patience(self, thread)) {
+            avoid_caller(self);
             /* If the core is shared, now is the time to lose it: no task is held. */
             sched_yield();
             continue;
         }
-        pthread_mutex_lock(&self->lock);
-        self->any_asleep = 1;
-        if (!has_work(own) && !self->stopping) pthread_cond_wait(&self->work_dealt, &self->lock);
-        pthread_mutex_unlock(&self->lock);
-        deadline = 0;
+        fall_asleep(self, thread);
+        since = 0;
     }
     return 1;
 }
 
-static void report(pool *self, uint64_t done) {
+static void report(pool *self, int thread, uint64_t done) {
     if (!done) return;
-    self->finished += done;
-    if (self->caller_asleep) signal_all(self, &self->work_finished);
+    self->tallies[thread / PER_TALLY].units += done;
+    if (!self->caller_asleep) return;
+    pthread_mutex_lock(&self->lock);
+    pthread_mutex_unlock(&self->lock);
+    pthread_cond_signal(&self->work_finished);
 }
 
 /* Each look at another's share takes a trip between cores, which the caller should not have to wait for. */
@@ -122,75 +185,105 @@ static void *serve(void *argument) {
     share *own = argument;
     pool *self = own->pool;
     int thread = (int)(own - self->shares);
-    while (await_work(self, own)) {
-        report(self, drain(own, thread, 0));
-        report(self, steal(self, thread));
+    await_alarm(own);
+    while (await_work(self, thread)) {
+        avoid_caller(self);
+        wake_followers(self, thread);
+        report(self, thread, drain(own, thread, 0));
+        report(self, thread, steal(self, thread));
     }
     return NULL;
 }
 
+static int is_finished(pool *self) {
+    uint64_t units = 0;
+    for (int tally = 0; tally * PER_TALLY < self->started; tally++) units += self->tallies[tally].units;
+    return units == self->awaited;
+}
+
 static void await_workers(pool *self) {
     int64_t deadline = 0;
-    for (unsigned spins = 1; self->finished != self->awaited; spins++) {
+    for (unsigned spins = 1; !is_finished(self); spins++) {
         relax();
         if (spins % SPINS_PER_CLOCK) continue;
         if (!deadline) deadline = nanoseconds() + CALLER_SPIN_NS;
         if (nanoseconds() < deadline) continue;
         pthread_mutex_lock(&self->lock);
         self->caller_asleep = 1;
-        while (self->finished != self->awaited) pthread_cond_wait(&self->work_finished, &self->lock);
+        while (!is_finished(self)) pthread_cond_wait(&self->work_finished, &self->lock);
         self->caller_asleep = 0;
         pthread_mutex_unlock(&self->lock);
     }
 }
 
-static void pool_run(pool *self, job work) {
-    while ((work.tasks - 1) >> work.shift >= INT32_MAX) work.shift++;
-    uint64_t units = (uint64_t)((work.tasks - 1) >> work.shift) + 1, threads = (uint64_t)self->threads;
-    for (uint64_t thread = threads; thread-- > 0;) {
-        uint64_t first = (units * thread + threads - 1) / threads, end = (units * (thread + 1) + threads - 1) / threads;
-        self->shares[thread].job = work;
-        atomic_store_explicit(&self->shares[thread].range, first | end << 32, memory_order_release);
-    }
-    /* A worker that falls asleep at this very moment misses one launch, which costs only its help. */
-    if (self->any_asleep && atomic_exchange(&self->any_asleep, 0)) signal_all(self, &self->work_dealt);
-    self->awaited += units - drain(self->shares, 0, 0);
-    if (self->finished != self->awaited) self->awaited -= steal(self, 0);
-    await_workers(self);
-}
-
-/* If some threads cannot be started, the others do their shares. */
-static pool *pool_start(int threads) {
-    size_t bytes = sizeof(pool) + (size_t)threads * sizeof(share);
-    pool *self = aligned_alloc(APART, bytes);
-    if (!self) return NULL;
-    memset(self, 0, bytes);
-    self->threads = threads;
-    pthread_mutex_init(&self->lock, NULL);
-    pthread_cond_init(&self->work_dealt, NULL);
-    pthread_cond_init(&self->work_finished, NULL);
-
+/* If some threads cannot be started, the pool does without them for good. */
+static void start_workers(pool *self, int width) {
     /* Workers inherit this mask, which leaves signals from outside to the program's own threads. */
     sigset_t blocked, previous;
     sigfillset(&blocked);
     sigdelset(&blocked, SIGSEGV);
     sigdelset(&blocked, SIGBUS);
     pthread_sigmask(SIG_SETMASK, &blocked, &previous);
-    for (self->started = 1; self->started < threads; self->started++) {
+    for (; self->started < width; self->started++) {
         share *own = &self->shares[self->started];
-        own->pool = self;
-        if (pthread_create(&own->thread, NULL, serve, own)) break;
+        if (pthread_create(&own->thread, NULL, self->serve, own)) break;
+        *leaders_list(self, self->started) |= own_bit(self->started); /* it starts asleep */
     }
+    self->is_stunted = self->started < width;
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
+}
+
+/* On `width` threads at the most. Workers start when they are first needed. */
+static void pool_run(pool *self, job work, int width) {
+    if (width != atomic_load_explicit(&self->width, memory_order_relaxed)) self->width = width;
+    int core = current_core();
+    if (core != atomic_load_explicit(&self->callers_core, memory_order_relaxed)) self->callers_core = core;
+    while ((work.tasks - 1) >> work.shift >= INT32_MAX) work.shift++;
+    uint64_t units = (uint64_t)((work.tasks - 1) >> work.shift) + 1, end = units;
+    int dealt = units < (uint64_t)width ? (int)units : width;
+    if (self->started < dealt && !self->is_stunted) start_workers(self, dealt);
+    if (self->started < dealt) dealt = self->started;
+    /* From the last, so that a thread that finds work also finds that of its followers. */
+    for (uint64_t thread = (uint64_t)dealt; thread-- > 0;) {
+        uint64_t first = (units * thread + (uint64_t)dealt - 1) / (uint64_t)dealt;
+        self->shares[thread].job = work;
+        atomic_store_explicit(&self->shares[thread].range, first | end << 32, memory_order_release);
+        end = first;
+    }
+    wake_followers(self, 0);
+    self->awaited += units - drain(self->shares, 0, 0);
+    for (int other = 1; !is_finished(self); other++) {
+        if (other < dealt)
+            self->awaited -= drain(&self->shares[other], 0, 1);
+        else
+            await_workers(self);
+    }
+}
+
+static pool *pool_create(int threads, const atomic_int *vacant) {
+    size_t bytes = sizeof(pool) + (size_t)threads * sizeof(share);
+    pool *self = aligned_alloc(APART, bytes);
+    if (!self) return NULL;
+    memset(self, 0, bytes);
+    self->threads = threads;
+    self->started = 1;
+    self->vacant = vacant;
+    self->serve = serve;
+    pthread_mutex_init(&self->lock, NULL);
+    pthread_cond_init(&self->work_finished, NULL);
+    for (int thread = 1; thread < threads; thread++) {
+        self->shares[thread].pool = self;
+        sem_init(&self->shares[thread].alarm, 0, 0);
+    }
     return self;
 }
 
-static void pool_stop(pool *self) {
+static void pool_destroy(pool *self) {
     self->stopping = 1;
-    signal_all(self, &self->work_dealt);
+    for (int thread = 1; thread < self->started; thread++) sem_post(&self->shares[thread].alarm);
     for (int thread = 1; thread < self->started; thread++) pthread_join(self->shares[thread].thread, NULL);
+    for (int thread = 1; thread < self->threads; thread++) sem_destroy(&self->shares[thread].alarm);
     pthread_cond_destroy(&self->work_finished);
-    pthread_cond_destroy(&self->work_dealt);
     pthread_mutex_destroy(&self->lock);
     free(self);
 }

@@ -4,12 +4,11 @@
 #endif
 
 #include "tcc.h"
+#include "tcc_crew.h"
 #include "tcc_errors.h"
 #include "tcc_kernel.h"
 #include "tcc_pool.h"
 #include "tcc_system.h"
-
-#define MOST_THREADS 1024
 
 _Static_assert((int)TCC_FAULT_INDEX == TCC_ERROR_INDEX && (int)TCC_FAULT_DIVISION == TCC_ERROR_DIVISION &&
                    (int)TCC_FAULT_MEMORY == TCC_ERROR_MEMORY,
@@ -23,15 +22,19 @@ typedef struct block {
 struct tcc_context {
     tcc_call call; /* first, so that a call leads to its context */
     pthread_mutex_t lock;
-    pool *pool; /* NULL until a launch needs it */
+    int threads;
+    crew *crew; /* NULL until the first call */
+    int is_counted; /* by the crew, from a call's first launch of several tasks to its end */
+    pool *pool; /* that this call has borrowed */
     double *seconds;
     int64_t scratch_stride;
     tcc_context *next;
-    block arena, scratch, slots[];
+    block arena, scratch, common, slots[];
 };
 
 /* A child of `fork` has only the thread that forked, so each context there needs a fresh lock and fresh workers. */
 static tcc_context *contexts;
+static commons *_Atomic shared = &COMMONS;
 static pthread_mutex_t contexts_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void lock_contexts(void) { pthread_mutex_lock(&contexts_lock); }
@@ -40,9 +43,11 @@ static void unlock_contexts(void) { pthread_mutex_unlock(&contexts_lock); }
 static void revive_contexts(void) {
     for (tcc_context *context = contexts; context; context = context->next) {
         pthread_mutex_init(&context->lock, NULL);
-        free(context->pool);
+        context->crew = NULL;
+        context->is_counted = 0;
         context->pool = NULL;
     }
+    *shared = (commons)FRESH_COMMONS; /* the old crews may be half changed, and are abandoned */
     unlock_contexts();
 }
 
@@ -75,6 +80,13 @@ static long default_threads(void) {
     return *end ? 0 : threads;
 }
 
+void *TCC_NAME(share_threads)(void *token) {
+    commons *all = token;
+    if (!all && (all = malloc(sizeof(commons)))) *all = (commons)FRESH_COMMONS;
+    if (all && all->layout == LAYOUT) shared = all;
+    return all;
+}
+
 int TCC_NAME(create)(tcc_context **created, const void *weights, int threads) {
     *created = NULL;
     long count = threads ? threads : default_threads();
@@ -92,7 +104,7 @@ int TCC_NAME(create)(tcc_context **created, const void *weights, int threads) {
     memset(context, 0, bytes);
     context->call.weights = (char *)weights;
     context->call.state = state;
-    context->call.threads = (int)count;
+    context->threads = (int)count;
     pthread_mutex_init(&context->lock, NULL);
     lock_contexts();
     context->next = contexts;
@@ -109,8 +121,9 @@ void TCC_NAME(destroy)(tcc_context *context) {
     while (*link != context) link = &(*link)->next;
     *link = context->next;
     unlock_contexts();
-    if (context->pool) pool_stop(context->pool);
+    if (context->crew) crew_leave(context->crew, context);
     for (int slot = 0; slot < tcc_the_model.slots; slot++) free(context->slots[slot].memory);
+    free(context->common.memory);
     free(context->scratch.memory);
     free(context->arena.memory);
     free(context->call.state);
@@ -133,9 +146,17 @@ static int run_entry(tcc_context *context, const tcc_entry_point *entry, int64_t
     call->outputs = outputs;
     call->arena = fit(&context->arena, entry->arena_bytes(sizes));
     context->scratch_stride = (entry->scratch_bytes(sizes) + APART - 1) / APART * APART;
-    call->shared = fit(&context->scratch, context->scratch_stride * call->threads);
-    call->fault = call->arena && call->shared ? 0 : TCC_FAULT_MEMORY;
-    if (!call->fault) entry->run(call);
+    call->shared = fit(&context->scratch, context->scratch_stride * context->threads);
+    if (!context->crew) context->crew = crew_join(shared);
+    call->fault = call->arena && call->shared && context->crew ? 0 : TCC_FAULT_MEMORY;
+    if (!call->fault) {
+        call->threads = context->threads > 1 ? crew_width(context->crew, context->threads, 0) : 1;
+        entry->run(call);
+    }
+    if (context->pool) crew_give_back(context->crew, context->pool);
+    if (context->is_counted) crew_count(context->crew, context->threads, -1);
+    context->is_counted = 0;
+    context->pool = NULL;
     int error = call->fault;
     pthread_mutex_unlock(&context->lock);
     return error;
@@ -150,15 +171,29 @@ int TCC_NAME(run_entry)(tcc_context *context, int entry, int64_t *sizes, void *c
     return run_entry(context, tcc_the_model.entries + entry, sizes, inputs, outputs);
 }
 
+/* How many threads of the call's pool a launch of several tasks may use, or 0 if the call needs no pool. */
+static int claim_threads(tcc_context *context) {
+    if (!context->is_counted) crew_count(context->crew, context->threads, 1);
+    context->is_counted = 1;
+    if (context->pool && context->pool->recalled) {
+        crew_give_back(context->crew, context->pool);
+        context->pool = NULL;
+    }
+    if (context->threads == 1) return 0;
+    int width = crew_width(context->crew, context->threads, 1);
+    if (width > 1 && !context->pool) context->pool = crew_borrow(context->crew, context->threads, context);
+    return context->pool ? width : 0;
+}
+
 void tcc_launch(tcc_call *call, int launch, tcc_kernel *kernel, void *const *buffers, int64_t tasks) {
     tcc_context *context = (tcc_context *)call;
     /* After a fault, buffers may be missing or hold nonsense. */
     if (tasks <= 0 || call->fault) return;
     int64_t start = context->seconds ? nanoseconds() : 0;
-    if (tasks > 1 && call->threads > 1 && !context->pool) context->pool = pool_start(call->threads);
+    int width = tasks > 1 ? claim_threads(context) : 0;
     char *scratch = context->scratch.memory;
-    if (tasks > 1 && context->pool)
-        pool_run(context->pool, (job){kernel, call, buffers, tasks, 0, scratch, context->scratch_stride});
+    if (width)
+        pool_run(context->pool, (job){kernel, call, buffers, tasks, 0, scratch, context->scratch_stride}, width);
     else
         kernel(call, buffers, 0, tasks, scratch);
     if (context->seconds) context->seconds[launch] += (double)(nanoseconds() - start) * 1e-9;
@@ -174,8 +209,13 @@ void tcc_reserve_scratch(tcc_call *call, int64_t bytes) {
     tcc_context *context = (tcc_context *)call;
     if (bytes <= context->scratch_stride) return;
     context->scratch_stride = (bytes + APART - 1) / APART * APART;
-    call->shared = fit(&context->scratch, context->scratch_stride * call->threads);
+    call->shared = fit(&context->scratch, context->scratch_stride * context->threads);
     if (!call->shared) tcc_fail(call, TCC_FAULT_MEMORY);
+}
+
+void tcc_reserve_common(tcc_call *call, int64_t bytes) {
+    call->common = fit(&((tcc_context *)call)->common, bytes);
+    if (!call->common) tcc_fail(call, TCC_FAULT_MEMORY);
 }
 
 /* What lies beyond `bytes` becomes zeros. */
@@ -207,7 +247,7 @@ void TCC_NAME(profile)(tcc_context *context, double *seconds) {
     pthread_mutex_unlock(&context->lock);
 }
 
-int TCC_NAME(threads)(const tcc_context *context) { return context->call.threads; }
+int TCC_NAME(threads)(const tcc_context *context) { return context->threads; }
 
 const char *TCC_NAME(error_text)(int error) {
     switch (error) {

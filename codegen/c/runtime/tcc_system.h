@@ -2,6 +2,7 @@
 #ifndef TCC_SYSTEM_H
 #define TCC_SYSTEM_H
 
+#include <pthread.h>
 #include <sched.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -57,8 +58,38 @@ static long usable_cores(void) {
     return cores;
 }
 
+/* Tells threads that may run on different cores apart. */
+static inline uint64_t affinity_digest(void) {
+    cpu_set_t mask;
+    uint64_t digest = 0;
+    if (sched_getaffinity(0, sizeof mask, &mask)) return 0;
+    for (int core = 0; core < CPU_SETSIZE; core++)
+        if (CPU_ISSET(core, &mask)) digest = digest * 1000003 + (uint64_t)core + 1;
+    return digest;
+}
+
+static inline int current_core(void) { return sched_getcpu(); }
+
+typedef cpu_set_t core_set;
+
+/* Keeps a thread off one core, until it returns to the `usual` ones. Gives 0 if it cannot. */
+static inline int keep_off(pthread_t thread, int core, core_set *usual) {
+    if (core < 0 || pthread_getaffinity_np(thread, sizeof *usual, usual)) return 0;
+    core_set others = *usual;
+    CPU_CLR(core, &others);
+    return !pthread_setaffinity_np(thread, sizeof others, &others);
+}
+
+static inline void return_to(const core_set *usual) { sched_setaffinity(0, sizeof *usual, usual); }
+
 #else
 
+typedef int core_set;
+
+static inline uint64_t affinity_digest(void) { return 0; }
+static inline int current_core(void) { return -1; }
+static inline int keep_off(pthread_t thread, int core, core_set *usual) { return (void)thread, (void)core, *usual = 0; }
+static inline void return_to(const core_set *usual) { (void)usual; }
 static void advise_huge_pages(void *memory, size_t bytes) { (void)memory, (void)bytes; }
 static long usable_cores(void) { return sysconf(_SC_NPROCESSORS_ONLN); }
 

@@ -28,6 +28,7 @@ _PROTOTYPES: dict[str, tuple[Any, Any]] = {
     "destroy": (None, [c_void_p]),
     "error_text": (c_char_p, [c_int]),
 }
+_tokens: list[int] = []  # through the first, all libraries share their threads
 
 
 class Library:
@@ -41,6 +42,11 @@ class Library:
         for name, (result, arguments) in _PROTOTYPES.items():
             function = getattr(self.functions, f"tcc_{name}")
             function.restype, function.argtypes = result, arguments
+        if share := getattr(self.functions, "tcc_share_threads", None):  # CUDA's and older libraries have none
+            share.restype, share.argtypes = c_void_p, [c_void_p]
+            if not _tokens:
+                _tokens.append(share(None))
+            share(_tokens[0])
         _when_dropped(self, _ctypes.dlclose, self.functions._handle)
 
     def check(self, status: int) -> None:

@@ -48,10 +48,10 @@ static void stream(tcc_call *call, void *const *buffers, int64_t first, int64_t 
 }
 
 static void run(tcc_call *call) {
-    tcc_launch(call, 0, multiply_add, 0, call->threads);
-    tcc_launch(call, 2, fill, 0, call->threads);
-    tcc_launch(call, 2, stream, 0, call->threads);
-    tcc_launch(call, 1, stream, 0, call->threads);
+    tcc_launch(call, 0, multiply_add, 0, call->sizes[3]);
+    tcc_launch(call, 2, fill, 0, call->sizes[3]);
+    tcc_launch(call, 2, stream, 0, call->sizes[3]);
+    tcc_launch(call, 1, stream, 0, call->sizes[3]);
 }
 
 static int64_t arena_bytes(const int64_t *sizes) { return sizes[1] * sizes[3]; }
