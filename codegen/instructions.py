@@ -28,6 +28,22 @@ class Layout(NamedTuple):
 WITHIN_LANE = Layout(1, lambda lane, n, group: (0, n), lambda lane, n, group: (n, 0), lambda lane, n: (0, 0))
 """Each 32-bit lane of a vector, however wide, works alone: it has one sum, and neighbours along the depth."""
 
+ACROSS_VECTOR = Layout(
+    4,
+    lambda lane, n, group: (lane // 2, lane % 2 * group + n),
+    lambda lane, n, group: (lane % 2 * group + n, lane // 2),
+    lambda lane, n: (lane // 2, lane % 2),
+)
+"""Each half of a vector of 16 bytes is a row of the left, a column of the right, or a row of the sums."""
+
+IN_TILES = Layout(
+    16,
+    lambda lane, n, group: (n // group, lane * group + n % group),
+    lambda lane, n, group: (n, lane),
+    lambda lane, n: (n, lane),
+)
+"""The registers of AMX, which have 16 rows of 16 words. A lane is one word of each row."""
+
 ACROSS_WARP = Layout(
     32,
     lambda lane, n, group: (lane // 4 + n // group % 2 * 8, (lane % 4 + n // group // 2 * 4) * group + n % group),
@@ -51,7 +67,7 @@ class Instruction:
     guard: str
     """The preprocessor's condition for a build that can use `text`. Any other gets the portable statement."""
     text: str
-    """Statements that add the product of `a` and `b` to `sums`."""
+    """Statements that add the product of `a` and `b` to `sums`. In tiles, those are the numbers of registers."""
     layout: Layout = WITHIN_LANE
     largest_pair: int | None = None
     """If set, it is right only where no two neighbouring weights add up to more than this, either way."""
@@ -71,12 +87,22 @@ class Instruction:
     def portable(self) -> str:
         """What a lane computes, in C for any CPU. It follows from the types. The simulator states each `mma`."""
         left, right = self.operands
-        starts = reversed(range(0, 32, 8 * left.size))
-        return "\n".join(f"sums += TCC_FIELD_{left}(a, {bit}) * TCC_FIELD_{right}(b, {bit});" for bit in starts)
+        if self.layout is IN_TILES:
+            return f"tcc_multiply_tiles(sums, a, b, {int(self.sums.is_float)})"
+        pairs = [("a", "b")]
+        if self.layout is ACROSS_VECTOR:
+            pairs = [(f"TCC_ROWS(a, {word})", f"TCC_COLUMNS(b, {word})") for word in range(2)]
+        steps = ((a, b, bit) for a, b in pairs for bit in reversed(range(0, 32, 8 * left.size)))
+        return "\n".join(
+            f"sums += TCC_FIELD_{left}({a}, {bit}) * TCC_FIELD_{right}({b}, {bit});" for a, b, bit in steps
+        )
 
     def definition(self) -> str:
         """The function, for the head of a source that calls it."""
         text, portable = (f"    {code}".replace("\n", "\n    ") for code in (self.text, self.portable))
+        if self.layout is IN_TILES:
+            head = f"#define tcc_{self.function}(sums, a, b)"
+            return f"/* {self.name} */\n#if {self.guard}\n{head} {self.text}\n#else\n{head} {self.portable}\n#endif"
         if self.layout is ACROSS_WARP:
             sums = "float" if self.sums.is_float else "int32_t"
             head = f"TCC_DEVICE void tcc_{self.function}({sums} *sums, const uint32_t *a, const uint32_t *b)"
@@ -94,6 +120,11 @@ DOTS = (
         "vdpbf16ps", "dot_bfloats", (BFLOAT16, BFLOAT16), FLOAT32, (1, 1, 2), rate=2, rate_on_intel=0.5,
         needs={"avx512bf16"}, guard="TCC_AVX512 && __AVX512BF16__",
         text='__asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));',
+    ),
+    Instruction(  # as does this, which also rounds to odd
+        "bfdot", "dot_bfloats", (BFLOAT16, BFLOAT16), FLOAT32, (1, 1, 2), rate=2,
+        needs={"bf16"}, guard="__ARM_FEATURE_BF16_VECTOR_ARITHMETIC",
+        text='__asm__("bfdot %0.4s, %1.8h, %2.8h" : "+w"(sums) : "w"(a), "w"(b));',
     ),
     Instruction(
         "vpdpbusd", "dot_bytes", (UINT8, INT8), INT32, (1, 1, 4), rate=4,
@@ -136,6 +167,30 @@ DOTS = (
         text='__asm__("pmaddwd %1, %0" : "+x"(a) : "x"(b));\nsums += a;',
     ),
     Instruction("portable C", "dot_shorts", (INT16, INT16), INT32, (1, 1, 2), needs=set(), guard="", text=""),
+)
+
+# Each may take the place of a dot with the same operands. Memory holds AMX to a third of its peak.
+MATRICES = (
+    Instruction(
+        "tdpbf16ps", "tiles_of_bfloats", (BFLOAT16, BFLOAT16), FLOAT32, (16, 16, 32), layout=IN_TILES, rate=5,
+        needs={"amx_tile", "amx_bf16"}, guard="TCC_AMX",
+        text='__asm__ volatile("tdpbf16ps %%tmm" #b ", %%tmm" #a ", %%tmm" #sums : :)',
+    ),
+    Instruction(
+        "tdpbusd", "tiles_of_bytes", (UINT8, INT8), INT32, (16, 16, 64), layout=IN_TILES, rate=10,
+        needs={"amx_tile", "amx_int8"}, guard="TCC_AMX",
+        text='__asm__ volatile("tdpbusd %%tmm" #b ", %%tmm" #a ", %%tmm" #sums : :)',
+    ),
+    Instruction(
+        "bfmmla", "square_of_bfloats", (BFLOAT16, BFLOAT16), FLOAT32, (2, 2, 4), layout=ACROSS_VECTOR, rate=4,
+        needs={"bf16"}, guard="__ARM_FEATURE_BF16_VECTOR_ARITHMETIC",
+        text='__asm__("bfmmla %0.4s, %1.8h, %2.8h" : "+w"(sums) : "w"(a), "w"(b));',
+    ),
+    Instruction(
+        "smmla", "square_of_bytes", (INT8, INT8), INT32, (2, 2, 8), layout=ACROSS_VECTOR, rate=8,
+        needs={"i8mm"}, guard="__ARM_FEATURE_MATMUL_INT8",
+        text='__asm__("smmla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));',
+    ),
 )
 # fmt: on
 

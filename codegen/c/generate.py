@@ -15,6 +15,7 @@ from tcc.codegen.c.choices.convolutions import depthwise_choices
 from tcc.codegen.c.choices.fourier import stage_choices
 from tcc.codegen.c.choices.grouped import panel_choices, rounding_choices
 from tcc.codegen.c.choices.lines import line_choices
+from tcc.codegen.c.choices.matrices import matrix_choices, split_choices, splitting_choices
 from tcc.codegen.c.choices.pointwise import pointwise_choices
 from tcc.codegen.c.choices.products import blocking_choices
 from tcc.codegen.c.choices.winograd import block_choices
@@ -27,6 +28,8 @@ from tcc.codegen.c.schedules.depthwise import Depthwise, schedule_depthwise
 from tcc.codegen.c.schedules.fourier import LaneFourier, schedule_fourier
 from tcc.codegen.c.schedules.grouped import BlockMatmul, RoundBlocks, schedule_grouped, schedule_rounding
 from tcc.codegen.c.schedules.matmul import PackedMatmul, schedule_matmul
+from tcc.codegen.c.schedules.matrices.matmul import MatrixMatmul, schedule_matrices
+from tcc.codegen.c.schedules.matrices.split import SplitMatmul, SplitRows, schedule_split, schedule_splitting
 from tcc.codegen.c.schedules.pointwise import schedule_nest
 from tcc.codegen.c.schedules.serial import (
     Shuffle,
@@ -62,6 +65,9 @@ from tcc.relay_ir.symbolic import Dim, maximum
 _Choices = Callable[[Cpu, Access, Any], Sequence[Config]]
 SCHEDULES: dict[type, tuple[_Choices, Callable[[CpuBuilder, Access, Any, Any], None]]] = {
     PackedMatmul: (blocking_choices, schedule_matmul),
+    MatrixMatmul: (matrix_choices, schedule_matrices),
+    SplitMatmul: (split_choices, schedule_split),
+    SplitRows: (splitting_choices, schedule_splitting),
     GroupedMatmul: (panel_choices, schedule_grouped),
     BlockMatmul: (panel_choices, schedule_grouped),
     RoundBlocks: (rounding_choices, schedule_rounding),

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import platform
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 
-from tcc.codegen.instructions import DOTS, Instruction, available
+from tcc.codegen.instructions import DOTS, MATRICES, Instruction, available
 from tcc.relay_ir.dtypes import DType
 from tcc.relay_ir.errors import TccError
 
@@ -34,13 +35,19 @@ class Cpu:
         """Its multiply instructions, best first, by the name of their function."""
         return available(DOTS, self.features)
 
+    @cached_property
+    def matrices(self) -> dict[str, Instruction]:
+        """Those that multiply small matrices."""
+        return available(MATRICES, self.features)
+
     def rate(self, row: Instruction) -> float:
         """The instruction's multiply-adds in a cycle, over those of float32."""
         return (self.is_intel and row.rate_on_intel) or row.rate
 
     def best_rate(self, weights: DType) -> float:
         """That of its fastest instruction for weights of a type, given rows enough. It is 0 if there is none."""
-        return max((self.rate(row) for row in self.dots.values() if row.operands[1] is weights), default=0)
+        rows = (self.dots | self.matrices).values()
+        return max((self.rate(row) for row in rows if row.operands[1] is weights), default=0)
 
     @property
     def sums_byte_pairs(self) -> bool:
@@ -53,6 +60,14 @@ _V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsa
 _V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
 _V4_FLAGS = ("-march=x86-64-v4", "-mprefer-vector-width=512")
 _VNNI, _VNNI_FLAGS = _V4 | {"avx512vnni"}, (*_V4_FLAGS, "-mavx512vnni")
+_BF16, _BF16_FLAGS = _VNNI | {"avx512bf16"}, (*_VNNI_FLAGS, "-mavx512bf16")
+_AMX, _AMX_FLAGS = (
+    _BF16 | {"amx_tile", "amx_bf16", "amx_int8"},
+    (*_BF16_FLAGS, "-mamx-tile", "-mamx-bf16", "-mamx-int8"),
+)
+_DOTPROD = frozenset({"neon", "asimddp"})
+_I8MM, _I8MM_FLAGS = _DOTPROD | {"i8mm", "bf16"}, ("-march=armv8.2-a+dotprod+i8mm+bf16",)
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 
 # Within an architecture, each is better than the one before.
 CPUS = {
@@ -63,9 +78,11 @@ CPUS = {
         Cpu("x86-64-v3-vnni", 32, 16, _V3 | {"avxvnni"}, ("-march=x86-64-v3", "-mavxvnni")),
         Cpu("x86-64-v4", 64, 32, _V4, _V4_FLAGS, l2_bytes=1 << 20),
         Cpu("x86-64-v4-vnni", 64, 32, _VNNI, _VNNI_FLAGS, l2_bytes=1 << 20),
-        Cpu("x86-64-v4-bf16", 64, 32, _VNNI | {"avx512bf16"}, (*_VNNI_FLAGS, "-mavx512bf16"), l2_bytes=1 << 20),
+        Cpu("x86-64-v4-bf16", 64, 32, _BF16, _BF16_FLAGS, l2_bytes=1 << 20),
+        Cpu("x86-64-v4-amx", 64, 32, _AMX, _AMX_FLAGS, 48 << 10, 2 << 20, is_intel=True),
         Cpu("aarch64", 16, 32, frozenset({"neon"}), ("-march=armv8-a",), l1_bytes=64 << 10),
-        Cpu("aarch64-dotprod", 16, 32, frozenset({"neon", "asimddp"}), ("-march=armv8.2-a+dotprod",), 64 << 10),
+        Cpu("aarch64-dotprod", 16, 32, _DOTPROD, ("-march=armv8.2-a+dotprod",), 64 << 10),
+        Cpu("aarch64-i8mm", 16, 32, _I8MM, _I8MM_FLAGS, 64 << 10, 1 << 20),
     )
 }
 
@@ -115,6 +132,7 @@ def _listed(*headings: str) -> list[str]:
 def _native() -> Cpu:
     """The best level that runs here, tuned for this machine. Unlike -march=native, it needs only listed features."""
     levels = [cpu for cpu in CPUS.values() if not missing_features(cpu.features)]
+    levels = [cpu for cpu in levels if "amx_tile" not in cpu.features or _may_use_tiles()]
     if not levels:
         raise TccError(
             f"tcc generates no code for this {platform.machine()} CPU.\n"
@@ -128,6 +146,11 @@ def _native() -> Cpu:
         l2_bytes=sizes.get(2) or level.l2_bytes,
         is_intel=_listed("vendor_id") == ["GenuineIntel"],
     )
+
+
+def _may_use_tiles() -> bool:
+    """A sandbox may list AMX and yet refuse it."""
+    return not ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA)))
 
 
 def _cache_sizes() -> dict[int, int]:

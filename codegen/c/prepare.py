@@ -8,12 +8,15 @@ from dataclasses import replace
 
 from tcc.codegen.c.choices.convolutions import Channelwise, Convolutions
 from tcc.codegen.c.choices.fourier import FOURIER
+from tcc.codegen.c.choices.matrices import AnyPacking, with_matrices
 from tcc.codegen.c.choices.products import depth_choices, packing_choices
 from tcc.codegen.c.dots import choose_dot, dot_product, store_shorts
 from tcc.codegen.c.machine import Cpu
 from tcc.codegen.c.schedules.depthwise import Depthwise, Skew
 from tcc.codegen.c.schedules.grouped import in_blocks
-from tcc.codegen.c.schedules.matmul import PackedMatmul, Packing, pack
+from tcc.codegen.c.schedules.matmul import PackedMatmul, pack
+from tcc.codegen.c.schedules.matrices.matmul import MatrixMatmul, MatrixPacking
+from tcc.codegen.c.schedules.matrices.split import SplitMatmul, SplitPacking, SplitRows
 from tcc.codegen.c.schedules.serial import Shuffle, Top
 from tcc.codegen.c.schedules.winograd.schedule import Patches, winograd_conv
 from tcc.codegen.c.tables import PanelLookup, matmul_by
@@ -73,10 +76,12 @@ class _Preparer:
         product = self.rule(node, node)
         assert isinstance(product, Value)
         made = (x.op for x in Graph((), (product,)).nodes)  # of the old graph, where no other is packed
-        if not (op := next((op for op in made if isinstance(op, PackedMatmul)), None)):
+        made = (op.plain if isinstance(op, SplitMatmul) else op for op in made)
+        if not (op := next((op for op in made if isinstance(op, PackedMatmul | MatrixMatmul)), None)):
             return None
         (depth, columns), tile = matrix.shape, op.tile
-        panels = pack(pad(matrix, [(0, -depth % tile.group), (0, 0)]), tile.columns, tile.group)
+        step = op.tile.step if isinstance(op, MatrixMatmul) else tile.group
+        panels = pack(pad(matrix, [(0, -depth % step), (0, 0)]), tile.columns, tile.group)
         return PanelLookup(depth, columns, tile.columns, tile.group)(panels, indices)
 
     def product(self, node: Node, dot: Instruction | None, op: Matmul | Conv, x: Value, w: Value) -> Value:
@@ -110,11 +115,18 @@ class _Preparer:
         self, a: Value, b: Value, dot: Instruction | None = None, longest_sum: int | None = None, is_conv: bool = False
     ) -> Value:
         b, pick = unpick(b)
+        choices = with_matrices(self.cpu, a, b, dot, packing_choices(self.cpu, a, b, dot, longest_sum))
+        packing = self.pick_for(b, choices, _panel_layout)
+        form = b.shape[-1], is_conv and a.shape[0] != 1, "conv" if is_conv else "matmul"
+        if isinstance(packing, MatrixPacking):
+            return MatrixMatmul(packing, *form)(a, pick(packing.panels(b)))
+        if isinstance(packing, SplitPacking):
+            split = SplitMatmul(packing, PackedMatmul(packing.again, *form))
+            return split(a, pick(pack(b, packing.tile.columns)), SplitRows()(a))
         if dot:
             extra = ceil_div(a.shape[-1], dot.group) * dot.group - a.shape[-1]
             a, b = pad(a, [(0, extra)]), pad(b, [(0, extra), (0, 0)])
-        packing = self.pick_for(b, packing_choices(self.cpu, a, b, dot, longest_sum), _panel_layout)
-        op = PackedMatmul(packing, b.shape[-1], is_conv and a.shape[0] != 1, "conv" if is_conv else "matmul")
+        op = PackedMatmul(packing, *form)
         return op(a, pick(pack(b, op.tile.columns, op.tile.group)))
 
 
@@ -122,8 +134,8 @@ def _filter_layout(method: object) -> Hashable:
     return (method.size, method.tile.columns) if isinstance(method, Patches) else type(method).__name__
 
 
-def _panel_layout(packing: Packing) -> Hashable:
-    return packing.tile.columns
+def _panel_layout(packing: AnyPacking) -> Hashable:
+    return packing.tile.columns, 1 if isinstance(packing, SplitPacking) else packing.tile.group
 
 
 def _only_permutes(graph: Graph, sort: Node) -> bool:

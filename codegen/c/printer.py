@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from tcc.codegen.c.machine import Cpu
-from tcc.codegen.loops.ir import Apply, Assign, Literal, Register, Statement, Store
+from tcc.codegen.loops.ir import Apply, Assign, Call, Literal, Register, Statement, Store
 from tcc.codegen.loops.printer import INFIX, Printer
 from tcc.relay_ir.dtypes import BOOL, FLOAT32, INT32, UINT8, UINT16, DType
 from tcc.relay_ir.primitives import PRIMITIVES
@@ -24,7 +24,7 @@ class CPrinter(Printer):
     def __init__(self, sizes: Sequence[Symbol], cpu: Cpu) -> None:
         super().__init__(sizes)
         self.vector_bytes, self.is_avx2 = cpu.vector_bytes, cpu.vector_bytes == 32 and "avx2" in cpu.features
-        self.dots = cpu.dots
+        self.dots = cpu.dots | cpu.matrices
         self.typedefs: dict[str, str] = {}
 
     def type(self, dtype: DType, lanes: int = 1) -> str:
@@ -52,6 +52,9 @@ class CPrinter(Printer):
         match statement:
             case Assign(target, value, lane) if lane is not None:
                 return f"{target.name}[{self.dim(lane)}] = {'-' * (target.dtype is BOOL)}{self.text(value)}"
+            case Call(name) if name.removeprefix("tcc_") in self.dots:
+                self.typedefs[name] = self.dots[name.removeprefix("tcc_")].definition()
+                self.typedefs["tiles"] = '#include "tcc_tiles.h"'
             case Store(address, value, count) if value.lanes > 1:
                 stored = UINT8 if value.dtype is BOOL else value.dtype
                 kind, text = (

@@ -18,7 +18,8 @@ enum {
     TCC_ERROR_MEMORY = 3,
     TCC_ERROR_THREADS = 4,
     TCC_ERROR_WEIGHTS = 5,
-    TCC_ERROR_ENTRY = 6
+    TCC_ERROR_ENTRY = 6,
+    TCC_ERROR_TILES = 7
 };
 
 #define TCC_JOIN(prefix, name) prefix##_##name

@@ -16,6 +16,10 @@ static const char *common_error_text(int error, const char *const *failures) {
         return "an integer was divided by zero.\nCheck the values of the inputs that the model divides by.";
     case TCC_ERROR_ENTRY:
         return "the model has no such entry.\nUse one of the names in its manifest.";
+    case TCC_ERROR_TILES:
+        return "Linux refuses this process the use of AMX. It does so before version 5.16, in some sandboxes, and if "
+               "a thread has too small a signal stack.\n"
+               "Convert the model again with --cpu x86-64-v4-bf16, which needs no AMX.";
     default:
         return "unknown error.";
     }

@@ -10,11 +10,17 @@ import torch
 
 from tcc.codegen.c.machine import CPUS, missing_features
 from tcc.codegen.c.toolchain import FLAGS, RUNTIME
-from tcc.codegen.instructions import DOTS, MMAS
+from tcc.codegen.instructions import DOTS, IN_TILES, MATRICES, MMAS
 from tests.codegen.cuda.harness import edited
 from tests.codegen.cuda.test_simulator import with_kernel
 
-CASES = {f"{row}, {cpu.vector_bytes} bytes": (cpu, row) for cpu in reversed(CPUS.values()) for row in cpu.dots.values()}
+
+def in_vectors(cpu):
+    """test_matrices.py has the instructions of AMX."""
+    return [row for row in (cpu.dots | cpu.matrices).values() if row.layout is not IN_TILES]
+
+
+CASES = {f"{row}, {cpu.vector_bytes} bytes": (cpu, row) for cpu in reversed(CPUS.values()) for row in in_vectors(cpu)}
 ARM = ("aarch64-linux-gnu-gcc", "qemu-aarch64", "-cpu", "max")
 PROGRAM = """
 #include <stdio.h>
@@ -94,7 +100,7 @@ def test_a_dot_and_its_portable_statement_give_the_product(cpu, row, tmp_path):
 
 
 def test_every_dot_belongs_to_some_cpu():
-    assert {row for _, row in CASES.values()} == set(DOTS)
+    assert {row for _, row in CASES.values()} | set(CPUS["x86-64-v4-amx"].matrices.values()) == {*DOTS, *MATRICES}
 
 
 @pytest.mark.parametrize("row", MMAS.values(), ids=repr)

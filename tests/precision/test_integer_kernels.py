@@ -89,7 +89,7 @@ MACHINES = [*CPUS, "simulated x86-64-v3-vnni", "simulated x86-64-v4", "simulated
 def test_sums_of_extreme_codes_are_exact(machine, monkeypatch):
     functions, inputs = zip(*cases(), strict=True)
     module = build(monkeypatch, machine, together(functions), inputs)
-    has_vnni = machine.endswith(("vnni", "bf16"))
+    has_vnni = machine.endswith(("vnni", "bf16", "amx"))
     assert ("tcc_mma_int8" if machine == "cuda-sim" else "dot_bytes" if has_vnni else "dot_shorts") in module.source
     assert ("dot_small_bytes" in module.source) == (not has_vnni and "x86" in machine)
     for actual, expected in zip(module(*inputs), together(functions, torch.int64)(*inputs), strict=True):

@@ -125,12 +125,12 @@ def blocking_choices(cpu: Cpu, access: Access, op: PackedMatmul) -> list[Blockin
     cycles = per_block * (depth * _step_cycles(tile, min(tile.rows, typical(height))) / tile.group)
     return [
         Blocking(op.packing, bands, groups_inside, has_blocks and depth <= _SHALLOW, few, cycles)
-        for few in preferring(_streams(op, height, panels, depth), [None])
+        for few in preferring(stream_choice(op, height, panels, depth), [None])
         for bands in (preferring(best, [1, 2]) if has_blocks else [1])
     ]
 
 
-def _streams(op: PackedMatmul, height: Dim, panels: Dim, depth: int) -> Streams | None:
+def stream_choice(op: PackedMatmul, height: Dim, panels: Dim, depth: int) -> Streams | None:
     """As many as leave two threads equal shares. An operand that is computed here would be so for each task."""
     tile, count = op.tile, typical(panels)
     most, up_to = min(_STREAMS[0], tile.rows), tile.rows // 2

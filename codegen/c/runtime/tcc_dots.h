@@ -22,6 +22,10 @@ typedef int16_t tcc_pairs_of_bytes __attribute__((vector_size(TCC_VECTOR_BYTES /
 #define TCC_FIELD_uint8(x, bit) ((x) >> (bit) & 255)
 #define TCC_FIELD_bfloat16(x, bit) ((tcc_floats)((tcc_unsigned_words)(x) >> (bit) << 16))
 
+/* For a square of four sums: one word of the row, or of the column, that each is made from. */
+#define TCC_ROWS(x, word) TCC_SHUFFLE(tcc_words, x, x, word, word, 2 + word, 2 + word)
+#define TCC_COLUMNS(x, word) TCC_SHUFFLE(tcc_words, x, x, word, 2 + word, word, 2 + word)
+
 /* Products of bytes so small that their sums fit in 16 bits: `a` unsigned, `b` signed. Each half of a lane sums its own
    pairs, until the halves are joined. The addition is in assembly so that compilers keep its place among the products. */
 TCC_INLINE tcc_words tcc_pairs(tcc_words a, tcc_words b) {

@@ -98,12 +98,12 @@ def pack(b: Value, columns: int, group: int = 1) -> Value:
 def schedule_matmul(b: CpuBuilder, access: Access, op: PackedMatmul, config: Blocking) -> None:
     is_few = indicator(config.few.up_to - access.anchor.operands[0].shape[-2]) if config.few else 0
     if config.few and is_few != 0:
-        _in_streams(b, access, op, config.few, is_few)
+        in_streams(b, access, op, config.few, is_few)
     if is_few != 1:
         _in_blocks(b, access, op, config, None if is_few == 0 else 1 - is_few)
 
 
-def _in_streams(b: CpuBuilder, access: Access, op: PackedMatmul, config: Streams, present: Dim) -> None:
+def in_streams(b: CpuBuilder, access: Access, op: PackedMatmul, config: Streams, present: Dim) -> None:
     a, panels = access.operands()
     tile, (*batch, height, depth), count = op.tile, a.shape, panels.shape[-3]
     run, size, width = ceil_div(count, config.streams), depth * tile.columns, tile.columns
