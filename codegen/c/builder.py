@@ -23,11 +23,13 @@ from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, counter, maximum, minim
 from tcc.relay_ir.terms import Term, nonnegative, scalar, walk
 
 THREADS = Symbol("call->threads", 1, None, 0)
+STAGE = Symbol("call->stage", 0, None, 0)
+COMMON = Buffer("call->common", UINT8, True)
 
 _FIRST, _LAST = Symbol("first", 0, None, 0), Symbol("last", 0, None, 0)
 _SCRATCH = Buffer("scratch", UINT8, True)
 _SHARED = Buffer("call->shared", UINT8, True)
-GIVEN = (THREADS, _FIRST, _LAST, _SCRATCH, _SHARED)
+GIVEN = (THREADS, STAGE, COMMON, _FIRST, _LAST, _SCRATCH, _SHARED)
 """What every kernel has beside its buffers."""
 
 
@@ -36,6 +38,9 @@ class Habits(NamedTuple):
 
     grain: int  # cycles of work that are worth a task of their own
     fewest_tasks: int  # that are worth sharing among threads
+    few_threads: int  # up to which those two hold
+    fine_grain: int  # the grain on more threads
+    enough_tasks: int  # for any number of threads
     shortest_vector: int  # a loop with fewer steps is not worth lanes
     unrolled_reduction: int  # the longest that is spelled out
     running_totals: int  # that a loop of reductions keeps in all
@@ -54,7 +59,9 @@ class CpuBuilder(Builder):
         self.helpers = helpers  # functions that kernels share, by name
         self.task_count: Dim = 1
         self._dealt: Dim = 0  # the tasks of the spaces so far, if there are several
+        self.stage_tasks: Sequence[Dim] = ()  # in place of the count, if the kernel has stages
         self.scratch_bytes: Dim = 0
+        self.common_bytes: Dim = 0
         self.sequel: CpuBuilder | None = None  # a function that is launched once this one's tasks are done
         self.streamed: frozenset[Buffer] = frozenset()  # too large for the caches, and read from end to end
         self._reductions: list[Term] = []
@@ -64,11 +71,11 @@ class CpuBuilder(Builder):
 
         A kernel may have several spaces, if it says of each whether it is `present`, by 1 or 0.
         """
-        points, grain = product(extents), self.habits.grain
-        together = max(1, int(grain // max(cycles, 1)))
-        fewest = self.habits.fewest_tasks
-        if isinstance(points, int) and points < fewest * together and points * cycles < fewest * grain:
-            together = max(points, 1)
+        points, habits = product(extents), self.habits
+        coarse, fine = (_together(points, cycles, x, habits.fewest_tasks) for x in (habits.grain, habits.fine_grain))
+        if isinstance(points, int):
+            fine = max(fine, points // habits.enough_tasks)
+        together = self.by_threads(coarse, fine)
         before, count = self._dealt, ceil_div(points, together)
         self.task_count = self._dealt = before + count * (1 if present is None else present)
         start, stop = maximum(_FIRST - before, 0) * together, minimum((_LAST - before) * together, points)
@@ -76,6 +83,20 @@ class CpuBuilder(Builder):
             start, stop = 0, points
         with self.when(nonnegative(0 if present is None else present - 1)), self.loop(stop, "task", start) as task:
             yield unflatten_index(task, extents)
+
+    def stages(self, counts: Sequence[Dim], common_bytes: Dim) -> Iterator[Dim]:
+        """In place of `tasks`, for a kernel that is launched once for each `STAGE`. The stages share `COMMON`."""
+        self.stage_tasks, self.common_bytes = counts, common_bytes
+        with self.loop(_LAST, "task", _FIRST) as task:
+            yield task
+
+    def by_threads(self, coarse: Dim, fine: Dim) -> Dim:
+        """The size of a task: `coarse` on a few threads, and on more `fine`, if that is less."""
+        return minimum(coarse, maximum(fine, coarse * (self.habits.few_threads + 1 - THREADS)))
+
+    def portion(self, most: Dim, total: Dim, each: int = 1) -> Dim:
+        """How many of `total` steps a task takes: `most`, or fewer if that leaves many threads `each` tasks apiece."""
+        return self.by_threads(most, maximum(1, ceil_div(total, minimum(each * THREADS, self.habits.enough_tasks))))
 
     def scratch(self, prefix: str, dtype: DType, count: Dim) -> Buffer:
         with self.outermost():
@@ -238,6 +259,13 @@ class CpuBuilder(Builder):
         updated = Term.apply("fma", *value.operands, running[0]) if fused else Term.apply(combine, running[0], value)
         for total, following in zip(running, [*running[1:], self.let(updated)], strict=True):
             self.assign(total, following)
+
+
+def _together(points: Dim, cycles: float, grain: int, fewest_tasks: int) -> int:
+    """The points in a task."""
+    together = max(1, int(grain // max(cycles, 1)))
+    is_small = isinstance(points, int) and points < fewest_tasks * together and points * cycles < fewest_tasks * grain
+    return max(estimate(points), 1) if is_small else together
 
 
 def width_along(cpu: Cpu, loop: Symbol, roots: Sequence[Term]) -> int:

@@ -98,6 +98,8 @@ class _Definition(Definition):
     tasks: Dim
     scratch_bytes: Dim
     sequel: _Definition | None
+    stage_tasks: Sequence[Dim]
+    common_bytes: Dim
 
     @property
     def functions(self) -> list[_Definition]:
@@ -115,12 +117,19 @@ class _Source(Source[_Definition]):
 
     def launch(self, number: int, definition: _Definition, access: Access) -> str:
         buffers = f"(void *[]){{{', '.join(map(self.memory, access.arguments))}}}"
-        tasks = {x.name: self.named(x.tasks, "tasks") for x in definition.functions}
-        calls = (f"tcc_launch(call, {number}, {name}, {buffers}, {count})" for name, count in tasks.items())
-        launch = ", ".join(calls) + ";"
+        launch = ", ".join(self.call(x, f"call, {number}, {x.name}, {buffers}") for x in definition.functions) + ";"
         if measured(definition.scratch_bytes):
             return f"tcc_reserve_scratch(call, {self.dim(definition.scratch_bytes)}), {launch}"
         return launch
+
+    def call(self, function: _Definition, arguments: str) -> str:
+        if not function.stage_tasks:
+            return f"tcc_launch({arguments}, {self.named(function.tasks, 'tasks')})"
+        counts, common = (
+            [self.named(x, "tasks") for x in function.stage_tasks],
+            self.named(function.common_bytes, "bytes"),
+        )
+        return f"tcc_launch_stages({arguments}, {len(counts)}, (int64_t[]){{{', '.join(counts)}}}, {common})"
 
     def define(self, access: Access, name: str) -> _Definition:
         b = CpuBuilder(self.cpu, HABITS, self.helpers)
@@ -139,7 +148,8 @@ class _Source(Source[_Definition]):
         body = [*self.declare_sizes(uses.sizes, "call->sizes"), *buffers, *self.printer.block(b.body)]
         sequel = self.function(b.sequel, access, f"{name}_sequel") if b.sequel else None
         scratch_bytes = maximum(b.scratch_bytes, sequel.scratch_bytes) if sequel else b.scratch_bytes
-        return _Definition(name, body, b.task_count, scratch_bytes, sequel, configuration=configuration)
+        stages = b.stage_tasks, b.common_bytes
+        return _Definition(name, body, b.task_count, scratch_bytes, sequel, *stages, configuration=configuration)
 
     def add_entry(self, prefix: str, arena_bytes: Dim) -> Memory:
         self.host += self.run_function(f"{prefix}run")

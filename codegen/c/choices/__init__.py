@@ -8,6 +8,9 @@ from tcc.codegen.c.builder import Habits
 HABITS = Habits(
     grain=8000,  # handing out a task costs a few hundred cycles
     fewest_tasks=3,  # with fewer, waking a thread costs about what it saves
+    few_threads=2,  # which the grain was measured on
+    fine_grain=1500,  # three of these take about as long as a barrier
+    enough_tasks=256,  # four each for 64 threads, so that one more or less matters little
     shortest_vector=4,  # below it, masks and shuffles cost more than lanes save
     unrolled_reduction=9,  # a 3×3 window
     running_totals=4,  # an addition's latency in cycles

@@ -99,11 +99,14 @@ def _plainer(best: Nest) -> list[Nest]:
 
 def _sharing(parallel: Sequence[Symbol], cycles: float, lane: Symbol | None, lane_unit: int) -> Sharing:
     """Cuts up the innermost loop that holds a task's worth of work. `cycles` is for one point of all the loops."""
-    split = len(parallel) - 1
-    while split > 0 and cycles * estimate(product(_guess(loop.extent) for loop in parallel[split:])) < HABITS.grain:
+    split, whole = len(parallel) - 1, cycles * estimate(product(_guess(loop.extent) for loop in parallel))
+    grain = min(HABITS.grain, max(HABITS.fine_grain, whole / HABITS.enough_tasks))
+    if whole < HABITS.fewest_tasks * HABITS.fine_grain:
+        grain = HABITS.grain
+    while split > 0 and cycles * estimate(product(_guess(loop.extent) for loop in parallel[split:])) < grain:
         split -= 1
     extent, below = parallel[split].extent, product(loop.extent for loop in parallel[split + 1 :])
-    unit, points = lane_unit if parallel[split] is lane else 1, max(1, int(HABITS.grain / cycles))
+    unit, points = lane_unit if parallel[split] is lane else 1, max(1, int(grain / cycles))
     block = minimum(maximum(1, points // (below * unit)), ceil_div(extent, unit)) * unit
     return Sharing(block, split, unit, cycles * min(estimate(block), estimate(extent)) * estimate(below))
 

@@ -83,10 +83,10 @@ def block_choices(cpu: Cpu, access: Access, op: Winograd) -> list[Blocks]:
 
     def blocks(strips: int) -> Blocks:
         if not isinstance(patches, int):  # evenly divided blocks fall short of the most
-            return Blocks(op.patches, strips * rows * 3 // 2, True, pitch, _LEAST_AHEAD)
+            return Blocks(op.patches, strips * rows * 3 // 2, pitch, _LEAST_AHEAD)
         count = max(1, round(patches / (strips * rows)))
         count += count % 2 if count > 1 else 0
-        return Blocks(op.patches, -(-patches // count), False, pitch, _LEAST_AHEAD)
+        return Blocks(op.patches, -(-patches // count), pitch, _LEAST_AHEAD)
 
     fitting = cpu.l2_bytes // 2 // (FLOAT32.size * pitch * rows)
     return preferring(blocks(min(_STRIPS[-1], max(_STRIPS[0], fitting))), map(blocks, _STRIPS))

@@ -23,7 +23,6 @@ from tcc.relay_ir.symbolic import (
     bounds,
     ceil_div,
     counter,
-    maximum,
     minimum,
     product,
     stride_of,
@@ -72,13 +71,11 @@ class Strips:
 
     rows: Dim
     most: int
-    possible: range | None = None  # what `rows` can be, where it is not a constant
-    paired: bool = False  # whether a count above 1 is made even, so that two threads get equal shares
+    possible: Sequence[int] | None = None  # what `rows` can be, where it is not a constant
 
     @property
     def count(self) -> Dim:
-        fewest = (self.rows + self.most - 1) // self.most
-        return maximum(0, minimum((fewest + 1) // 2 * 2, 2 * fewest - 1)) if self.paired else fewest
+        return (self.rows + self.most - 1) // self.most
 
     @property
     def heights(self) -> range:

@@ -2,18 +2,19 @@
 
 A task transforms a block of input patches into scratch memory that stays in cache. Then, for one panel of output
 channels at a time, it multiplies at each position of the patch, transforms back, and runs the epilogue.
-A suspect patch is kept as it is, and multiplied directly.
+A suspect patch is kept as it is, and multiplied directly. If there are more threads than blocks, those three steps
+become stages with tasks of their own: see `sharing.py`.
 """
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 
-from tcc.codegen.c.builder import THREADS, CpuBuilder, width_along
+from tcc.codegen.c.builder import COMMON, CpuBuilder, width_along
 from tcc.codegen.c.schedules.matmul import pack
 from tcc.codegen.c.schedules.tiles import Rows, Strips, Tile, multiply
 from tcc.codegen.c.schedules.winograd.direct import multiply_directly
+from tcc.codegen.c.schedules.winograd.sharing import Sharing, Work
 from tcc.codegen.c.schedules.winograd.suspects import Energies, channel_gains
 from tcc.codegen.c.schedules.winograd.transforms import (
     transform_columns,
@@ -30,7 +31,7 @@ from tcc.relay_ir.graph import TensorType, Value, constant
 from tcc.relay_ir.indexing import Index, Shape, unflatten_index
 from tcc.relay_ir.ops.linear import Anchor, Conv, Matmul, channels_last, wide
 from tcc.relay_ir.ops.views import permute, reshape
-from tcc.relay_ir.symbolic import Dim, ceil_div, counter, maximum, minimum, product, typical
+from tcc.relay_ir.symbolic import Dim, ceil_div, counter, minimum, product, typical
 from tcc.relay_ir.terms import Term, guard, nonnegative, scalar, within
 
 
@@ -47,8 +48,7 @@ class Patches(Config):
 class Blocks(Config):
     patches: Patches
     per_block: int  # patches, at the most
-    paired: bool = field(repr=False)  # as in `Strips`
-    pitch: int = field(repr=False)  # floats from one transformed patch to the next
+    pitch: int = field(repr=False)  # floats from one transformed patch to the next, of which the last is spare
     least_ahead: int = field(repr=False)  # floats by which the prefetching of weights leads
 
 
@@ -85,22 +85,18 @@ def patch_grid(result: Shape, size: int) -> Shape:
 
 def schedule_winograd(b: CpuBuilder, access: Access, op: Winograd, config: Blocks) -> None:
     steps = _Steps(b, access, op, config)
-    steps.point_at_patches()
-    # With fewer blocks than threads, the panels are shared out too, at the price of transforming the input again.
-    blocks, panels = steps.blocks, steps.weights.shape[0]
-    shares = minimum(panels, maximum(1, THREADS // maximum(1, blocks.count)))
-    for block, share in b.tasks([blocks.count, shares], math.inf):
-        first, count = blocks.span(block)
-        with b.loop(count, "p") as p:
-            steps.read_patch(p, steps.corner(first + p))
-        with b.loop((share + 1) * panels // shares, "panel", share * panels // shares) as panel:
-            steps.multiply_patches(count, panel)
-            with b.loop(count, "p") as p:
-                steps.write_patch(p, steps.corner(first + p), panel)
+    for work in steps.sharing.tasks(b, steps.bytes_per_patch):
+        with work.reads.loop(b, "p") as p:
+            steps.read_patch(p, steps.corner(work.first + p))
+        with work.panels.loop(b, "panel") as panel:
+            sums = steps.sums_of(panel)
+            steps.multiply_patches(work, panel, sums)
+            with work.writes.loop(b, "p") as p:
+                steps.write_patch(p, steps.corner(work.first + p), panel, sums)
 
 
 class _Steps:
-    """The scratch memory of a block, and the steps on it. `p` is the number of a patch in the block."""
+    """The memory of a block, and the steps on it. `p` is the number of a patch in the block."""
 
     def __init__(self, b: CpuBuilder, access: Access, op: Winograd, config: Blocks) -> None:
         self.b, self.access, self.op, self.config = b, access, op, config
@@ -108,56 +104,64 @@ class _Steps:
         self.size, self.tile, self.channels = op.patches.size, op.patches.tile, typical(self.x.shape[1])
         self.side, self.positions = self.size + 2, (self.size + 2) ** 2
         _, _, self.height, self.width = result = access.anchor.types[0].shape
-        self.grid, most = patch_grid(result, self.size), config.per_block
-        self.blocks = Strips(product(self.grid), most, paired=config.paired)
-        self.patches = b.scratch("patches", FLOAT32, most * config.pitch)  # [p, position, channel]
-        self.sums = b.scratch("sums", FLOAT32, most * self.positions * self.tile.columns)  # [p, position, column]
-        self.suspects, self.energies = (
-            b.scratch("suspects", INT32, most),
+        self.grid, most, panels = patch_grid(result, self.size), config.per_block, self.weights.shape[0]
+        self.sharing = Sharing(product(self.grid), most, self.tile.rows, self.positions, panels)
+        self.sums_pitch = self.positions * self.tile.columns  # for each patch and panel: [position, column]
+        self.bytes_per_patch = (config.pitch + panels * self.sums_pitch) * FLOAT32.size
+        own = b.scratch("own", FLOAT32, most * (config.pitch + self.sums_pitch))
+        memory = nonnegative(-self.sharing.staged).where(*(Term("address", INT64, x, 0) for x in (own, COMMON)))
+        self.patches = b.pointer("patches", FLOAT32, memory, written=True)  # [p, position, channel], and then the sums
+        self.suspects = b.pointer("suspects", INT32, Address(self.patches, config.pitch - 1), written=True)
+        self.energies, self.table = (
             Energies(b, self.size, self.tile.lanes, gains),
+            b.scratch("rows", INT64, self.tile.rows),
         )
-        self.table = b.scratch("rows", INT64, self.positions * most)  # [position, p]
+
+    def sums_of(self, panel: Dim) -> Buffer:
+        """Between stages, those of every panel are kept."""
+        staged, count = self.sharing.staged, self.sharing.patches
+        start = staged * count * (self.config.pitch + panel * self.sums_pitch)
+        start += (1 - staged) * self.config.per_block * self.config.pitch
+        return self.b.pointer("sums", FLOAT32, Address(self.patches, start), written=True)
 
     def corner(self, patch: Dim) -> Index:
         """The image, row and column of a patch's first output."""
         image, row, column = unflatten_index(patch, self.grid)
         return image, row * self.size, column * self.size
 
-    def point_at_patches(self) -> None:
-        """The register tile's rows are one position of several patches."""
-        with self.b.loop(self.positions, "position") as position, self.b.loop(self.blocks.most, "p") as p:
-            address = Term("address", INT64, self.patches, p * self.config.pitch + position * self.channels)
-            self.b.store(self.table, position * self.blocks.most + p, address)
-
     def read_patch(self, p: Dim, corner: Index) -> None:
-        b = self.b
-        patch = b.pointer("patch", FLOAT32, Address(self.patches, p * self.config.pitch), written=True)
+        b, at = self.b, p * self.config.pitch
+        patch = b.pointer("patch", FLOAT32, Address(self.patches, at), written=True)
         self._transform_input(corner, patch)
-        self.energies.judge(self.height - corner[1], self.width - corner[2], Address(self.suspects, p))
-        with b.when(self.suspects[p].ne(0)), b.loop(self.positions, "pixel") as n:
+        self.energies.judge(self.height - corner[1], self.width - corner[2], Address(self.suspects, at))
+        with b.when(self.suspects[at].ne(0)), b.loop(self.positions, "pixel") as n:
             for c in b.vectors(self.channels, self.tile.lanes):
                 b.store(patch, n * self.channels + c, self._pixel(corner, n // self.side, n % self.side, c))
 
-    def multiply_patches(self, count: Dim, panel: Dim) -> None:
+    def multiply_patches(self, work: Work, panel: Dim, sums: Buffer) -> None:
         """One matmul for each position. Each strip prefetches its share of the weights that come next."""
-        b, tile, blocks, positions = self.b, self.tile, self.blocks, self.positions
-        strips = Strips(count, tile.rows, range(blocks.heights[0], blocks.most + 1))
-        run, turns = self.channels * tile.columns, -(-blocks.most // tile.rows)  # floats and strips at a position
-        with b.loop(positions, "position") as position, b.loop(strips.count, "strip") as strip:
+        b, tile, positions, pitch = self.b, self.tile, self.positions, self.config.pitch
+        strips, run = Strips(work.count, tile.rows, self.sharing.counts), self.channels * tile.columns
+        turns = -(-self.config.per_block // tile.rows)  # strips at a position
+        with work.positions.loop(b, "position") as position, work.strips.loop(b, "strip") as strip:
             top, height = strips.span(strip)
-            rows = Rows(Address(self.table, position * blocks.most + top), height, strips.heights, 1, self.channels, 1)
+            for r in range(tile.rows):
+                b.store(
+                    self.table, r, Term("address", INT64, self.patches, (top + r) * pitch + position * self.channels)
+                )
+            rows = Rows(Address(self.table), height, strips.heights, 1, self.channels, 1)
             start = Address(*self.weights[(panel, position * self.channels, 0)].operands)
             # From the last position, the next weights lie beyond the taps.
             taps = (position + 1) // positions * (self.weights.shape[1] * tile.columns - positions * run)
-            lead = taps + max(run, self.config.least_ahead) + strip * (run // turns)
+            lead = taps + max(run, self.config.least_ahead) + strip % turns * (run // turns)
             ahead, pace = Address(start.buffer, start.offset + lead), -(-FLOAT32.size * tile.columns // turns)
-            out, stride = Address(self.sums, (top * positions + position) * tile.columns), positions * tile.columns
+            out, stride = Address(sums, top * self.sums_pitch + position * tile.columns), self.sums_pitch
             multiply(b, tile, rows, start, 1, out, stride, ahead, pace, self.op.patches.longest_sum)
 
-    def write_patch(self, p: Dim, corner: Index, panel: Dim) -> None:
+    def write_patch(self, p: Dim, corner: Index, panel: Dim, all_sums: Buffer) -> None:
         b, tile = self.b, self.tile
-        sums = b.pointer("patch", FLOAT32, Address(self.sums, p * self.positions * tile.columns), written=True)
-        is_suspect = b.let(self.suspects[p].ne(0))
+        sums = b.pointer("patch", FLOAT32, Address(all_sums, p * self.sums_pitch), written=True)
+        is_suspect = b.let(self.suspects[p * self.config.pitch].ne(0))
         with b.when(is_suspect):
             pixels, slots = Address(self.patches, p * self.config.pitch), Address(*self.weights[(panel, 0, 0)].operands)
             multiply_directly(b, tile, self.size, pixels, slots, self.channels, Address(sums))

@@ -1,0 +1,48 @@
+"""Kernels divide their work by the number of threads, and give the same bits for any number."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.export import Dim
+
+import tcc
+from tests.codegen.cuda.harness import randn, together
+from tests.codegen.test_choices import convolution, layer
+
+THREADS = (2, 3, 16, 64)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def assert_same_on_any_threads(module, model, *inputs):
+    alone = module.context(threads=1)(*inputs)
+    torch.testing.assert_close(alone, model(*inputs), rtol=1e-4, atol=1e-4, equal_nan=True)
+    for threads in THREADS:
+        torch.testing.assert_close(module.context(threads=threads)(*inputs), alone, rtol=0, atol=0, equal_nan=True)
+
+
+def test_winograd_in_blocks_and_in_stages():
+    cases = [convolution((2, 19, 41, 38), (21, 19, 3, 3), padding=1), convolution((1, 96, 13, 14), (150, 96, 3, 3))]
+    for _, x in cases:
+        x[0, 3, 5, 6] = math.nan
+    model, inputs = together(cases)
+    module = tcc.compile(model, inputs)
+    assert sum("winograd" in kernel.name for kernel in module.kernels) == len(cases)
+    assert_same_on_any_threads(module, model, *inputs)
+
+
+def test_dynamic_sizes():
+    dense, weight = layer((32, 32, 3, 3), padding=1), randn(32, 700) / 6
+
+    def model(image):
+        return F.layer_norm(dense(image).flatten(2).mT @ weight, [700])
+
+    module = tcc.compile(model, randn(2, 32, 24, 24), dynamic_shapes=[{0: Dim("batch"), 2: Dim("h"), 3: Dim("w")}])
+    assert any("winograd" in kernel.name for kernel in module.kernels)
+    for shape in [(1, 32, 1, 2), (1, 32, 5, 7), (3, 32, 30, 33)]:
+        assert_same_on_any_threads(module, model, randn(*shape))
