@@ -124,7 +124,8 @@ DOTS = (
     Instruction(  # as does this, which also rounds to odd
         "bfdot", "dot_bfloats", (BFLOAT16, BFLOAT16), FLOAT32, (1, 1, 2), rate=2,
         needs={"bf16"}, guard="__ARM_FEATURE_BF16_VECTOR_ARITHMETIC",
-        text='__asm__("bfdot %0.4s, %1.8h, %2.8h" : "+w"(sums) : "w"(a), "w"(b));',
+        text='if (TCC_IS_SPLAT(a)) __asm__("bfdot %0.4s, %2.8h, %1.2h[0]" : "+w"(sums) : "w"(a[0]), "w"(b));\n'
+        'else __asm__("bfdot %0.4s, %1.8h, %2.8h" : "+w"(sums) : "w"(a), "w"(b));',
     ),
     Instruction(
         "vpdpbusd", "dot_bytes", (UINT8, INT8), INT32, (1, 1, 4), rate=4,
@@ -154,7 +155,8 @@ DOTS = (
     Instruction(
         "sdot", "dot_signed_bytes", (INT8, INT8), INT32, (1, 1, 4), rate=4,
         needs={"asimddp"}, guard="__ARM_FEATURE_DOTPROD",
-        text='__asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));',
+        text='if (TCC_IS_SPLAT(a)) __asm__("sdot %0.4s, %2.16b, %1.4b[0]" : "+w"(sums) : "w"(a[0]), "w"(b));\n'
+        'else __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));',
     ),
     Instruction(
         "vpmaddwd", "dot_shorts", (INT16, INT16), INT32, (1, 1, 2), rate=1.5,

@@ -66,7 +66,9 @@ _AMX, _AMX_FLAGS = (
     (*_BF16_FLAGS, "-mamx-tile", "-mamx-bf16", "-mamx-int8"),
 )
 _DOTPROD = frozenset({"neon", "asimddp"})
-_I8MM, _I8MM_FLAGS = _DOTPROD | {"i8mm", "bf16"}, ("-march=armv8.2-a+dotprod+i8mm+bf16",)
+_I8MM = _DOTPROD | {"i8mm", "bf16"}
+# GCC would hoist a tile's loads until its sums no longer fit in registers. Clang has no such pass to turn off.
+_ARM_FLAGS = ("-fno-schedule-insns", "-Wno-ignored-optimization-argument")
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 
 # Within an architecture, each is better than the one before.
@@ -80,9 +82,9 @@ CPUS = {
         Cpu("x86-64-v4-vnni", 64, 32, _VNNI, _VNNI_FLAGS, l2_bytes=1 << 20),
         Cpu("x86-64-v4-bf16", 64, 32, _BF16, _BF16_FLAGS, l2_bytes=1 << 20),
         Cpu("x86-64-v4-amx", 64, 32, _AMX, _AMX_FLAGS, 48 << 10, 2 << 20, is_intel=True),
-        Cpu("aarch64", 16, 32, frozenset({"neon"}), ("-march=armv8-a",), l1_bytes=64 << 10),
-        Cpu("aarch64-dotprod", 16, 32, _DOTPROD, ("-march=armv8.2-a+dotprod",), 64 << 10),
-        Cpu("aarch64-i8mm", 16, 32, _I8MM, _I8MM_FLAGS, 64 << 10, 1 << 20),
+        Cpu("aarch64", 16, 32, frozenset({"neon"}), ("-march=armv8-a", *_ARM_FLAGS), l1_bytes=64 << 10),
+        Cpu("aarch64-dotprod", 16, 32, _DOTPROD, ("-march=armv8.2-a+dotprod", *_ARM_FLAGS), 64 << 10),
+        Cpu("aarch64-i8mm", 16, 32, _I8MM, ("-march=armv8.2-a+dotprod+i8mm+bf16", *_ARM_FLAGS), 64 << 10, 1 << 20),
     )
 }
 

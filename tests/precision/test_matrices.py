@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import tcc
+from benchmarks import arm_loops
 from tcc.codegen.c.machine import CPUS, find_cpu, missing_features
 from tcc.codegen.c.toolchain import RUNTIME
 from tcc.codegen.options import Options
@@ -48,6 +49,7 @@ def prefer_matrices(monkeypatch, rank=0):
 
     def pick(choices):
         offers = [x for x in choices if type(x).__name__.startswith(("Matrix", "Split"))]
+        offers += [x for x in choices if hasattr(getattr(x, "panels", None), "matrix")][:1]
         return offers[rank % len(offers)] if offers else choices[0]
 
     monkeypatch.setattr("tcc.targets.Options", partial(Options, pick=pick))
@@ -168,6 +170,43 @@ def test_float32_in_three_parts_is_as_exact_as_eager_and_keeps_its_extremes(monk
     assert_as_eager(x)
 
 
+def attend(q, k, v, mask=None):
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+
+
+def heads(queries, keys, depth=24, outputs=48):
+    shapes = (1, 4, queries, depth), (1, 2, keys, depth), (1, 2, keys, outputs)
+    return [randn(*shape, dtype=torch.bfloat16) for shape in shapes]
+
+
+def assert_attends(module, *inputs):
+    exact = attend(*(x.double() if x.is_floating_point() else x for x in inputs))
+    torch.testing.assert_close(module(*inputs).double(), exact, rtol=2**-8, atol=2**-7, equal_nan=True)
+
+
+def test_attention_takes_any_number_of_queries_and_keys(monkeypatch):
+    prefer_matrices(monkeypatch)
+    queries, keys = {2: Dim("queries")}, {2: Dim("keys")}
+    module = build(monkeypatch, AMX, attend, tuple(heads(40, 50)), dynamic_shapes=[queries, keys, keys])
+    assert kernels_by(module, "tdpbf16ps") == 1
+    for size in [(1, 1), (20, 17), (64, 64), (41, 33), (150, 300)]:
+        assert_attends(module, *heads(*size))
+    q, k, v = heads(41, 33)
+    q[0, 1, 7, 3] = k[0, 1, 0, 5] = v[0, 0, 0, 2] = math.nan
+    assert_attends(module, q, k, v)
+    assert_attends(module, *heads(20, 17))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [(64, 128, 64, 64), (45, 77, 80, 16), (33, 290, 32, 32)])
+def test_attention_takes_a_mask(size, monkeypatch):
+    prefer_matrices(monkeypatch)
+    inputs = *heads(*size), (torch.arange(size[0])[:, None] - torch.arange(size[1])).abs() < 9
+    module = build(monkeypatch, AMX, attend, inputs)
+    assert kernels_by(module, "tdpbf16ps") == 1
+    assert_attends(module, *inputs)
+
+
 def test_a_child_of_fork_and_the_other_users_of_amx_do_no_harm(monkeypatch):
     function, x = product(64, 128, 256)
     module, other = build(monkeypatch, AMX, function, (x,), threads=2), randn(50, 100).bfloat16()
@@ -222,3 +261,13 @@ def test_arm_multiplies_squares_exactly(compiler, tmp_path, monkeypatch):
     code = subprocess.check_output(["aarch64-linux-gnu-objdump", "-d", *tmp_path.glob("*.o")], text=True)
     assert "smmla" in code
     assert "bfmmla" in code
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-gcc"), reason="needs GCC for Arm")
+@pytest.mark.parametrize("cpu", arm_loops.CORES)
+def test_arm_keeps_its_sums_in_registers(cpu, monkeypatch):
+    monkeypatch.setenv("CC", "aarch64-linux-gnu-gcc")
+    loops = dict(arm_loops.inner_loops(arm_loops.assembly(cpu)))
+    assert len(loops) >= 3
+    assert not [name for name, loop in loops.items() if "[sp" in loop or "dup" in loop]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tcc.codegen.c.choices.matrices import with_tiles
 from tcc.codegen.c.choices.products import register_tile
 from tcc.codegen.c.machine import Cpu
 from tcc.codegen.c.schedules.attention.few import Few
@@ -36,9 +37,10 @@ def attention_choices(cpu: Cpu, access: Access, op: Attention) -> list[Queries]:
     is_few = isinstance(alone.queries, int) and alone.queries <= cpu.lanes(alone.dtype)
     widths = preferring(1, _QUERY_VECTORS) if is_few else _QUERY_VECTORS
     return [
-        Queries(heads.group, _panels(heads, tile), _few(cpu, heads, singly))
+        Queries(heads.group, panels, _few(cpu, heads, singly))
         for heads in preferring(grouped, [alone])
         for tile in (register_tile(cpu, n, alone.dtype, alone.dtype) for n in widths)
+        for panels in with_tiles(cpu, access.anchor, _panels(heads, tile))
         for singly in (tile.columns // _SPARSE_PANEL, 0)
     ]
 

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tcc.codegen.c.choices import CROWDING_PITCH, HABITS
 from tcc.codegen.c.choices.products import register_tile, stream_choice
 from tcc.codegen.c.machine import Cpu
+from tcc.codegen.c.schedules.attention.panels import Panels
 from tcc.codegen.c.schedules.matmul import PackedMatmul, Packing
+from tcc.codegen.c.schedules.matrices.amx import SIDE
+from tcc.codegen.c.schedules.matrices.attention import PanelsOnTiles
 from tcc.codegen.c.schedules.matrices.matmul import MatrixBlocking, MatrixMatmul, MatrixPacking
 from tcc.codegen.c.schedules.matrices.split import (
     BLOCK,
@@ -23,7 +27,7 @@ from tcc.codegen.instructions import IN_TILES, Instruction
 from tcc.codegen.memory.access import Access
 from tcc.codegen.options import preferring
 from tcc.relay_ir.dtypes import BFLOAT16, FLOAT32, DType
-from tcc.relay_ir.graph import Value
+from tcc.relay_ir.graph import Node, Value
 from tcc.relay_ir.symbolic import Dim, at_most, ceil_div, maximum, product, typical
 
 AnyPacking = Packing | MatrixPacking | SplitPacking
@@ -126,6 +130,32 @@ def _by_vectors(cpu: Cpu, op: MatrixMatmul, depth: Dim) -> PackedMatmul | None:
     dot = next(row for row in cpu.dots.values() if row.operands == unit.operands)
     tile = register_tile(cpu, op.tile.columns // cpu.lanes(unit.sums), unit.sums, unit.operands[1], dot)
     return PackedMatmul(Packing(tile, 1, None), op.columns, op.interleaved, op.title)
+
+
+# Attention.
+
+_SOFTMAX_SHARE = 0.3  # of the register tile's cycles, which is about what is left
+
+
+def _attention_tile(cpu: Cpu, attention: Node) -> MatrixTile | None:
+    tile, (q, _, v, *_) = matrix_tile(cpu, (BFLOAT16, BFLOAT16)), attention.operands
+    depth, outputs = q.shape[-1], v.shape[-1]
+    fits = isinstance(depth, int) and isinstance(outputs, int) and depth * outputs > 0 and outputs % SIDE == 0
+    return tile if tile and tile.is_amx and fits and attention.types[0].dtype is FLOAT32 else None
+
+
+def attention_gains(cpu: Cpu, attention: Node) -> bool:
+    """Whether rounding its operands to bfloats pays. It does not for a cache, which each step would round again."""
+    queries, keys = (x.shape[-2] for x in attention.operands[:2])
+    has_many = at_most(SIDE + 1, queries) or (queries == keys and not isinstance(queries, int))
+    return has_many and _attention_tile(cpu, attention) is not None
+
+
+def with_tiles(cpu: Cpu, attention: Node, plain: Panels) -> list[Panels]:
+    tile = _attention_tile(cpu, attention)
+    if not tile or plain.tile.columns != tile.columns or any(x.dtype is not BFLOAT16 for x in attention.operands[:3]):
+        return [plain]
+    return [PanelsOnTiles(**vars(replace(plain, cycles=plain.cycles * _SOFTMAX_SHARE)), matrix=tile), plain]
 
 
 # Float32 in three parts. Cycles are for 32 by 32 numbers of an operand, or for a product of two such squares.

@@ -22,6 +22,10 @@ typedef int16_t tcc_pairs_of_bytes __attribute__((vector_size(TCC_VECTOR_BYTES /
 #define TCC_FIELD_uint8(x, bit) ((x) >> (bit) & 255)
 #define TCC_FIELD_bfloat16(x, bit) ((tcc_floats)((tcc_unsigned_words)(x) >> (bit) << 16))
 
+/* Whether the compiler can see that four lanes are alike. Arm then multiplies by one of them, and spares a `dup`. */
+#define TCC_ARE_ALIKE(x) (((x)[0] == (x)[1]) & ((x)[0] == (x)[2]) & ((x)[0] == (x)[3]))
+#define TCC_IS_SPLAT(x) (__builtin_constant_p(TCC_ARE_ALIKE(x)) && TCC_ARE_ALIKE(x))
+
 /* For a square of four sums: one word of the row, or of the column, that each is made from. */
 #define TCC_ROWS(x, word) TCC_SHUFFLE(tcc_words, x, x, word, word, 2 + word, 2 + word)
 #define TCC_COLUMNS(x, word) TCC_SHUFFLE(tcc_words, x, x, word, 2 + word, word, 2 + word)

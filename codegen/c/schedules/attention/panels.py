@@ -37,19 +37,20 @@ class Panels(Config):
 
 def attend_in_panels(b: CpuBuilder, heads: Heads, panels: Dim, config: Panels) -> None:
     for *at, number in b.tasks([*heads.groups, panels], config.cycles, present=1):
-        _Panel(b, heads, config, tuple(at), number * config.tile.columns).run()
+        Panel(b, heads, config, tuple(at), number * config.tile.columns).run()
 
 
-class _Panel:
+class Panel:
     """One task: the same queries of each head of a group."""
 
-    def __init__(self, b: CpuBuilder, heads: Heads, config: Panels, at: Index, first: Dim) -> None:
+    def __init__(self, b: CpuBuilder, heads: Heads, config: Panels, at: Index, first: Dim, room: Dim = 0) -> None:
+        """The scores have `room` for so many keys, if that is given."""
         self.b, self.heads, self.config, self.at, self.first = b, heads, config, at, first
         self.tile, self.width, self.is_whole = config.tile, config.tile.columns, at_most(heads.keys, config.block)
         self.count = self.width if heads.queries % self.width == 0 else minimum(self.width, heads.queries - first)
         self.queries, self.mixed = self.rows("queries", heads.depth), self.rows("mixed", heads.outputs)
         self.tops, self.totals = self.rows("tops", 1), self.rows("totals", 1)
-        self.scores = b.scratch("scores", heads.dtype, (config.block + self.tile.rows) * self.width)
+        self.scores = b.scratch("scores", heads.dtype, (room or config.block + self.tile.rows) * self.width)
         self.fading = b.scratch("fading", heads.dtype, self.width)
         self.results = b.scratch("results", heads.dtype, heads.outputs * self.width)
 
@@ -70,8 +71,9 @@ class _Panel:
         with b.loop(1 if self.is_whole else ceil_div(stop - start, block), "block") as number:
             first = start + number * block
             count = stop - start if self.is_whole else minimum(block, stop - first)
-            keys = self.readable(count, heads.depth, lambda s, d: heads.key(self.at, first + s, d))
-            values = self.readable(count, heads.outputs, lambda s, e: heads.value(self.at, first + s, e))
+            keys, values = self.take_block(
+                count, lambda s, d: heads.key(self.at, first + s, d), lambda s, e: heads.value(self.at, first + s, e)
+            )
             with b.loop(heads.group, "member") as member:
                 self.score(member, keys, count)
                 self.weigh(member, first, count)
@@ -89,11 +91,17 @@ class _Panel:
         def fill(memory: Buffer, rows: Dim, number: float) -> None:
             b.sweep(rows * self.width, lambda i: Write(memory, i, scalar(number, heads.dtype)))
 
-        copy_transposed(b, self.queries(member), self.width, heads.depth, query)
+        self.take_queries(member, query)
         if not self.is_whole:
             fill(self.tops(member), 1, -math.inf)
             fill(self.totals(member), 1, 0)
             fill(self.mixed(member), heads.outputs, 0)
+
+    def take_queries(self, member: Dim, query: _Matrix) -> None:
+        copy_transposed(self.b, self.queries(member), self.width, self.heads.depth, query)
+
+    def take_block(self, count: Dim, keys: _Matrix, values: _Matrix) -> tuple[_Matrix, _Matrix]:
+        return self.readable(count, self.heads.depth, keys), self.readable(count, self.heads.outputs, values)
 
     def readable(self, count: Dim, columns: Dim, element: _Matrix) -> _Matrix:
         if not self.config.copies:
@@ -134,12 +142,15 @@ class _Panel:
                 b.assign(total, Term.apply("fma", totals[j], fading, total))
             b.store(totals, j, total, all_lanes=True)
 
-    def mix(self, member: Dim, values: _Matrix, count: Dim) -> None:
-        b, tile, width, mixed = self.b, self.tile, self.width, self.mixed(member)
-        strips, sums = Strips(self.heads.outputs, tile.rows), mixed if self.is_whole else self.results
+    def multiply_values(self, values: _Matrix, count: Dim, sums: Buffer) -> None:
+        b, tile, width, strips = self.b, self.tile, self.width, Strips(self.heads.outputs, self.tile.rows)
         with b.loop(strips.count, "strip") as strip:
             rows = point_at_rows(b, tile, strips, strip, count, self.config.block, lambda e, s: values(s, e))
             multiply(b, tile, rows, Address(self.scores), 1, Address(sums, strips.span(strip)[0] * width), width)
+
+    def mix(self, member: Dim, values: _Matrix, count: Dim) -> None:
+        b, tile, width, mixed = self.b, self.tile, self.width, self.mixed(member)
+        self.multiply_values(values, count, sums := mixed if self.is_whole else self.results)
         if not self.is_whole:
             for j in b.vectors(width, tile.lanes):
                 fading = b.let(self.fading[j])

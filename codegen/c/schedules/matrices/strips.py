@@ -30,6 +30,7 @@ from tcc.relay_ir.symbolic import (
 from tcc.relay_ir.terms import Term, nonnegative, scalar, within
 
 LINE = 64  # bytes, of the cache and of a row of an AMX tile
+_Matrix = Callable[[Dim, Dim], Term]
 
 
 @dataclass(frozen=True)
@@ -176,31 +177,36 @@ def strip_in_place(
                 b.store(table, number, Term("address", INT64, copy, number * run.extent))
                 with b.loop(points, "r") as r:
                     to = Address(copy, r * pitch + number * run.extent)
-                    copy_run(b, to, run, substitute(lattice.load, at | {point: r}))
+                    _copy_run(b, to, run, substitute(lattice.load, at | {point: r}))
     apart = fits * (stride_of(offset, point) or 0) + (1 - fits) * pitch
     return Strip(Address(table), product(extents), run.extent // tile.step, apart * size), top
 
 
-def copied_strip(
-    b: CpuBuilder, tile: MatrixTile, count: Dim, depth: Dim, pitch: Dim, element: Callable[[Dim, Dim], Term]
-) -> Strip:
-    """Zeros fill the last step. Rows beyond `count` hold anything, which reaches only their own sums."""
-    dtype, steps = tile.unit.operands[0], ceil_div(depth, tile.step)
-    table, copy = b.scratch("runs", INT64, 1), b.scratch("copy", dtype, tile.rows * pitch)
+def copied_strip(b: CpuBuilder, tile: MatrixTile, count: Dim, depth: Dim, pitch: Dim, element: _Matrix) -> Strip:
+    """Rows beyond `count` hold anything, which reaches only their own sums."""
+    table, copy = b.scratch("runs", INT64, 1), b.scratch("copy", tile.unit.operands[0], tile.rows * pitch)
     b.store(table, 0, Term("address", INT64, copy, 0))
+    copy_rows(b, tile, copy, count, depth, pitch, element)
+    return Strip(Address(table), 1, ceil_div(depth, tile.step), pitch * copy.dtype.size)
+
+
+def copy_rows(
+    b: CpuBuilder, tile: MatrixTile, to: Buffer, count: Dim, depth: Dim, pitch: Dim, element: _Matrix
+) -> None:
+    """Zeros fill the last step of each."""
     with b.loop(count, "r") as r:
         if depth % tile.step != 0:
-            last = b.pointer("last", INT32, Address(copy, r * pitch + maximum(0, steps - 1) * tile.step), written=True)
-            b.sweep(tile.unit.layout.lanes, lambda i: Write(last, i, scalar(0, INT32)))
+            with b.when(nonnegative(depth % tile.step - 1)):
+                last = b.pointer("last", INT32, Address(to, r * pitch + depth // tile.step * tile.step), written=True)
+                b.sweep(tile.unit.layout.lanes, lambda i: Write(last, i, scalar(0, INT32)))
         k = counter("k", depth)
         (*taps, run), (term,) = arrange([k], [element(r, k)])
         for tap in b.nest(extents := [tap.extent for tap in taps], "tap"):
-            to = Address(copy, r * pitch + flatten_index(tap, extents) * run.extent)
-            copy_run(b, to, run, substitute(term, dict(zip(taps, tap, strict=True))))
-    return Strip(Address(table), 1, steps, pitch * dtype.size)
+            start = Address(to, r * pitch + flatten_index(tap, extents) * run.extent)
+            _copy_run(b, start, run, substitute(term, dict(zip(taps, tap, strict=True))))
 
 
-def copy_run(b: CpuBuilder, to: Address, run: Symbol, term: Term) -> None:
+def _copy_run(b: CpuBuilder, to: Address, run: Symbol, term: Term) -> None:
     """In words where it can, since a vector has no more lanes for narrower numbers."""
     is_plain = term.op == "load" and stride_of(term.operands[1], run) == 1
     size = run.extent * term.dtype.size
