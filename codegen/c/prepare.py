@@ -11,6 +11,7 @@ from tcc.codegen.c.choices.fourier import FOURIER
 from tcc.codegen.c.choices.matrices import AnyPacking, with_matrices
 from tcc.codegen.c.choices.products import depth_choices, packing_choices
 from tcc.codegen.c.dots import choose_dot, dot_product, store_shorts
+from tcc.codegen.c.gradients import filter_gradient, packing_at_run_time
 from tcc.codegen.c.machine import Cpu
 from tcc.codegen.c.schedules.depthwise import Depthwise, Skew
 from tcc.codegen.c.schedules.grouped import in_blocks
@@ -25,6 +26,7 @@ from tcc.codegen.memory.storage import SharedLayouts
 from tcc.codegen.options import Options
 from tcc.codegen.products import lies_channels_last, unfold_conv, windows
 from tcc.relay_ir.graph import Graph, Node, Value
+from tcc.relay_ir.ops.conv_gradients import FilterGradient
 from tcc.relay_ir.ops.experts import unpick
 from tcc.relay_ir.ops.fourier import Fourier
 from tcc.relay_ir.ops.grouped import GroupedMatmul
@@ -62,6 +64,8 @@ class _Preparer:
             return dot_product(dot, new, functools.partial(self.product, old, dot))
         if isinstance(op, Matmul | Conv):
             return self.product(old, None, op, *new.operands)
+        if isinstance(op, FilterGradient):
+            return filter_gradient(self.cpu, self.pick, self.layouts, old, new)
         if isinstance(op, GroupedMatmul):
             return in_blocks(op, *new.operands)
         if isinstance(op, Lookup) and new.operands[0].shape[0] != 1:
@@ -98,7 +102,8 @@ class _Preparer:
             x, op = relaid(pad(x, op.padding)), replace(op, padding=((0, 0),) * len(op.padding))
         elif not is_channels_last and x.shape[1] != 1:
             x = relaid(x)
-        return unfold_conv(op, x, w, lambda a, b: self.packed(a, b, dot, method.longest_sum, is_conv=True))
+        packed = functools.partial(self.packed, dot=dot, longest_sum=method.longest_sum, is_conv=True)
+        return unfold_conv(op, x, w, lambda a, b: packing_at_run_time(packed(a, b), w))
 
     def matmul(self, a: Value, b: Value) -> Value:
         parts = self.pick(depth_choices(a, b)) if unpick(b)[0] == b else 1

@@ -25,6 +25,7 @@ from tcc.codegen.products import lies_channels_last, narrow_product, pad_channel
 from tcc.relay_ir.dtypes import INT8, INT32, INT64
 from tcc.relay_ir.graph import Constant, Graph, Node, Value
 from tcc.relay_ir.indexing import replaced
+from tcc.relay_ir.ops.conv_gradients import FilterGradient
 from tcc.relay_ir.ops.experts import unpick
 from tcc.relay_ir.ops.fourier import Fourier, Lowering, as_product
 from tcc.relay_ir.ops.linear import Attention, Conv, Matmul, channels_last
@@ -38,7 +39,12 @@ from tcc.relay_ir.passes.rewrite import rewrite
 
 
 def prepare(graph: Graph, gpu: Gpu, options: Options) -> Graph:
+    graph = rewrite(graph, _unfold_gradient, lambda region: region)
     return rewrite(graph, _Preparer(graph, gpu, options).rule, functools.partial(prepare, gpu=gpu, options=options))
+
+
+def _unfold_gradient(old: Node, new: Node) -> Value | None:
+    return new.op.as_matmul(*new.operands) if isinstance(new.op, FilterGradient) else None
 
 
 class _Preparer:

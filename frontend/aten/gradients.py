@@ -1,4 +1,4 @@
-"""The backward passes of convolution, attention, pooling and windows. Pointwise ones come from PyTorch."""
+"""The backward passes of convolution, batch norm, attention, pooling and windows. Pointwise ones come from PyTorch."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,30 +11,22 @@ from tcc.relay_ir.dtypes import BOOL, UINT8, Number
 from tcc.relay_ir.graph import TensorType, Value, as_value
 from tcc.relay_ir.indexing import Shape
 from tcc.relay_ir.ops.adjoints import overlap_add, spread
-from tcc.relay_ir.ops.linear import conv, conv_transpose, matmul
+from tcc.relay_ir.ops.channels import channel_projections, channel_sums
+from tcc.relay_ir.ops.conv_gradients import FilterGradient, input_gradient
+from tcc.relay_ir.ops.linear import Conv, matmul
 from tcc.relay_ir.ops.movement import pad
-from tcc.relay_ir.ops.pointwise import absolute, exp, minimum
+from tcc.relay_ir.ops.normalization import affine, per_channel
+from tcc.relay_ir.ops.pointwise import absolute, exp, minimum, rsqrt
 from tcc.relay_ir.ops.pooling import Window, average_divisors, sliding, uneven_parts, unpool
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.resampling import repeat_each
-from tcc.relay_ir.ops.views import expand, iota, permute, reshape, transpose, unsqueeze
+from tcc.relay_ir.ops.views import along, expand, full, iota, permute, reshape, transpose, unsqueeze
 from tcc.relay_ir.symbolic import Dim, product
 
 
 @aten("hardshrink_backward", "softshrink_backward")
 def shrink_backward(gradient: Value, x: Value, limit: Number) -> Value:
     return (absolute(x) <= limit).where(0, gradient)
-
-
-def _by_weight(x: Value, gradient: Value, sliders: Sequence[Window], groups: int) -> Value:
-    """For a convolution of `x`: one product over all images and pixels for each group."""
-    count, patches = len(sliders), sliding(x, sliders, 0)
-    points = x.shape[0] * product(gradient.shape[2:])
-    patches = permute(patches, (1, *range(2 + count, patches.rank), 0, *range(2, 2 + count)))
-    patches = reshape(patches, (groups, x.shape[1] // groups * product(w.size for w in sliders), points))
-    by_channel = reshape(transpose(gradient, 0, 1), (groups, gradient.shape[1] // groups, points))
-    result = matmul(by_channel, transpose(patches))
-    return reshape(result, (gradient.shape[1], x.shape[1] // groups, *(w.size for w in sliders)))
 
 
 @kept("convolution_backward")
@@ -52,16 +44,43 @@ def convolution_backward(
     wanted: Sequence[bool],
 ) -> tuple[Value, ...]:
     steps, pads, gaps = ([fixed(n) for n in per_axis(option, x.rank - 2)] for option in (stride, padding, dilation))
-    large, small = (gradient, x) if transposed else (x, gradient)
-    axes = zip(small.shape[2:], weight.shape[2:], steps, pads, gaps, strict=True)
-    sliders = [Window(count, size, step, n, n, gap) for count, size, step, n, gap in axes]
+    x, gradient = (linear.with_fixed_axes(each, [1]) for each in (x, gradient))
+    weight = linear.with_fixed_axes(weight, range(weight.rank))
+    op = Conv(tuple(steps), tuple((n, n) for n in pads), tuple(gaps), fixed(groups))
     if transposed:
-        by_input = conv(gradient, weight, steps, [(n, n) for n in pads], gaps, groups)
+        by_input = op(gradient, weight)
         by_input = pad(by_input, [(0, n - m) for n, m in zip(x.shape[2:], by_input.shape[2:], strict=True)])
     else:
-        crop = [(w.before, w.reach - w.before - size) for w, size in zip(sliders, x.shape[2:], strict=True)]
-        by_input = conv_transpose(gradient, weight, steps, crop, gaps, groups)
-    return by_input, _by_weight(large, small, sliders, groups), fold("add", gradient.widened(), [0, *range(2, x.rank)])
+        by_input = input_gradient(op, gradient, weight, x.shape[2:])
+    large, small = (gradient, x) if transposed else (x, gradient)
+    by_weight = FilterGradient(op, tuple(map(fixed, weight.shape[2:])))(large, small)
+    if 0 in (*x.shape, *gradient.shape):
+        by_weight = full(weight.shape, 0, weight.dtype)
+    return by_input, by_weight, channel_sums(gradient.widened())
+
+
+@widened("native_batch_norm_backward")
+def batch_norm_backward(
+    gradient: Value,
+    x: Value,
+    weight: Value | None,
+    running_mean: Value,
+    running_variance: Value,
+    centre: Value,
+    scale: Value,
+    training: bool,
+    eps: float,
+    wanted: Sequence[bool],
+) -> tuple[Value, ...]:
+    if not training:
+        centre, scale = running_mean, rsqrt(running_variance + eps)
+    centre, scale = along(centre, 1, x.rank), along(scale, 1, x.rank)
+    by_bias, projected = channel_projections(gradient, x, centre)
+    by_weight = projected * scale
+    if training:
+        share = 1 / as_value(x.shape[0] * product(x.shape[2:]), x.dtype)
+        gradient = gradient - by_bias * share - (x - centre) * (by_weight * scale * share)
+    return gradient * affine(scale, per_channel(weight, x), None), by_weight, by_bias
 
 
 @widened("_scaled_dot_product_flash_attention_for_cpu_backward")

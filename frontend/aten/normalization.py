@@ -11,6 +11,7 @@ from tcc.frontend.aten.table import aten, axis_of, widened
 from tcc.relay_ir.graph import TensorType, Value
 from tcc.relay_ir.ops import normalization as ops
 from tcc.relay_ir.ops import reductions
+from tcc.relay_ir.ops.channels import channel_moments
 from tcc.relay_ir.ops.pointwise import rsqrt
 from tcc.relay_ir.ops.views import along, full
 from tcc.relay_ir.symbolic import Dim
@@ -79,3 +80,28 @@ def batch_norm_of_batch(
     result, centre, scale = ops.standardize(x, [0, *range(2, x.rank)], eps)
     result = ops.affine(result, ops.per_channel(weight, x), ops.per_channel(bias, x))
     return result, along(centre, 0, 1), along(scale, 0, 1)
+
+
+@widened("_native_batch_norm_legit_functional")
+def batch_norm_step(
+    x: Value,
+    weight: Parameter,
+    bias: Parameter,
+    running_mean: Value,
+    running_variance: Value,
+    training: bool,
+    momentum: float,
+    eps: float,
+    *,
+    outs: Sequence[TensorType],
+) -> tuple[Value, ...]:
+    """As the graph of a training step has it, with the new running statistics as its last results."""
+    running = running_mean, running_variance
+    if not training:
+        return *batch_norm(x, weight, bias, *running, momentum, eps, outs=outs), *running
+    (centre, squares), size = channel_moments(x), reductions.count(x, [0, *range(2, x.rank)])
+    scale = rsqrt(squares / size + eps)
+    seen = (along(each, 0, 1) for each in (centre, squares / (size - 1)))
+    updated = [momentum * new + (1 - momentum) * old for new, old in zip(seen, running, strict=True)]
+    result = ops.affine(x - centre, ops.affine(scale, ops.per_channel(weight, x), None), ops.per_channel(bias, x))
+    return result, along(centre, 0, 1), along(scale, 0, 1), *updated

@@ -12,18 +12,19 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.export import Dim
 from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import CheckpointPolicy
 
 from tcc import compiler
 from tcc.frontend.pytorch import training
 from tcc.frontend.pytorch.fx import with_locations
+from tcc.frontend.pytorch.partition import handed_over, is_row_major, partition
 from tcc.module import Module
 from tcc.relay_ir.errors import TccError, UnsupportedOpError
+from tcc.relay_ir.passes.hand_over import hand_over
+from tcc.relay_ir.program import Entry, Slot
 
 _OPTIONS = ("target", "threads", "cpu", "fallback")
 _log = logging.getLogger("tcc")
@@ -37,18 +38,9 @@ def backend(graph: GraphModule, example_inputs: Sequence[Any], options: Any = No
         raise TccError(f"the tcc back end has no {unknown[0]}.\nIts options are {', '.join(_OPTIONS)}.")
     return aot_autograd(
         fw_compiler=lambda graph, _: CompiledGraph(graph, options),
-        partition_fn=_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )(graph, example_inputs)
-
-
-def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """A checkpoint keeps its random numbers, since tcc's stream cannot be wound back to draw them again."""
-    for node in joint.graph.nodes:
-        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-            for each in (node, *(user for user in node.users if user.target is operator.getitem)):
-                each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
 def _around(graph: GraphModule, missing: Collection[str], options: dict[str, Any]) -> Callable[..., Any]:
@@ -102,6 +94,7 @@ class CompiledGraph:
         self._split: Callable[..., Any] | None = None
         self._declared = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
         self._is_static = not any(map(_symbolic, self._declared))
+        self._row_major = {n for n, x in enumerate(self._declared) if is_row_major(x)}
         self._general: Module | None = None
         self._modules: dict[Hashable, Module] = {}
 
@@ -118,7 +111,15 @@ class CompiledGraph:
                     raise
                 _log.warning("tcc leaves to PyTorch: %s", ", ".join(error.missing))
                 self._split = _around(self._graph, error.missing, self._options)
-        return self._split(*args) if self._split else self._modules[key](*tensors)
+        if self._split:
+            for number in self._relaid(args):
+                args[number] = args[number].contiguous()
+            return self._split(*args)
+        return self._modules[key](*tensors)
+
+    def _relaid(self, args: list[Any]) -> list[int]:
+        """The arguments that the graph takes to be row-major, and that the forward pass has left otherwise."""
+        return [n for n in self._row_major if isinstance(args[n], torch.Tensor) and not args[n].is_contiguous()]
 
     def _general_for(self, args: list[Any], tensors: list[torch.Tensor]) -> Module | None:
         if not self._modules and not self._is_static:
@@ -144,14 +145,23 @@ class CompiledGraph:
         def run(*tensors: torch.Tensor) -> Any:
             remaining = iter(tensors)
             given = [next(remaining) if isinstance(x, torch.Tensor) else x for x in args]
+            for number in relaid:
+                given[number] = given[number].clone(memory_format=torch.contiguous_format)
             for number, (tensor, axis) in sizes.items():
                 given[number] = tensors[tensor].shape[axis]
             return list(result) if isinstance(result := self._function(*given), tuple | list) else result
 
+        def capture() -> tuple[list[Entry], str]:
+            entry, device = compiler.capture_model(run, examples, dynamic_shapes)
+            slots = [entry.signature.returns[place] for place in handed_over(self._graph)]
+            return [hand_over(entry, [slot.index for slot in slots if isinstance(slot, Slot)])], device
+
+        # In a trace, a clone only gives the strides that the graph assumes: it costs no copy.
+        relaid = self._relaid(args)
         examples = tuple(x.detach() for x in args if isinstance(x, torch.Tensor))
         with training.noticing():  # training is intended here, so this keeps the warning away
             options = {name: value for name, value in self._options.items() if name != "fallback"}
-            return compiler.compile(run, examples, dynamic_shapes=dynamic_shapes, **options)
+            return compiler.compile_captured(capture, compiler.Options.of(options))
 
 
 def _symbolic(x: Any) -> bool:

@@ -15,8 +15,8 @@ def modules(monkeypatch):
     """Those that the back end has built."""
     torch.compiler.reset()
     torch.manual_seed(0)
-    built, compile = [], compiler.compile
-    monkeypatch.setattr(compiler, "compile", lambda *a, **k: built.append(compile(*a, **k)) or built[-1])
+    built, compile = [], compiler.compile_captured
+    monkeypatch.setattr(compiler, "compile_captured", lambda *a, **k: built.append(compile(*a, **k)) or built[-1])
     return built
 
 

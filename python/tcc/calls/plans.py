@@ -38,6 +38,8 @@ class Plan:
     results: list[Result] | None
     """None when the results are the buffers."""
     result_shapes: list[Ints]
+    reaches: list[tuple[int, int]]
+    """The bytes that each input spans as the caller gave it, counted from its first element."""
 
 
 def make_plan(manifest: dict[str, Any], kind: Kind, tensors: Sequence[Any], data_sizes: Sequence[int] = ()) -> Plan:
@@ -87,6 +89,7 @@ def make_plan(manifest: dict[str, Any], kind: Kind, tensors: Sequence[Any], data
         [(layout.shape, kind.dtype(layout.dtype)) for layout in buffers],
         None if results == [Result(place, None) for place in range(len(buffers))] else results,
         result_shapes,
+        list(map(_reach, layouts)),
     )
 
 
@@ -105,6 +108,11 @@ def _same_order(a: Layout, b: Layout) -> bool:
 
 def _last_offset(shape: Ints, strides: Ints) -> int:
     return sum(max(extent - 1, 0) * stride for extent, stride in zip(shape, strides, strict=True))
+
+
+def _reach(layout: Layout) -> tuple[int, int]:
+    moves = [max(extent - 1, 0) * stride for extent, stride in zip(layout.shape, layout.strides, strict=True)]
+    return sum(min(move, 0) for move in moves), sum(max(move, 0) for move in moves) + item_bytes(layout.dtype)
 
 
 def _repeats(layout: Layout) -> bool:

@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -99,9 +99,9 @@ class Runner:
         self, kind: Kind, plan: Plan, tensors: Sequence[Any], inputs: Sequence[Any], buffers: list[Any]
     ) -> Plan:
         """A call that draws a seed, writes to inputs, or finds sizes. Returns the plan with the sizes found."""
-        for index in self._updated:
-            for other, tensor in enumerate(tensors):
-                if other != index and _overlap(kind, tensors[index], tensor):
+        for pair in _neighbours(plan, map(kind.address, tensors)) if self._updated else ():
+            for index, other in (pair, pair[::-1]):
+                if index in self._updated and _overlap(kind, tensors[index], tensors[other]):
                     raise TccError(
                         f"the model writes to input '{self._names[index]}', which shares memory with "
                         f"'{self._names[other]}'.\nPass a copy of one of them."
@@ -166,6 +166,16 @@ def _lay_out(kind: Kind, plan: Plan, tensors: Sequence[Any]) -> list[Any]:
         inputs[index] = kind.window(kind.empty((span,), window.dtype), *window)
         kind.copy(tensors[index], inputs[index])
     return inputs
+
+
+def _neighbours(plan: Plan, addresses: Iterable[int]) -> Iterator[tuple[int, int]]:
+    """The pairs of inputs whose spans of memory meet, without trying every pair: a training step has hundreds."""
+    reaches = enumerate(zip(addresses, plan.reaches, strict=True))
+    spans = sorted([(at + low, at + high, number) for number, (at, (low, high)) in reaches])
+    for later, (_, end, number) in enumerate(spans, 1):
+        while later < len(spans) and spans[later][0] < end:
+            yield min(number, spans[later][2]), max(number, spans[later][2])
+            later += 1
 
 
 def _overlap(kind: Kind, a: Any, b: Any) -> bool:

@@ -1,0 +1,1 @@
+"""The schedules that only training needs."""
