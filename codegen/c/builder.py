@@ -19,7 +19,18 @@ from tcc.relay_ir.dtypes import BOOL, FLOAT16, FLOAT32, UINT8, DType
 from tcc.relay_ir.indexing import Index, unflatten_index
 from tcc.relay_ir.primitives import PRIMITIVES, identity
 from tcc.relay_ir.spaces import arrange, by_reads, estimate, outer_reductions, substitute_all
-from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, counter, maximum, minimum, product, stride_of, substitute
+from tcc.relay_ir.symbolic import (
+    Dim,
+    Symbol,
+    ceil_div,
+    counter,
+    indicator,
+    maximum,
+    minimum,
+    product,
+    stride_of,
+    substitute,
+)
 from tcc.relay_ir.terms import Term, nonnegative, scalar, walk
 
 THREADS = Symbol("call->threads", 1, None, 0)
@@ -40,6 +51,7 @@ class Habits(NamedTuple):
     fewest_tasks: int  # that are worth sharing among threads
     few_threads: int  # up to which those two hold
     fine_grain: int  # the grain on more threads
+    many_threads: int  # for which every kernel should have tasks
     enough_tasks: int  # for any number of threads
     shortest_vector: int  # a loop with fewer steps is not worth lanes
     unrolled_reduction: int  # the longest that is spelled out
@@ -72,9 +84,11 @@ class CpuBuilder(Builder):
         A kernel may have several spaces, if it says of each whether it is `present`, by 1 or 0.
         """
         points, habits = product(extents), self.habits
-        coarse, fine = (_together(points, cycles, x, habits.fewest_tasks) for x in (habits.grain, habits.fine_grain))
-        if isinstance(points, int):
-            fine = max(fine, points // habits.enough_tasks)
+        fewest = substitute(points, {THREADS: 1})
+        coarse = _together(fewest, cycles, habits.grain, habits.fewest_tasks)
+        fine = _together(points, cycles, habits.fine_grain, habits.fewest_tasks)
+        if isinstance(fewest, int):
+            fine = max(fine, fewest // habits.enough_tasks)
         together = self.by_threads(coarse, fine)
         before, count = self._dealt, ceil_div(points, together)
         self.task_count = self._dealt = before + count * (1 if present is None else present)
@@ -94,9 +108,18 @@ class CpuBuilder(Builder):
         """The size of a task: `coarse` on a few threads, and on more `fine`, if that is less."""
         return minimum(coarse, maximum(fine, coarse * (self.habits.few_threads + 1 - THREADS)))
 
-    def portion(self, most: Dim, total: Dim, each: int = 1) -> Dim:
-        """How many of `total` steps a task takes: `most`, or fewer if that leaves many threads `each` tasks apiece."""
-        return self.by_threads(most, maximum(1, ceil_div(total, minimum(each * THREADS, self.habits.enough_tasks))))
+    def portion(self, most: Dim, total: Dim, cycles: float, each: int = 1) -> Dim:
+        """How many of `total` steps a task takes: `most`, or fewer to give many threads `each` tasks apiece.
+
+        `cycles` is the work of a step.
+        """
+        habits = self.habits
+        least = _together(total, cycles, habits.fine_grain, habits.fewest_tasks)
+        return self.by_threads(most, maximum(least, ceil_div(total, minimum(each * THREADS, habits.enough_tasks))))
+
+    def outnumber(self, tasks: Dim) -> Dim:
+        """1 if the threads are many, and more than these tasks. Else 0."""
+        return indicator(minimum(THREADS, self.habits.many_threads) - 1 - maximum(tasks, self.habits.few_threads))
 
     def scratch(self, prefix: str, dtype: DType, count: Dim) -> Buffer:
         with self.outermost():

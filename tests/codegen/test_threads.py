@@ -36,6 +36,34 @@ def test_winograd_in_blocks_and_in_stages():
     assert_same_on_any_threads(module, model, *inputs)
 
 
+def test_short_products_bands_of_rows_and_parts_of_keys():
+    def linear(rows, depth, columns):
+        weight = randn(depth, columns) / depth**0.5
+        return lambda x: (x @ weight).relu(), randn(rows, depth)
+
+    model, inputs = together(
+        [
+            linear(1, 300, 215),
+            linear(3, 260, 400),
+            linear(13, 700, 100),
+            linear(50, 40, 470),
+            convolution((1, 24, 31, 13), (24, 1, 5, 5), groups=24, padding=2),
+            (F.scaled_dot_product_attention, randn(2, 1, 32), randn(2, 530, 32), randn(2, 530, 32)),
+            (lambda x: (x.mean(0), x.softmax(1)), randn(200, 120)),
+        ]
+    )
+    assert_same_on_any_threads(tcc.compile(model, inputs), model, *inputs)
+
+
+def test_integer_products_in_slices():
+    weight, x = (torch.randint(-128, 128, shape, dtype=torch.int8) for shape in [(500, 300), (2, 500)])
+
+    def model(x):
+        return x.int() @ weight.int()
+
+    assert_same_on_any_threads(tcc.compile(model, x), model, x)
+
+
 def test_dynamic_sizes():
     dense, weight = layer((32, 32, 3, 3), padding=1), randn(32, 700) / 6
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tcc.codegen.c.choices import HABITS
 from tcc.codegen.c.choices.matrices import with_tiles
 from tcc.codegen.c.choices.products import register_tile
 from tcc.codegen.c.machine import Cpu
@@ -15,7 +16,7 @@ from tcc.codegen.options import preferring
 from tcc.relay_ir.dtypes import FLOAT32
 from tcc.relay_ir.indexing import counters
 from tcc.relay_ir.ops.linear import Attention
-from tcc.relay_ir.symbolic import Dim, at_most, typical
+from tcc.relay_ir.symbolic import Dim, at_most, product, typical
 
 _QUERY_VECTORS = (2, 1, 3)  # two feed both multiply units, and a panel's scores still stay in cache
 _SPARSE_PANEL = 4  # one that is emptier than one in so many lanes is done sooner a query at a time
@@ -24,6 +25,7 @@ _WHOLE_KEYS = 256  # up to which one block holds all, since rescaling the sums w
 _BLOCK_STRIPS = 16  # in a block of keys, which stays in L1 beside its scores
 _FEWEST_TO_SKIP = 64  # keys, below which looking for hidden ones costs more than it can save
 _PART = 256  # keys: some microseconds of work, beside which joining the parts is cheap
+_SHORT_PART = 128  # keys, where longer parts would leave many threads without a task
 _STREAMS = 4  # as for weights, several are read faster than one
 _UNROLLED = 8  # vectors of a key, a loop over which is so short that its own steps would show
 _DYNAMIC_KEYS = 256  # at the least, since a cache grows far beyond its example
@@ -60,7 +62,11 @@ def _few(cpu: Cpu, heads: Heads, singly: int) -> Few:
     fitting = [n for n in (8, 4, 2) if n * heads.group <= cpu.registers * 3 // 4]
     vectors = next((n for n in fitting if heads.outputs % (n * lanes) == 0), fitting[-1] if fitting else 1)
     joining = -(-keys // _PART) * typical(heads.outputs) * _JOINING_CYCLES
-    return Few(singly, _PART, abreast, vectors, _STREAMS, _UNROLLED, _products(heads, min(keys, _PART)) / 2, joining)
+    parts, cycles = (
+        -(-HABITS.many_threads // max(1, typical(product(heads.groups[-1:])))),
+        _products(heads, min(keys, _PART)) / 2,
+    )
+    return Few(singly, _PART, _SHORT_PART, parts, abreast, vectors, _STREAMS, _UNROLLED, cycles, joining)
 
 
 def _expected(keys: Dim) -> int:

@@ -53,6 +53,7 @@ _PIECES = range(1024, 128, -1)  # lengths that such a depth may be cut into
 _ROWS_TO_PIECE = 4  # a piece is this much longer than the rows are many, so that summing the parts is cheap
 _DYNAMIC_ROWS = 96  # what a tile is chosen for, at the least, when the number of rows is not known
 _ENOUGH_TASKS = 12  # for a few threads to finish at about the same time
+_TASKS_EACH = 8  # for each of many threads, so that one more or less matters little
 _ENOUGH_ROWS = 160  # beyond which each thread's reading all the weights costs less than passing rows between cores
 _LEAST_BAND = 16  # strips, over which fetching a block again is spread
 _SHALLOW = 32  # a depth at which writing takes longer than multiplying
@@ -87,7 +88,7 @@ def _fewest(rows: Dim) -> int:
 
 def packing_choices(cpu: Cpu, a: Value, b: Value, dot: Instruction | None, longest_sum: int | None) -> list[Packing]:
     rows = a.shape[-2] if isinstance(a.shape[-2], int) else max(typical(a.shape[-2]), _DYNAMIC_ROWS)
-    if rows <= _FEW_ROWS and typical(product(b.shape[-2:])) * b.dtype.size > cpu.l2_bytes:
+    if rows <= _FEW_ROWS and typical(product(b.shape[-2:])) * b.dtype.size > 2 * _STREAMED_BYTES:
         rows = _DYNAMIC_ROWS
     sizes = [max(1, typical(n)) for n in (product(a.shape[:-2]), *a.shape[-2:], b.shape[-1])]
     return [
@@ -102,7 +103,10 @@ def _panels_per_block(cpu: Cpu, tile: Tile, batch: int, rows: int, depth: int, c
     panels, column_bytes = -(-columns // tile.columns), tile.columns * tile.panel_dtype.size
     fitting = min(cpu.l2_bytes // 3 // (depth * column_bytes), cpu.l1_bytes // 4 // (tile.rows * column_bytes))
     shared = panels * batch * -(-rows // tile.rows) // _ENOUGH_TASKS
-    worth_a_task = int(HABITS.grain * tile.group // (depth * _step_cycles(tile, min(tile.rows, rows))))
+    step = _step_cycles(tile, min(tile.rows, rows)) / tile.group
+    if rows <= _FEW_ROWS and panels * depth * column_bytes >= _STREAMED_BYTES:
+        step = max(step, column_bytes / _BYTES_A_CYCLE)
+    worth_a_task = int(HABITS.grain // (depth * step))
     most = max(1, min(fitting, max(shared, worth_a_task)))
     best = -(-panels // -(-panels // most))
     return preferring(best, [-(-best // 2), min(2 * best, panels)])
@@ -123,8 +127,11 @@ def blocking_choices(cpu: Cpu, access: Access, op: PackedMatmul) -> list[Blockin
     block_bytes = per_block * depth * tile.columns * tile.panel_dtype.size
     groups_inside = op.interleaved and not has_blocks and typical(batch[0]) * block_bytes < cpu.l2_bytes // 2
     cycles = per_block * (depth * _step_cycles(tile, min(tile.rows, typical(height))) / tile.group)
+    may_halve = cycles / per_block >= HABITS.grain / 2 and typical(height) > 1
     return [
-        Blocking(op.packing, bands, groups_inside, has_blocks and depth <= _SHALLOW, few, cycles)
+        Blocking(
+            op.packing, bands, groups_inside, has_blocks and depth <= _SHALLOW, few, cycles, _TASKS_EACH, may_halve
+        )
         for few in preferring(stream_choice(op, height, panels, depth), [None])
         for bands in (preferring(best, [1, 2]) if has_blocks else [1])
     ]
@@ -137,7 +144,6 @@ def stream_choice(op: PackedMatmul, height: Dim, panels: Dim, depth: int) -> Str
     is_large = count * depth * tile.columns * tile.panel_dtype.size >= _STREAMED_BYTES
     if not (is_large and up_to) or _fewest(height) > up_to or op.fuses_operand(0) or op.packing.longest_sum:
         return None
-    streams = min(
-        (n for n in _STREAMS if n <= most), key=lambda n: -(-count // (2 * n)) * n * (1 + _GAIN / n), default=2
-    )
+    offers = [n for n in _STREAMS if n <= most and count > _STREAMS[0]]
+    streams = min(offers, key=lambda n: -(-count // (2 * n)) * n * (1 + _GAIN / n), default=2)
     return Streams(streams, up_to, _AHEAD, streams * depth * tile.columns * tile.panel_dtype.size / _BYTES_A_CYCLE)

@@ -83,7 +83,9 @@ class Bands(Config):
 def schedule_depthwise(b: CpuBuilder, access: Access, op: Depthwise, config: Bands) -> None:
     """A task is a band of rows in a block of channels."""
     (images, channels, height, _), band, block = access.anchor.types[0].shape, config.rows, config.channels
-    for image, which, part in b.tasks([images, ceil_div(height, band), ceil_div(channels, block)], config.cycles):
+    blocks = ceil_div(channels, block)
+    band = b.portion(band, images * height * blocks, config.cycles / max(1, typical(band)))
+    for image, which, part in b.tasks([images, ceil_div(height, band), blocks], config.cycles):
         task = _Task(b, access, op, (image, part * block, which * band), block, config.pixels)
         if config.has_ring:
             task.through_ring(band if height % band == 0 else minimum(band, height - which * band))

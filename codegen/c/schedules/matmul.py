@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tcc.codegen.c.builder import CpuBuilder
-from tcc.codegen.c.schedules.streams import Streams, multiply_streams
+from tcc.codegen.c.schedules.streams import Streams, multiply_slice, multiply_streams
 from tcc.codegen.c.schedules.tiles import Rows, Strips, Tile, multiply, point_at_rows
 from tcc.codegen.loops.ir import Address
 from tcc.codegen.memory.access import Access
@@ -37,6 +37,8 @@ class Blocking(Config):
     prefetches_results: bool
     few: Streams | None  # what takes its place if the rows turn out few
     cycles: float = field(repr=False)  # of a task
+    tasks_each: int = field(repr=False)  # for each of many threads, as far as smaller blocks give them
+    may_halve: bool = field(repr=False)  # whether strips are halved if that is needed to give each thread a task
 
 
 @dataclass(frozen=True)
@@ -108,19 +110,30 @@ def in_streams(b: CpuBuilder, access: Access, op: PackedMatmul, config: Streams,
     tile, (*batch, height, depth), count = op.tile, a.shape, panels.shape[-3]
     run, size, width = ceil_div(count, config.streams), depth * tile.columns, tile.columns
     sums = b.scratch("sums", tile.dtype, config.up_to * config.streams * width)
-    for *image, turn in b.tasks([*batch, run], config.cycles, present * minimum(height, 1)):
+    slices = ceil_div(op.columns, tile.lanes)
+    is_sliced = b.outnumber(run * product(batch))
+
+    def either(in_slice: Dim, in_panels: Dim) -> Dim:
+        return in_panels + is_sliced * (in_slice - in_panels)
+
+    for *image, turn in b.tasks([*batch, either(slices, run)], config.cycles, present * minimum(height, 1)):
         rows = point_at_rows(b, tile, Strips(height, config.up_to), 0, depth, depth, lambda m, k: a[(*image, m, k)])
-        start = Address(*panels[broadcast_index((*image, turn, 0, 0), panels.shape)].operands)
-        multiply_streams(b, tile, config, rows, start, run * size, (count - 1 - turn) * size, sums)
-        for r, stream in b.nest(
-            [height, config.streams if count % config.streams == 0 else ceil_div(count - turn, run)]
-        ):
-            left, first = (turn + stream * run) * width, (r * config.streams + stream) * width
-            _finish_row(b, access, op, (*image, r), left, width, Address(sums, first))
+        first = Address(*panels[broadcast_index((*image, 0, 0, 0), panels.shape)].operands)
+        with b.when(nonnegative(-is_sliced)):
+            start = Address(first.buffer, first.offset + turn * size)
+            multiply_streams(b, tile, config, rows, start, run * size, (count - 1 - turn) * size, sums)
+        if is_sliced != 0:
+            with b.otherwise():
+                within = turn // tile.vectors * size + turn % tile.vectors * tile.lanes * tile.group
+                multiply_slice(b, tile, config, rows, Address(first.buffer, first.offset + within), sums)
+        streams = config.streams if count % config.streams == 0 else ceil_div(count - turn, run)
+        for r, stream in b.nest([height, either(1, streams)]):
+            breadth, done = either(tile.lanes, width), Address(sums, (r * config.streams + stream) * width)
+            _finish_row(b, access, op, (*image, r), (turn + stream * run) * breadth, breadth, done)
 
 
 def _finish_row(
-    b: CpuBuilder, access: Access, op: PackedMatmul, row: Index, left: Dim, width: int, sums: Address
+    b: CpuBuilder, access: Access, op: PackedMatmul, row: Index, left: Dim, width: Dim, sums: Address
 ) -> None:
     b.sweep(
         width if op.columns % width == 0 else minimum(width, op.columns - left),
@@ -133,16 +146,21 @@ def _in_blocks(b: CpuBuilder, access: Access, op: PackedMatmul, config: Blocking
     """A task is one strip of rows times one block of panels. A block stays in L2 while strips pass over it."""
     a, panels = access.operands()
     tile, (*batch, height, depth), panel_count = op.tile, a.shape, panels.shape[-3]
-    strips, per_block, bands = Strips(height, tile.rows), op.packing.per_block, config.bands
+    most, bands, strips = op.packing.per_block, config.bands, Strips(height, tile.rows)
+    turns, tiles = ceil_div(strips.count, bands), product(batch) * strips.count * panel_count
+    per_block = b.portion(most, tiles, config.cycles / most, config.tasks_each)
+    if config.may_halve:
+        strips = Strips(height, tile.rows, halved=b.outnumber(2 * tiles - 1))
     blocks, band, width = ceil_div(panel_count, per_block), ceil_div(strips.count, bands), per_block * tile.columns
-    streams = blocks != 1 or (product(batch) != 1 and not config.groups_inside)  # whether other panels follow
-    sums = b.scratch("sums", tile.dtype, tile.rows * width)
+    # Whether other panels follow.
+    streams = ceil_div(panel_count, most) != 1 or (product(batch) != 1 and not config.groups_inside)
+    sums = b.scratch("sums", tile.dtype, tile.rows * most * tile.columns)
 
     def multiply_block(rows: Rows, image: Sequence[Dim], block: Dim, turn: Dim) -> None:
         """Each strip fetches its share of the next block, which would otherwise stall the first strip to use it."""
         start = Address(*panels[broadcast_index((*image, block * per_block, 0, 0), panels.shape)].operands)
-        ahead = Address(start.buffer, start.offset + width * depth + turn * (width * depth // band))
-        pace = ceil_div(tile.columns * tile.group * tile.panel_dtype.size, band)
+        ahead = Address(start.buffer, start.offset + width * depth + turn * (width * depth // turns))
+        pace = ceil_div(tile.columns * tile.group * tile.panel_dtype.size, turns)
         count, longest = minimum(per_block, panel_count - block * per_block), op.packing.longest_sum
         multiply(b, tile, rows, start, count, Address(sums), width, ahead if streams else None, pace, longest)
 

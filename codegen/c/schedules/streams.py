@@ -2,6 +2,7 @@
 
 A core reads several streams of memory half as fast again as one, since its prefetchers follow each apart. So the panels
 are cut into a few runs, and task t multiplies panel t of each run side by side. The next goes on with every stream.
+If that leaves threads without a task, each multiplies a *slice* instead: one vector's columns of one panel.
 """
 
 from __future__ import annotations
@@ -38,16 +39,28 @@ def multiply_streams(
     call_for_height(b, rows, function, arguments)
 
 
-def _define(b: CpuBuilder, tile: Tile, config: Streams, height: int) -> list[Buffer | Symbol]:
+def multiply_slice(b: CpuBuilder, tile: Tile, config: Streams, rows: Rows, columns: Address, out: Buffer) -> None:
+    """Leaves its sums where the first stream's first vector would."""
+
+    def function(height: int) -> str:
+        name = f"slice_{config.streams}_of_{height}x{tile.columns}_{tile.kind}"
+        return b.helper(name, lambda inner: _define(inner, tile, config, height, is_slice=True))
+
+    arguments = rows.table, rows.taps, rows.depth // tile.group, rows.step, columns, 0, 0, Address(out)
+    call_for_height(b, rows, function, arguments)
+
+
+def _define(b: CpuBuilder, tile: Tile, config: Streams, height: int, is_slice: bool = False) -> list[Buffer | Symbol]:
     table, panels = Buffer("rows", INT64, False), Buffer("panels", tile.panel_dtype, False)
     out = Buffer("out", tile.dtype, True)
     taps, depth, step, apart, last = (Symbol(x, 0, None, 0) for x in ["taps", "depth", "step", "apart", "last"])
     at_once, pitch = max(1, tile.rows // height), tile.columns * tile.group
+    count, width = (1, tile.lanes) if is_slice else (config.streams, tile.columns)
 
-    for first in range(0, config.streams, at_once):
-        streams = range(first, min(first + at_once, config.streams))
+    for first in range(0, count, at_once):
+        streams = range(first, min(first + at_once, count))
         with b.lane(tile.lanes, tile.lanes) as lane:
-            places = [(s, r, n) for s in streams for n in range(0, tile.columns, tile.lanes) for r in range(height)]
+            places = [(s, r, n) for s in streams for n in range(0, width, tile.lanes) for r in range(height)]
             sums = {place: b.variable(scalar(0, tile.dtype), lane) for place in places}
             with b.loop(taps, "tap") as tap:
                 row_dtype = INT32 if tile.dot else tile.dtype
@@ -55,7 +68,7 @@ def _define(b: CpuBuilder, tile: Tile, config: Streams, height: int) -> list[Buf
                 starts = {s: Address(panels, minimum(s * apart, last) + tap * depth * pitch) for s in streams}
                 columns = {s: as_words(b, tile, start) for s, start in starts.items()}
                 with b.loop(depth, "k", unroll=b.habits.tile_unroll) as k:
-                    for words in columns.values() if config.ahead else ():
+                    for words in columns.values() if config.ahead and not is_slice else ():
                         b.call(
                             "__builtin_prefetch", Address(words, k * tile.columns + config.ahead // words.dtype.size)
                         )

@@ -72,16 +72,20 @@ class Strips:
     rows: Dim
     most: int
     possible: Sequence[int] | None = None  # what `rows` can be, where it is not a constant
+    halved: Dim = 0  # 1 where there are twice as many strips, for more threads
 
     @property
     def count(self) -> Dim:
-        return (self.rows + self.most - 1) // self.most
+        fewest = (self.rows + self.most - 1) // self.most
+        return fewest if self.halved == 0 else minimum(self.rows, fewest * (1 + self.halved))
 
     @property
-    def heights(self) -> range:
+    def heights(self) -> Sequence[int]:
         totals = [self.rows] if isinstance(self.rows, int) else self.possible or range(1, self.most + 1)
         means = [rows / -(-rows // self.most) for rows in totals if rows] or [1]
-        return range(math.floor(min(means)), math.ceil(max(means)) + 1)
+        low, high = min(means), max(means)
+        halves = range(max(1, math.floor(low / 2)), math.ceil(high / 2) + 1) if self.halved != 0 else ()
+        return sorted({*halves, *range(math.floor(low), math.ceil(high) + 1)})
 
     def span(self, strip: Dim) -> tuple[Dim, Dim]:
         """The first row and the number of rows."""

@@ -16,7 +16,7 @@ from tcc.codegen.memory.access import Write
 from tcc.codegen.memory.plan import aligned
 from tcc.codegen.options import Config
 from tcc.relay_ir.indexing import Index, flatten_index
-from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, minimum, product, substitute
+from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, maximum, minimum, product, substitute
 from tcc.relay_ir.terms import Term, reduce, scalar
 
 _LINE = 64  # bytes, of the cache
@@ -26,6 +26,8 @@ _LINE = 64  # bytes, of the cache
 class Few(Config):
     singly_up_to: int  # the most queries that are not worth a panel
     part: int  # the most keys in one, a multiple of the lanes
+    short_part: int = field(repr=False)  # the same, as long as that gives no more than enough parts
+    enough_parts: int = field(repr=False)
     keys_abreast: int = field(repr=False)
     vectors_abreast: int = field(repr=False)  # of a value
     streams: int = field(repr=False)  # in which keys and values are prefetched
@@ -37,8 +39,10 @@ class Few(Config):
 def attend_singly(b: CpuBuilder, heads: Heads, first: Dim, count: Dim, config: Few) -> None:
     """Each part leaves a record for each query: the weighted sum of its values, its largest logit and its total."""
     keys, lanes = minimum(heads.keys, heads.queries) if heads.op.causal else heads.keys, b.width(heads.dtype)
-    parts, pitch = ceil_div(keys, config.part), aligned((heads.outputs + 2) * heads.dtype.size) // heads.dtype.size
-    length, space = ceil_div(keys, parts * lanes) * lanes, [*heads.batch, minimum(heads.queries, config.singly_up_to)]
+    wanted = maximum(ceil_div(keys, config.part), minimum(ceil_div(keys, config.short_part), config.enough_parts))
+    length = maximum(1, ceil_div(keys, maximum(wanted, 1) * lanes)) * lanes
+    parts, pitch = ceil_div(keys, length), aligned((heads.outputs + 2) * heads.dtype.size) // heads.dtype.size
+    space = [*heads.batch, minimum(heads.queries, config.singly_up_to)]
     records, sequel = b.hand_on("records", heads.dtype, product(space) * parts * pitch)
 
     for *at, query, part in b.tasks([*heads.groups, count, parts], config.cycles, present=1):
