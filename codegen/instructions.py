@@ -119,7 +119,7 @@ DOTS = (
     Instruction(  # it takes subnormal numbers as zero
         "vdpbf16ps", "dot_bfloats", (BFLOAT16, BFLOAT16), FLOAT32, (1, 1, 2), rate=2, rate_on_intel=0.5,
         needs={"avx512bf16"}, guard="TCC_AVX512 && __AVX512BF16__",
-        text='__asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));',
+        text="TCC_VDPBF16PS(sums, a, b);",
     ),
     Instruction(  # as does this, which also rounds to odd
         "bfdot", "dot_bfloats", (BFLOAT16, BFLOAT16), FLOAT32, (1, 1, 2), rate=2,
@@ -130,12 +130,12 @@ DOTS = (
     Instruction(
         "vpdpbusd", "dot_bytes", (UINT8, INT8), INT32, (1, 1, 4), rate=4,
         needs={"avx512vnni"}, guard="TCC_AVX512 && __AVX512VNNI__",
-        text='__asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));',
+        text="TCC_VPDPBUSD(sums, a, b);",
     ),
     Instruction(
         "{vex} vpdpbusd", "dot_bytes", (UINT8, INT8), INT32, (1, 1, 4), rate=4,
         needs={"avxvnni"}, guard="TCC_AVX && !TCC_AVX512 && __AVXVNNI__",
-        text='__asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));',
+        text="TCC_VEX_VPDPBUSD(sums, a, b);",
     ),
     Instruction(  # it adds pairs in 16 bits. The ones stay in memory, since a tile leaves no register for them
         "vpmaddubsw", "dot_small_bytes", (UINT8, INT8), INT32, (1, 1, 4), largest_pair=128, rate=2,

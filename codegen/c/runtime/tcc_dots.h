@@ -15,6 +15,22 @@ typedef uint16_t tcc_unsigned_shorts __attribute__((vector_size(TCC_VECTOR_BYTES
 typedef int8_t tcc_half_of_bytes __attribute__((vector_size(TCC_VECTOR_BYTES / 2)));
 typedef int16_t tcc_pairs_of_bytes __attribute__((vector_size(TCC_VECTOR_BYTES / 2)));
 
+/* Around assembly, GCC keeps two copies of a tile's sums and spills some, so it gets its own functions. */
+#ifdef __clang__
+#define TCC_VPDPBUSD(sums, a, b) __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b))
+#define TCC_VEX_VPDPBUSD(sums, a, b) __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b))
+#define TCC_VDPBF16PS(sums, a, b) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b))
+#else
+#if __GNUC__ >= 13 && __AVX512BF16__
+typedef __bf16 tcc_bfloats __attribute__((vector_size(TCC_VECTOR_BYTES)));
+#else
+typedef tcc_shorts tcc_bfloats;
+#endif
+#define TCC_VPDPBUSD(sums, a, b) sums = __builtin_ia32_vpdpbusd_v16si(sums, a, b)
+#define TCC_VEX_VPDPBUSD(sums, a, b) sums = __builtin_ia32_vpdpbusd_v8si(sums, a, b)
+#define TCC_VDPBF16PS(sums, a, b) sums = __builtin_ia32_dpbf16ps_v16sf(sums, (tcc_bfloats)(a), (tcc_bfloats)(b))
+#endif
+
 /* The number in each lane that starts at a bit. */
 #define TCC_SIGNED_FIELD(x, bit, bits) ((tcc_words)((tcc_unsigned_words)(x) << (32 - (bit) - (bits))) >> (32 - (bits)))
 #define TCC_FIELD_int8(x, bit) TCC_SIGNED_FIELD(x, bit, 8)
