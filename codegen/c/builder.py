@@ -15,7 +15,7 @@ from tcc.codegen.loops.builder import Builder
 from tcc.codegen.loops.ir import VOLATILE, Address, Apply, Atom, Buffer, Function, Point
 from tcc.codegen.memory.access import Write
 from tcc.codegen.memory.plan import aligned
-from tcc.relay_ir.dtypes import BOOL, FLOAT16, FLOAT32, UINT8, DType
+from tcc.relay_ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, UINT8, DType
 from tcc.relay_ir.indexing import Index, unflatten_index
 from tcc.relay_ir.primitives import PRIMITIVES, identity
 from tcc.relay_ir.spaces import arrange, by_reads, estimate, outer_reductions, substitute_all
@@ -172,6 +172,8 @@ class CpuBuilder(Builder):
         fits = lane is None or self.lanes[lane].width == self.width(FLOAT32)
         if {x.dtype, term.dtype} == {FLOAT16, FLOAT32} and fits and "f16c" in self.cpu.features:
             return Term("from_half" if x.dtype.is_half else "to_half", term.dtype, x)
+        if (x.dtype, term.dtype) == (FLOAT32, BFLOAT16) and lane and fits and "avx512bf16" in self.cpu.features:
+            return Term("to_bfloat", BFLOAT16, x)
         if x.dtype.is_half:
             return FORMATS[x.dtype].unpack(x).cast(term.dtype)
         return FORMATS[term.dtype].pack(x.cast(FLOAT32))

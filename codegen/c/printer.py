@@ -23,7 +23,7 @@ FUNCTIONS = (
 class CPrinter(Printer):
     def __init__(self, sizes: Sequence[Symbol], cpu: Cpu) -> None:
         super().__init__(sizes)
-        self.vector_bytes, self.is_avx2 = cpu.vector_bytes, cpu.vector_bytes == 32 and "avx2" in cpu.features
+        self.vector_bytes, self.has_avx2 = cpu.vector_bytes, "avx2" in cpu.features
         self.dots = cpu.dots | cpu.matrices
         self.typedefs: dict[str, str] = {}
 
@@ -107,7 +107,7 @@ class CPrinter(Printer):
                 return self._convert(x, value.args[0].dtype, dtype, lanes)
             case "bitcast", [x]:
                 return f"({kind}){x}"
-            case (("from_half" | "to_half"), [x]):
+            case (("from_half" | "to_half" | "to_bfloat"), [x]):
                 return f"TCC_{op.upper()}({kind}, {x})"
             case "neg", [x]:
                 return f"-{x}"
@@ -141,10 +141,11 @@ class CPrinter(Printer):
             return self._convert(f"({text} & 1)", INT32, target, lanes)
         if target is BOOL:
             return self._convert(f"({text} != 0)", _mask_for(source), INT32, lanes)
-        if self.is_avx2 and lanes == 8 and source.is_integer and source.size < 4 <= target.size:
+        is_full = self.has_avx2 and 4 * lanes == self.vector_bytes
+        if is_full and source.is_integer and source.size < 4 <= target.size:
             suffix = f"{'s' if source.is_signed else 'z'}x{'b' if source.size == 1 else 'w'}d"
             return self._convert(f"TCC_WIDEN({self.type(INT32, lanes)}, {suffix}, {text})", INT32, target, lanes)
-        if self.is_avx2 and lanes == 8 and source.is_integer and (source.size, target.size) == (4, 1):
+        if is_full and source.is_integer and (source.size, target.size) == (4, 1):
             return f"TCC_LOW_BYTES({self.type(target, lanes)}, {text})"
         step = target
         if source.is_integer and (target.size > 2 * source.size or (target.is_float and source.size < 4)):

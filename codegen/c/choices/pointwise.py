@@ -11,6 +11,7 @@ from tcc.codegen.c.machine import Cpu
 from tcc.codegen.c.narrowing import narrowed
 from tcc.codegen.c.schedules.pointwise import Nest, Sharing
 from tcc.codegen.c.schedules.transposing import Squares
+from tcc.codegen.c.words import store_of_words
 from tcc.codegen.loops.ir import Buffer
 from tcc.codegen.memory.access import Access, as_stores
 from tcc.relay_ir.dtypes import BOOL
@@ -56,6 +57,9 @@ def pointwise_choices(cpu: Cpu, access: Access) -> list[Nest | Squares]:
     stores = narrowed(as_stores(access.writes(index)))
     loops, stores = arrange([i for i in index if isinstance(i, Symbol)], stores, by_rows_then_writes)
     loops, stores = _join_short_loop(cpu, loops, stores)
+    if words := store_of_words(loops, stores):
+        alias = words.operands[0], stores[0].operands[0]
+        return [replace(_best_nest(cpu, loops[:-1], loops[:-1], [words]), alias=alias)]
     rows = rows_of(stores)
     squares = _squares(cpu, loops, stores) if rows is None and len(loops) > 1 else []
     best = _best_nest(cpu, loops, [loop for loop in loops if rows is None or loop in rows], stores)

@@ -69,8 +69,11 @@ TCC_INLINE int64_t tcc_floor_mod(int64_t a, int64_t b) { return b > 0 ? a % b + 
 #define TCC_BREAK_IF_ANY(mask) if (TCC_ANY(mask)) break
 #define TCC_BREAK_UNLESS_ANY(mask) if (!TCC_ANY(mask)) break
 
-/* Between eight 32-bit lanes and narrower ones, where compilers take five instructions for what needs one or three. */
-#if TCC_AVX && !TCC_AVX512
+/* Between 32-bit lanes and narrower ones, where compilers take five or more instructions for what needs one to three. */
+#if TCC_AVX512
+#define TCC_WIDEN(T, suffix, x) ({ const __auto_type narrow_ = (x); TCC_ASM_LOADING(T, "vpmov" #suffix, narrow_); })
+#define TCC_LOW_BYTES(T, x) ({ const __auto_type wide_ = (x); TCC_ASM_1(T, "vpmovdb", wide_); })
+#elif TCC_AVX
 TCC_VECTOR(tcc_two_words, uint64_t, 2);
 TCC_VECTOR(tcc_eight_ints, int32_t, 8);
 #define TCC_WIDEN(T, suffix, x) ({                                                      \
@@ -86,6 +89,9 @@ TCC_VECTOR(tcc_eight_ints, int32_t, 8);
     __asm__("vextracti128 $1, %1, %0; vpunpckldq %0, %x1, %0" : "=&x"(joined_) : "x"(packed_)); \
     (T)joined_[0];                                                                      \
 })
+#else
+#define TCC_WIDEN(T, suffix, x) TCC_CONVERT(T, x)
+#define TCC_LOW_BYTES(T, x) TCC_CONVERT(T, x)
 #endif
 
 /* The first lanes alone. Memory beyond them is not touched. */
@@ -190,6 +196,24 @@ TCC_VECTOR(tcc_eight_halves, short, 8);
 TCC_VECTOR(tcc_four_floats, float, 4);
 TCC_INLINE float tcc_from_half(uint16_t x) { return __builtin_ia32_vcvtph2ps((tcc_eight_halves){x})[0]; }
 TCC_INLINE uint16_t tcc_to_half(float x) { return __builtin_ia32_vcvtps2ph((tcc_four_floats){x}, 8)[0]; }
+#endif
+
+/* The instruction takes subnormal numbers as zero and keeps a NaN's bits, so those few are rounded as integers. */
+#define TCC_TO_BFLOAT(T, x) ({                                                                     \
+    T halves_;                                                                                     \
+    int is_odd_;                                                                                   \
+    TCC_TRY_BFLOAT(halves_, is_odd_, x);                                                           \
+    if (__builtin_expect(is_odd_, 0)) {                                                            \
+        const i32x16 bits_ = (i32x16)(x), rounded_ = (bits_ + 0x7fff + (bits_ >> 16 & 1)) >> 16;   \
+        halves_ = TCC_CONVERT(T, TCC_SELECT((x) == (x), rounded_, TCC_SPLAT(i32x16, 0x7fc0)));     \
+    }                                                                                              \
+    halves_;                                                                                       \
+})
+#if TCC_AVX512 && __AVX512BF16__
+#define TCC_TRY_BFLOAT(halves, is_odd, x) \
+    __asm__("vfpclassps $0xa1, %2, %%k7; vcvtneps2bf16 %2, %0; kortestw %%k7, %%k7" : "=v"(halves), "=@ccnz"(is_odd) : "v"(x) : "k7")
+#else
+#define TCC_TRY_BFLOAT(halves, is_odd, x) is_odd = 1
 #endif
 
 #define TCC_FLOAT_BASICS(T, Bits, kind)                                                                   \

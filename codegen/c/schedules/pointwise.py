@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from tcc.codegen.c.builder import CpuBuilder
-from tcc.codegen.loops.ir import Address, Buffer
+from tcc.codegen.loops.ir import Address, Buffer, Point
 from tcc.codegen.memory.access import Write
 from tcc.codegen.options import Config
 from tcc.relay_ir.spaces import substitute_all
@@ -39,6 +39,7 @@ class Nest(Config):
     lane: Symbol | None = field(repr=False)  # the loop that has lanes
     kept: Term | None = field(repr=False)  # a reduction along that loop, whose elements are computed only once
     streamed: frozenset[Buffer] = field(repr=False)  # operands that are prefetched
+    alias: tuple[Buffer, Buffer] | None = field(default=None, repr=False)  # what is stored to, and the result's buffer
 
 
 class _Span(NamedTuple):
@@ -51,6 +52,8 @@ class _Span(NamedTuple):
 
 def schedule_nest(b: CpuBuilder, nest: Nest) -> None:
     b.streamed = nest.streamed
+    if nest.alias:
+        b.emit(Point(nest.alias[0], Address(nest.alias[1])))
     for at, spans in _tasks(b, nest):
         _open_loops(b, nest, spans, at, nest.stores)
 
