@@ -1,15 +1,16 @@
 """The target "c": C for one kind of CPU."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from tcc.codegen.artifact import Artifact
 from tcc.codegen.c import generate, toolchain
+from tcc.codegen.c.choices.precision import gains_by_halves, quicker_in_float32
 from tcc.codegen.c.machine import Cpu
 from tcc.codegen.target import Target
 from tcc.codegen.tools import Cached
 from tcc.relay_ir.dtypes import Format
-from tcc.relay_ir.ops.linear import Conv, Matmul
 from tcc.relay_ir.passes import Pass
 from tcc.relay_ir.passes.precision import Precision
 from tcc.relay_ir.program import Program
@@ -24,10 +25,10 @@ class CpuTarget(Target):
     runtime_files = staticmethod(toolchain.runtime_files)
 
     def precision(self, stored: Format, keep: tuple[str, ...]) -> Precision:
+        exempt = partial(quicker_in_float32, self.cpu, self.options.winograd)
         if stored.group:
-            return Precision(stored, keep, small_pairs=self.cpu.sums_byte_pairs)
-        has_products = any(dot.operands == (stored.dtype, stored.dtype) for dot in self.cpu.dots.values())
-        return Precision(stored, keep, (Matmul, Conv) if has_products else ())
+            return Precision(stored, keep, small_pairs=self.cpu.sums_byte_pairs, quicker_in_float32=exempt)
+        return Precision(stored, keep, partial(gains_by_halves, self.cpu, stored.dtype), quicker_in_float32=exempt)
 
     def passes(self) -> list[Pass]:
         return generate.passes(self.cpu, self.options)

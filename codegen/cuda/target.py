@@ -55,7 +55,7 @@ class CudaTarget(Target):
         return self.gpu.name
 
     def precision(self, stored: Format, keep: tuple[str, ...]) -> Precision:
-        return Precision(stored, keep, () if stored.group else (Matmul, Conv, Attention))
+        return Precision(stored, keep, lambda node: not stored.group and isinstance(node.op, Matmul | Conv | Attention))
 
     def passes(self) -> list[Pass]:
         return generate.passes(self.gpu, self.options)

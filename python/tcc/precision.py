@@ -31,7 +31,7 @@ class Lowering:
     def precision(self, entries: Sequence[Entry], target: Target) -> Precision:
         for pattern in self.keep:
             _check_pattern(pattern, [node for entry in entries for node in _all_nodes(entry.graph)])
-        return target.precision(PRECISIONS[self.name], self.keep)
+        return replace(target.precision(PRECISIONS[self.name], self.keep), is_calibrated=self.calibration is not None)
 
     def lower(
         self, entries: Sequence[Entry], precision: Precision, build: Build, switches: Value | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -33,10 +33,13 @@ class Precision:
     format: Format
     keep: tuple[str, ...] = ()
     """Names or glob patterns of the layers that stay as they are, with all that is inside them."""
-    half_products: tuple[type, ...] = ()
-    """The anchors that the target multiplies in this 16-bit type. Elsewhere, rounding activations gains nothing."""
+    has_half_products: Callable[[Node], bool] = lambda node: False
+    """Whether the target multiplies an anchor in this 16-bit type. If not, rounding its activations gains nothing."""
     small_pairs: bool = False
     """Whether int8 weights are scaled so that each pair of neighbours along the depth adds up to at most 128."""
+    quicker_in_float32: Callable[[Graph, DType, bool], Container[Node]] = lambda graph, dtype, is_calibrated: ()
+    """The layers that stay as they are, since the target would run them more slowly with weights of that type."""
+    is_calibrated: bool = False
 
     def keeps(self, node: Node) -> bool:
         return any(is_named(node, pattern) for pattern in self.keep)
@@ -44,7 +47,9 @@ class Precision:
     def layers(self, graph: Graph) -> list[Node]:
         """Those that are lowered, outside regions."""
         found = [node for node in graph.nodes if (weights := weights_of(node)) and self._narrows(node, weights)]
-        return [node for node in found if not self.keeps(node)]
+        stored, is_static = self.format.otherwise or self.format, self.is_calibrated and not self.format.otherwise
+        exempt = self.quicker_in_float32(graph, stored.dtype, is_static)
+        return [node for node in found if not self.keeps(node) and (self.is_grouped(node) or node not in exempt)]
 
     def is_grouped(self, layer: Node) -> bool:
         return isinstance(self.format.group, int) and suits_int4(layer, self.format.group)
@@ -145,7 +150,7 @@ def lower_precision(
         if new.op == Elementwise("add") and any(x in residuals for x in old.operands):
             pairs = zip(old.operands, new.operands, strict=True)
             return new.op(*(quantizer.round_trip(y, residuals[x]) if x in residuals else y for x, y in pairs))
-        if switches is None and _rounds(new, precision) and not precision.keeps(old):
+        if switches is None and _rounds(new, precision) and not (precision.keeps(old) or weights_of(old)):
             return new.op(*(x.cast(dtype) for x in new.operands[:3]), *new.operands[3:])
         return None
 
@@ -153,7 +158,7 @@ def lower_precision(
 
 
 def _rounds(node: Node, precision: Precision) -> bool:
-    is_native = isinstance(node.op, precision.half_products) and not is_channelwise(node)
+    is_native = precision.has_half_products(node) and not is_channelwise(node)
     return is_native and all(x.dtype is FLOAT32 for x in node.operands[:3])
 
 

@@ -54,7 +54,7 @@ def seeded():
 def test_results_stay_close_and_weights_shrink(target, precision, calibrated, tolerance, size):
     model, inputs = Mixed().eval(), sample()
     calibration = (sample() for _ in range(8)) if calibrated else None
-    module = tcc.compile(model, inputs, target=target, precision=precision, calibration=calibration)
+    module = tcc.compile(model, inputs, target=target, precision=precision, calibration=calibration, winograd=False)
     actual = module(*inputs)
     assert (actual.dtype, module.precision) == (torch.float32, precision)
     assert 1e-5 < error(actual, model(*inputs)) < tolerance

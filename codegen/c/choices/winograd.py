@@ -35,9 +35,9 @@ def best_sizes(graph: Graph, cpu: Cpu, allowed_sizes: dict[Node, list[int]]) -> 
     offers = []
     for node, sizes in allowed_sizes.items():
         # A layer that cannot afford the larger patch may still afford the smaller, so each step is offered apart.
-        before, positions, cycles = 1, 9, _WORTH_IT * _cycles(cpu, node, 1)
+        before, positions, cycles = 1, 9, _WORTH_IT * conv_cycles(cpu, node, 1)
         for size in sizes:
-            if (fewer := _cycles(cpu, node, size)) < cycles:
+            if (fewer := conv_cycles(cpu, node, size)) < cycles:
                 growth = node.operands[1].typical_numel * 4 * ((size + 2) ** 2 - positions) // 9
                 offers.append(((fewer - cycles) / growth, node.serial, size, before, node, growth))
                 before, positions, cycles = size, (size + 2) ** 2, fewer
@@ -58,7 +58,7 @@ def suits_winograd(node: Node) -> bool:
     return fits and isinstance(w.op, Constant) and bool(np.abs(w.op.array).max() <= LARGEST_WEIGHT)
 
 
-def _cycles(cpu: Cpu, node: Node, size: int) -> float:
+def conv_cycles(cpu: Cpu, node: Node, size: int) -> float:
     """Size 1 stands for the direct form."""
     images, outputs, height, width = map(typical, node.types[0].shape)
     channels, lanes, positions = typical(node.operands[0].shape[1]), cpu.vector_bytes // 4, (size + 2) ** 2
