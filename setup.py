@@ -47,7 +47,17 @@ setup(
         "onnx": ["onnx"],
         "text": ["jinja2>=3.1.6", "tokenizers"],
         "transformers": ["jinja2>=3.1.6", "tokenizers", "transformers>=5"],
-        "bench": ["gguf", "onnx", "onnxruntime", "onnxscript", "openvino", "timm", "torchvision", "transformers"],
+        "bench": [
+            "gguf",
+            "nncf",
+            "onnx",
+            "onnxruntime",
+            "onnxscript",
+            "openvino",
+            "timm",
+            "torchvision",
+            "transformers",
+        ],
     },
     entry_points={
         "console_scripts": ["tcc = tcc.cli:main"],

@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from benchmarks.cases import relative_distance
+
 Example = tuple[nn.Module, tuple[Tensor, ...]]
 
 
@@ -192,11 +194,7 @@ def batched(inputs: tuple[Tensor, ...], batch: int) -> tuple[Tensor, ...]:
 
 def relative_error(actual: Tensor | ArrayLike, expected: Tensor | ArrayLike) -> float:
     """Return ‖actual − expected‖ / ‖expected‖, computed in float64."""
-    got, want = _as_float64(actual), _as_float64(expected)
-    if got.shape != want.shape:
-        raise ValueError(f"the result has shape {got.shape}, but {want.shape} was expected")
-    # np.linalg.norm would wake BLAS threads, which then spin while an engine is being timed.
-    return float(np.sqrt(np.square(got - want).sum() / np.square(want).sum()))
+    return relative_distance(_as_float64(actual), _as_float64(expected))
 
 
 def _as_float64(x: Tensor | ArrayLike) -> np.ndarray:

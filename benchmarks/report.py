@@ -1,20 +1,21 @@
 """The results of a race, the verdict on tcc's accuracy, and their forms as Markdown and JSON."""
 
-import os
 import platform
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
+from benchmarks.cases import hardware
 from benchmarks.engines import ENGINES, PEERS
+from benchmarks.variants import Trial
 
-MATCH_TOLERANCE = 1e-4
-MATCH_ONNXRUNTIME_FACTOR = 10
-LIBRARIES = ("tcc", "torch", "torchvision", "timm", "transformers", "onnxruntime", "openvino", "numpy")
-VECTOR_EXTENSIONS = {"avx512f": "AVX-512", "avx2": "AVX2", "asimd": "NEON"}
+MATCH_TOLERANCES = {"float32": 1e-4, "bf16": 0.01, "int8": 0.05}
+MATCH_ONNXRUNTIME_FACTOR = 10  # in float32
+MATCH_PEER_FACTOR = 2  # at lower precision
+LIBRARIES = ("tcc", "torch", "torchvision", "timm", "transformers", "onnxruntime", "openvino", "nncf", "numpy")
 
 
 @dataclass
@@ -26,6 +27,8 @@ class Result:
     arena_bytes: int | None = None
     round_ms: list[float] = field(default_factory=list)
     failure: str | None = None
+    variant: str | None = None
+    trials: dict[str, Trial] = field(default_factory=dict)  # from which a peer's variant was chosen
 
     @property
     def latency_ms(self) -> float | None:
@@ -45,20 +48,26 @@ class Settings:
     rounds: int
     cold: bool
     avx2: bool
+    precision: str
 
 
-def matches(heat: Heat, engine: str = "tcc") -> bool | None:
+def matches(heat: Heat, precision: str, engine: str = "tcc") -> bool | None:
     """Say whether tcc agrees with eager, or None if it did not take part.
 
-    ONNX Runtime's error shows how much a model amplifies rounding, so a large one widens the tolerance.
+    A peer's error shows how much a model amplifies rounding, so a large one widens the tolerance. In float32 that
+    peer is ONNX Runtime, and at lower precision the fastest.
     """
     if engine not in heat:
         return None
     error = heat[engine].relative_error
     if error is None or heat[engine].failure:
         return False
-    peer_error = heat.get("onnxruntime", Result()).relative_error or 0.0
-    return error <= MATCH_TOLERANCE or error <= MATCH_ONNXRUNTIME_FACTOR * peer_error
+    if precision == "float32":
+        peer, factor = heat.get("onnxruntime", Result()), MATCH_ONNXRUNTIME_FACTOR
+    else:
+        timed = [heat[name] for name in PEERS if name in heat and heat[name].latency_ms]
+        peer, factor = min(timed, key=lambda result: result.latency_ms or 0, default=Result()), MATCH_PEER_FACTOR
+    return error <= MATCH_TOLERANCES[precision] or error <= factor * (peer.relative_error or 0.0)
 
 
 def speedup(heat: Heat, rivals: Sequence[str]) -> float | None:
@@ -74,18 +83,9 @@ def _geometric_mean(heats: dict[str, Heat], column: Column) -> float | None:
     return statistics.geometric_mean(values) if values and len(values) == len(heats) else None
 
 
-def _speedup_columns() -> dict[str, Column]:
-    return {"eager": lambda heat: speedup(heat, ["eager"]), "best peer": lambda heat: speedup(heat, PEERS)}
-
-
-def hardware() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
-    flags = fields.get("flags", fields.get("Features", "")).split()
-    widest = [title for flag, title in VECTOR_EXTENSIONS.items() if flag in flags][:1]
-    name = fields.get("model name", platform.machine())
-    return ", ".join([name, *widest, f"{os.cpu_count()} logical CPUs", platform.system()])
+def _speedup_columns(engines: Sequence[str]) -> dict[str, Column]:
+    rivals = {"eager": ["eager"], "best peer": PEERS, "its float32": ["tcc-float32"]}
+    return {title: partial(speedup, rivals=names) for title, names in rivals.items() if set(names) & set(engines)}
 
 
 def versions() -> dict[str, str]:
@@ -99,7 +99,7 @@ def versions() -> dict[str, str]:
 
 
 def to_json(heats: dict[str, Heat], settings: Settings) -> dict[str, Any]:
-    speedups = _speedup_columns()
+    speedups = _speedup_columns(settings.engines)
     return {
         "settings": asdict(settings),
         "hardware": hardware(),
@@ -107,7 +107,7 @@ def to_json(heats: dict[str, Heat], settings: Settings) -> dict[str, Any]:
         "models": {
             model: {
                 "engines": {name: {"latency_ms": result.latency_ms, **asdict(result)} for name, result in heat.items()},
-                "matches": matches(heat),
+                "matches": matches(heat, settings.precision),
                 "speedup": {rival: column(heat) for rival, column in speedups.items()},
             }
             for model, heat in heats.items()
@@ -125,57 +125,62 @@ def to_markdown(heats: dict[str, Heat], settings: Settings) -> str:
         if result.failure
     ]
     paragraphs = [
-        f"Milliseconds a call, float32 (batch: {settings.batch}, threads: {settings.threads}, "
+        f"Milliseconds a call, {settings.precision} (batch: {settings.batch}, threads: {settings.threads}, "
         f"rounds: {settings.rounds}{', held to AVX2' * settings.avx2}):",
         _latency_table(heats, settings.engines),
     ]
     if compilers := [name for name in settings.engines if name != "eager"]:
         paragraphs += [
             "Relative error against eager:",
-            _error_table(heats, compilers),
+            _error_table(heats, compilers, settings.precision),
             f"Seconds to compile and give a first result, ONNX export excluded ({caches}):",
             _compile_table(heats, compilers),
         ]
+    if peers := [name for name in settings.engines if name in PEERS]:
+        paragraphs += ["Each peer's fastest variant that answers properly:", _variant_table(heats, peers)]
     libraries = ", ".join(f"{library} {number}" for library, number in versions().items())
     return "\n\n".join(filter(None, [*paragraphs, "\n".join(failures), f"{hardware()}.\n{libraries}."]))
 
 
 def _latency_table(heats: dict[str, Heat], engines: Sequence[str]) -> str:
-    def cells(column: Column, spec: str) -> list[str]:
-        return [_cell(value, spec) for value in (*map(column, heats.values()), _geometric_mean(heats, column))]
-
     columns = {"model": [*heats, "geometric mean"]}
     for name in engines:
-        columns[ENGINES[name].title] = cells(_field(name, "latency_ms"), "{:.4g}")
+        columns[ENGINES[name].title] = _cells(heats, _field(name, "latency_ms"), "{:.4g}")
     if "tcc" in engines:
-        columns |= {f"tcc vs {rival}": cells(column, "{:.2f}×") for rival, column in _speedup_columns().items()}
+        for rival, column in _speedup_columns(engines).items():
+            columns[f"tcc vs {rival}"] = _cells(heats, column, "{:.2f}×")
     return table(columns)
 
 
-def _error_table(heats: dict[str, Heat], engines: Sequence[str]) -> str:
-    columns = _field_columns(heats, engines, "relative_error", "{:.1e}")
+def _variant_table(heats: dict[str, Heat], peers: Sequence[str]) -> str:
+    won = {ENGINES[name].title: [heat[name].variant or "-" for heat in heats.values()] for name in peers}
+    return table({"model": list(heats), **won})
+
+
+def _error_table(heats: dict[str, Heat], engines: Sequence[str], precision: str) -> str:
+    columns = {"model": list(heats)}
+    for name in engines:
+        columns[ENGINES[name].title] = [_cell(heat[name].relative_error, "{:.1e}") for heat in heats.values()]
     if "tcc" in engines:
-        columns["tcc matches"] = ["yes" if matches(heat) else "NO" for heat in heats.values()]
+        columns["tcc matches"] = ["yes" if matches(heat, precision) else "NO" for heat in heats.values()]
     return table(columns)
 
 
 def _compile_table(heats: dict[str, Heat], engines: Sequence[str]) -> str:
-    columns = _field_columns(heats, engines, "compile_seconds", "{:.1f}")
+    columns = {"model": [*heats, "geometric mean"]}
+    for name in engines:
+        columns[ENGINES[name].title] = _cells(heats, _field(name, "compile_seconds"), "{:.2f}")
     if "tcc" in engines:
-        sizes = [heat["tcc"].arena_bytes for heat in heats.values()]
-        columns["tcc's arena, MB"] = [_cell(size and size / 1e6, "{:.2f}") for size in sizes]
+        columns["tcc's arena, MB"] = _cells(heats, lambda heat: (heat["tcc"].arena_bytes or 0) / 1e6 or None, "{:.2f}")
     return table(columns)
+
+
+def _cells(heats: dict[str, Heat], column: Column, spec: str) -> list[str]:
+    return [_cell(value, spec) for value in (*map(column, heats.values()), _geometric_mean(heats, column))]
 
 
 def _field(engine: str, attribute: str) -> Column:
     return lambda heat: getattr(heat[engine], attribute)
-
-
-def _field_columns(heats: dict[str, Heat], engines: Sequence[str], attribute: str, spec: str) -> dict[str, list[str]]:
-    columns = {"model": list(heats)}
-    for name in engines:
-        columns[ENGINES[name].title] = [_cell(getattr(heat[name], attribute), spec) for heat in heats.values()]
-    return columns
 
 
 def _cell(value: float | None, spec: str) -> str:

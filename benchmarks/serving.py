@@ -10,7 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import tcc
-from benchmarks.engines import Case, load_eager
+from benchmarks.cases import Case, onnx_file
+from benchmarks.engines import load_eager
 from benchmarks.models import MODELS
 from tcc.inspection.peaks import measure_limits
 
@@ -74,10 +75,10 @@ def _compiled(name: str) -> tuple[tcc.Module, list[object]]:
 
 def main() -> None:
     rows = {}
-    load_eager(case := Case("resnet50", 1, THREADS), export_onnx=True)
+    load_eager(case := Case("resnet50", 1, THREADS))
     with tempfile.TemporaryDirectory() as folder:
         _compiled("resnet50")[0].save(saved := Path(folder, "resnet50.tcc"))
-        for engine, model in (("tcc", saved), ("ONNX Runtime", case.onnx_path)):
+        for engine, model in (("tcc", saved), ("ONNX Runtime", onnx_file(case))):
             rows[f"ResNet-50 from load to first result, and peak memory: {engine}"] = _start_up(engine, model)
 
     for name in ("resnet50", "mobilenet_v3_large", "bert_base"):

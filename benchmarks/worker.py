@@ -4,7 +4,6 @@ import gc
 import multiprocessing
 import os
 import signal
-import statistics
 import sys
 import time
 import traceback
@@ -15,13 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.engines import Runner
-
-WARM_UP_SECONDS = 0.04
-ROUND_SECONDS = 0.15
-ROUND_CALLS = 3
-IDLE_WINDOW_SECONDS = 0.02
-IDLE_TIMEOUT_SECONDS = 2.0
+from benchmarks.cases import Runner
+from benchmarks.timing import first_output, time_round, wait_until_idle
 
 
 class EngineError(Exception):
@@ -50,13 +44,18 @@ class Worker:
         self._process.start()
         remote.close()
 
-    def begin_load(self, load: Callable[[], Runner]) -> None:
+    def begin_load(self, load: Callable[[], Runner | None]) -> None:
         if not self._process.is_alive():
             self._start()
         self._connection.send(load)
 
     def finish_load(self) -> Loaded:
         return self._receive()
+
+    def run(self, job: Callable[[], None]) -> None:
+        """Run a function that loads nothing, and wait for it."""
+        self.begin_load(job)
+        self._receive()
 
     def time_round(self) -> float:
         """Return the median seconds a call over one round."""
@@ -90,53 +89,23 @@ def _serve(connection: Connection) -> None:
             load = connection.recv()
         except (EOFError, ConnectionError):
             return
-        reply: Loaded | float | EngineError
+        reply: Loaded | float | EngineError | None
         try:
             if load is not None:
                 runner = None  # The last model and its thread pool go before the next is built.
                 runner = load()
-                reply = _first_call(runner)
+                reply = runner and _first_call(runner)
                 gc.collect()
             else:
                 assert runner is not None
-                reply = _time_round(runner.call)
+                reply = time_round(runner.call)
         except Exception as error:
             traceback.print_exc()
             reply = EngineError(f"{type(error).__name__}: {error}")
-        _wait_until_idle()
+        wait_until_idle()
         connection.send(reply)
 
 
 def _first_call(runner: Runner) -> Loaded:
     """Compile time runs to the first result, because some engines put work off until then."""
-    output = runner.call()
-    seconds = time.perf_counter() - runner.compile_started
-    return Loaded(np.array(np.asarray(runner.unwrap(output))), seconds, runner.arena_bytes)
-
-
-def _time_round(call: Callable[[], Any]) -> float:
-    # The other engines have evicted this one's weights, and its threads are asleep.
-    _time_calls(call, 1, WARM_UP_SECONDS)
-    return statistics.median(_time_calls(call, ROUND_CALLS, ROUND_SECONDS))
-
-
-def _time_calls(call: Callable[[], Any], min_calls: int, min_seconds: float) -> list[float]:
-    times: list[float] = []
-    deadline = time.perf_counter() + min_seconds
-    while len(times) < min_calls or time.perf_counter() < deadline:
-        started = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - started)
-    return times
-
-
-def _wait_until_idle() -> None:
-    """Wait for this process to stop using the CPU: a pool that still spins would slow the next engine."""
-    deadline = time.perf_counter() + IDLE_TIMEOUT_SECONDS
-    while time.perf_counter() < deadline:
-        used = time.process_time()
-        time.sleep(IDLE_WINDOW_SECONDS)
-        if time.process_time() - used < 0.05 * IDLE_WINDOW_SECONDS:
-            return
-    name = multiprocessing.current_process().name
-    print(f"warning: {name} uses the CPU while idle, which slows the other engines", file=sys.stderr)
+    return Loaded(first_output(runner), time.perf_counter() - runner.compile_started, runner.arena_bytes)

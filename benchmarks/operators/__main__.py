@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.cases import hardware
 from benchmarks.operators import report
 from benchmarks.operators.cases import directions, forward
 from benchmarks.operators.replay import PER_BUILD, failures, select
 from benchmarks.operators.timing import keep_freed_memory, measure, quantize_figures
-from benchmarks.report import hardware
 
 
 def _check(options: argparse.Namespace) -> int:

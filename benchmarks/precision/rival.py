@@ -49,7 +49,7 @@ def exact_session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 
-def quantized(name: str, model: nn.Module, example: Tensor, calibration: Sequence[Tensor] | None) -> onnx.ModelProto:
+def quantized(name: str, model: nn.Module, example: Tensor, calibration: Sequence[Tensor]) -> onnx.ModelProto:
     """Unsigned activations and signed weights by channel, its fastest form on x86. Calibration takes the extremes."""
     path = CACHE / f"{name}.onnx"
     if not path.exists():
@@ -59,12 +59,8 @@ def quantized(name: str, model: nn.Module, example: Tensor, calibration: Sequenc
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             torch.onnx.export(model, (example,), plain, input_names=["x"], dynamo=False)
-        options = {"per_channel": True, "weight_type": quantization.QuantType.QInt8}
-        if calibration is None:
-            quantization.quantize_dynamic(plain, unfinished, **options)
-        else:
-            unsigned = quantization.QuantType.QUInt8
-            quantization.quantize_static(plain, unfinished, _Reader(calibration), activation_type=unsigned, **options)
+        types = {"weight_type": quantization.QuantType.QInt8, "activation_type": quantization.QuantType.QUInt8}
+        quantization.quantize_static(plain, unfinished, _Reader(calibration), per_channel=True, **types)
         plain.unlink()
         unfinished.replace(path)
     return onnx.load(path)
