@@ -31,25 +31,29 @@ class Launch(NamedTuple):
     kernel: str
     tasks: int
     shares: np.ndarray
-    """The seconds of each thread."""
+    """The seconds of each call and thread."""
+
+    @property
+    def work(self) -> float:
+        return float(np.median(self.shares.sum(axis=1)))
 
     @property
     def barrier(self) -> float:
-        return BARRIER_SECONDS * (min(self.tasks, len(self.shares)) > 1)
+        return BARRIER_SECONDS * (min(self.tasks, self.shares.shape[1]) > 1)
 
     @property
     def by_tasks(self) -> float:
         """Its seconds if all its tasks are alike."""
-        return self.shares.sum() * -(-self.tasks // len(self.shares)) / self.tasks + self.barrier
+        return self.work * -(-self.tasks // self.shares.shape[1]) / self.tasks + self.barrier
 
     @property
     def by_shares(self) -> float:
-        """Its seconds if it waits for the slowest share, which nobody helps. Often that is the first."""
-        return self.shares.max() + self.barrier
+        """Its seconds if it waits for the slowest share, which nobody helps. That is often the first."""
+        return float(np.median(self.shares, axis=0).max()) + self.barrier
 
 
 def rehearse(example: Example, cores: Sequence[int], calls: int) -> dict[int, list[Launch]]:
-    """The launches on each number of cores, with the medians of interleaved calls."""
+    """The launches on each number of cores, from interleaved calls."""
     model, inputs = example
     program, target = Program((optimize(capture_model(model, inputs, None)[0]),)), find_target()
     artifact = target.generate(program)
@@ -69,7 +73,7 @@ def rehearse(example: Example, cores: Sequence[int], calls: int) -> dict[int, li
             if not relative_error(result, expected) <= _TOLERANCE:
                 raise AssertionError(f"the split for {count} cores does not match eager")
     return {
-        count: [Launch(kernels[int(row[0])].name, int(row[1]), row[2:]) for row in np.median(each, axis=0)]
+        count: [Launch(kernels[int(rows[0, 0])].name, int(rows[0, 1]), rows[:, 2:]) for rows in np.stack(each, axis=1)]
         for count, each in tables.items()
     }
 
@@ -77,7 +81,7 @@ def rehearse(example: Example, cores: Sequence[int], calls: int) -> dict[int, li
 def _show_launches(launches: Sequence[Launch]) -> None:
     print("| kernel | tasks | work, µs | by tasks, µs | by shares, µs |", "|---|--:|--:|--:|--:|", sep="\n")
     for x in launches:
-        times = " | ".join(f"{seconds * 1e6:.1f}" for seconds in (x.shares.sum(), x.by_tasks, x.by_shares))
+        times = " | ".join(f"{seconds * 1e6:.1f}" for seconds in (x.work, x.by_tasks, x.by_shares))
         print(f"| {x.kernel} | {x.tasks} | {times} |")
 
 

@@ -55,6 +55,20 @@ def test_short_products_bands_of_rows_and_parts_of_keys():
     assert_same_on_any_threads(tcc.compile(model, inputs), model, *inputs)
 
 
+@pytest.mark.parametrize("shapes", [None, [{0: Dim("rows")}]])
+def test_only_independent_launches_share_a_barrier(shapes):
+    weights, x = [randn(96, 96) / 10 for _ in range(5)], randn(70, 96)
+
+    def model(x):
+        q, k, v = ((x @ weights[0] @ weights[1]) @ weight for weight in weights[2:])
+        return F.scaled_dot_product_attention(q[None], k[None], v[None])
+
+    module = tcc.compile(model, x, dynamic_shapes=shapes)
+    assert "tcc_launch_siblings(" in module.source
+    assert_same_on_any_threads(module, model, x)
+    assert all(seconds > 0 for _, seconds in module.context(threads=3).profile(x, calls=1))
+
+
 def test_integer_products_in_slices():
     weight, x = (torch.randint(-128, 128, shape, dtype=torch.int8) for shape in [(500, 300), (2, 500)])
 

@@ -26,6 +26,7 @@ typedef struct tcc_call {
     char *shared; /* the caller's scratch, in which the tasks of one launch may leave results for the next */
     int stage; /* of a kernel that has several */
     char *common; /* in which its stages leave results for each other */
+    double *seconds; /* a profile, or NULL */
 } tcc_call;
 
 /* Does the tasks from `first` up to `last`. `scratch` belongs to the running thread, and keeps nothing. */
@@ -44,15 +45,6 @@ void tcc_reserve_scratch(tcc_call *call, int64_t bytes);
 
 /* Makes `common` at least this large, or sets the fault. */
 void tcc_reserve_common(tcc_call *call, int64_t bytes);
-
-/* Launches one kernel for each of its stages in turn. */
-__attribute__((noinline, unused)) static void tcc_launch_stages(tcc_call *call, int launch, tcc_kernel *kernel,
-                                                                void *const *buffers, int stages, const int64_t *tasks,
-                                                                int64_t common_bytes) {
-    tcc_reserve_common(call, common_bytes);
-    for (call->stage = 0; call->stage < stages; call->stage++)
-        tcc_launch(call, launch, kernel, buffers, tasks[call->stage]);
-}
 
 static inline void tcc_fail(tcc_call *call, int fault) { __atomic_store_n(&call->fault, fault, __ATOMIC_RELAXED); }
 

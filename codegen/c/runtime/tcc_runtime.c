@@ -26,7 +26,6 @@ struct tcc_context {
     crew *crew; /* NULL until the first call */
     int is_counted; /* by the crew, from a call's first launch of several tasks to its end */
     pool *pool; /* that this call has borrowed */
-    double *seconds;
     int64_t scratch_stride;
     tcc_context *next;
     block arena, scratch, common, slots[];
@@ -189,14 +188,14 @@ void tcc_launch(tcc_call *call, int launch, tcc_kernel *kernel, void *const *buf
     tcc_context *context = (tcc_context *)call;
     /* After a fault, buffers may be missing or hold nonsense. */
     if (tasks <= 0 || call->fault) return;
-    int64_t start = context->seconds ? nanoseconds() : 0;
+    int64_t start = call->seconds ? nanoseconds() : 0;
     int width = tasks > 1 ? claim_threads(context) : 0;
     char *scratch = context->scratch.memory;
     if (width)
         pool_run(context->pool, (job){kernel, call, buffers, tasks, 0, scratch, context->scratch_stride}, width);
     else
         kernel(call, buffers, 0, tasks, scratch);
-    if (context->seconds) context->seconds[launch] += (double)(nanoseconds() - start) * 1e-9;
+    if (call->seconds) call->seconds[launch] += (double)(nanoseconds() - start) * 1e-9;
 }
 
 void *tcc_reserve(tcc_call *call, int slot, int64_t bytes) {
@@ -243,7 +242,7 @@ int64_t TCC_NAME(state_bytes)(void) { return tcc_the_model.state_bytes; }
 
 void TCC_NAME(profile)(tcc_context *context, double *seconds) {
     pthread_mutex_lock(&context->lock);
-    context->seconds = seconds;
+    context->call.seconds = seconds;
     pthread_mutex_unlock(&context->lock);
 }
 
