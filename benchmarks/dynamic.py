@@ -1,11 +1,10 @@
-"""Times dynamic builds against static ones, generation against transformers, and a training step against eager.
+"""Times dynamic builds against static ones, and generation against transformers.
 
-python -m benchmarks.dynamic [minilm] [resnet] [generate] [train]
+python -m benchmarks.dynamic [minilm] [resnet] [generate]
 
 It downloads three models. Builds are cached, so a second run is mostly timing.
 """
 
-import copy
 import os
 import statistics
 import sys
@@ -16,11 +15,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tcc
-from benchmarks.models import UNet
 from benchmarks.turns import token_seconds
 from examples import classify, embed
 
@@ -84,38 +81,7 @@ def generation() -> Iterator[Row]:
     yield "distilgpt2, a token after 900", "a token after 4", token_seconds(generator, 900), token_seconds(generator, 4)
 
 
-class Encoder(nn.Module):
-    def __init__(self, words: int = 1000, width: int = 128) -> None:
-        super().__init__()
-        layers = [nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0, batch_first=True) for _ in range(2)]
-        self.layers = nn.Sequential(nn.Embedding(words, width), *layers, nn.Linear(width, words))
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.layers(ids).flatten(0, 1)
-
-
-def training() -> Iterator[Row]:
-    def step(model: Callable[[Tensor], Tensor], optimizer: torch.optim.Optimizer, x: Tensor, labels: Tensor) -> Tensor:
-        optimizer.zero_grad()
-        loss = F.cross_entropy(model(x), labels)
-        loss.backward()
-        optimizer.step()
-        return loss
-
-    ids = torch.randint(1000, (8, 64))
-    for name, eager, batch in (
-        ("U-Net (16, 32) at 8×3×64×64", UNet((16, 32)), (torch.randn(8, 3, 64, 64), torch.randint(2, (8, 64, 64)))),
-        ("2-layer transformer at 8×64", Encoder(), (ids, ids.flatten())),
-    ):
-        models: list[Any] = [torch.compile(copy.deepcopy(eager), backend="tcc", options={"fallback": False}), eager]
-        steps = [partial(step, model, torch.optim.SGD(model.parameters(), 0.01), *batch) for model in models]
-        for _ in range(3):
-            torch.testing.assert_close(*(each() for each in steps), rtol=1e-3, atol=0)
-        ours, theirs = race(*steps)
-        yield f"training step, {name}", "eager", ours, theirs
-
-
-PARTS = {"minilm": minilm, "resnet": resnet, "generate": generation, "train": training}
+PARTS = {"minilm": minilm, "resnet": resnet, "generate": generation}
 
 
 def main(names: Sequence[str]) -> None:

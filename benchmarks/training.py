@@ -22,7 +22,7 @@ from benchmarks.turns import take_turns
 Task = tuple[nn.Module, Tensor, Tensor]  # a model that gives logits, a batch, and its labels
 
 _TOLERANCE = 1e-4
-_MARGIN = 10  # over eager's own error against float64, which is large where a ReLU's sign hangs on rounding
+_JITTER = 1e-5  # of the weights, which stands for another engine's rounding in a deep network
 _WARM_STEPS, _TIMED_STEPS = 1, 3  # in each turn
 
 
@@ -92,16 +92,23 @@ class Trainer:
         return statistics.median(times[_WARM_STEPS:])
 
 
-def gradient_errors(task: Task, trainers: dict[str, Trainer]) -> dict[str, float]:
-    """Against eager in float64. Raises unless each engine is about as close as eager is in float32."""
-    model, x, labels = task
-    exact = Trainer((copy.deepcopy(model).double(), x.double() if x.is_floating_point() else x, labels)).results()
-    errors = {engine: [*map(relative_error, trainer.results(), exact)] for engine, trainer in trainers.items()}
+def check(task: Task, trainers: dict[str, Trainer]) -> tuple[float, float]:
+    """Holds each engine to eager, and gives the error of tcc's gradients and its limit.
+
+    Rounding flips a few ReLUs, and each flip moves the gradients far more than rounding does. So the limit is how far
+    eager's own gradients move when its weights are jittered, if that is more than the tolerance.
+    """
+    expected, jittered = trainers["eager"].results(), Trainer(task)
+    with torch.no_grad():
+        for parameter in jittered.parameters:
+            parameter *= 1 + _JITTER * torch.randn_like(parameter)
+    limits = _TOLERANCE, max(_TOLERANCE, relative_error(jittered.results()[1], expected[1]))
+    errors = {engine: [*map(relative_error, trainer.results(), expected)] for engine, trainer in trainers.items()}
     for engine, found in errors.items():
-        for what, error, of_eager in zip(("loss", "gradients"), found, errors["eager"], strict=True):
-            if not error <= max(_TOLERANCE, _MARGIN * of_eager):
-                raise SystemExit(f"{engine} has an error of {error:.1e} in the {what}, where eager has {of_eager:.1e}.")
-    return {engine: found[1] for engine, found in errors.items()}
+        for what, error, limit in zip(("loss", "gradients"), found, limits, strict=True):
+            if not error <= limit:
+                raise SystemExit(f"{engine} is {error:.1e} from eager in the {what}, and the limit is {limit:.1e}.")
+    return errors["tcc"][1], limits[1]
 
 
 def main() -> None:
@@ -118,18 +125,18 @@ def main() -> None:
     engines |= {} if args.no_inductor else {"Inductor": partial(torch.compile, backend="inductor")}
     peers = ["eager", *list(engines)[1:]]
     heads = [*(f"{name}, ms" for name in ("tcc", *peers)), *(f"lead over {name}" for name in peers)]
-    print(f"| model | batch | {' | '.join(heads)} | gradients' error: tcc, eager |")
+    print(f"| model | batch | {' | '.join(heads)} | gradients' error (limit) |")
     print(f"|---|---|{'--:|' * (len(heads) + 1)}")
     leads = []
     for name in args.models or TASKS:
         torch.compiler.reset()
         task = make_task(name)
         trainers = {"eager": Trainer(task)} | {engine: Trainer(task, compile) for engine, compile in engines.items()}
-        errors = gradient_errors(task, trainers)
+        error, limit = check(task, trainers)
         ours, *theirs = take_turns(*(trainers[engine].seconds for engine in ("tcc", *peers)), rounds=args.rounds)
         leads.append([each / ours for each in theirs])
         cells = [*(f"{each * 1e3:.1f}" for each in (ours, *theirs)), *(f"{lead:.2f}" for lead in leads[-1])]
-        cells.append(f"{errors['tcc']:.0e}, {errors['eager']:.0e}")
+        cells.append(f"{error:.0e} ({limit:.0e})")
         print(f"| {name} | {TASKS[name][0]} | {' | '.join(cells)} |", flush=True)
     means = [f"{statistics.geometric_mean(column):.2f}" for column in zip(*leads, strict=True)]
     print(f"| geometric mean | |{' |' * (1 + len(peers))} {' | '.join(means)} | |")

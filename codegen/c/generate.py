@@ -13,7 +13,7 @@ from tcc.codegen.c.choices import CROWDING_PITCH, HABITS, LINES_PER_PART, MOST_P
 from tcc.codegen.c.choices.attention import attention_choices
 from tcc.codegen.c.choices.convolutions import depthwise_choices
 from tcc.codegen.c.choices.fourier import stage_choices
-from tcc.codegen.c.choices.gradients import filter_gradient_choices, turning_choices
+from tcc.codegen.c.choices.gradients import attention_gradient_choices, filter_gradient_choices, turning_choices
 from tcc.codegen.c.choices.grouped import panel_choices, rounding_choices
 from tcc.codegen.c.choices.lines import line_choices
 from tcc.codegen.c.choices.matrices import matrix_choices, split_choices, splitting_choices
@@ -27,6 +27,7 @@ from tcc.codegen.c.printer import CPrinter
 from tcc.codegen.c.schedules.attention.schedule import schedule_attention
 from tcc.codegen.c.schedules.depthwise import Depthwise, schedule_depthwise
 from tcc.codegen.c.schedules.fourier import LaneFourier, schedule_fourier
+from tcc.codegen.c.schedules.gradients.attention import AttentionParts, schedule_attention_gradient
 from tcc.codegen.c.schedules.gradients.filters import FilterParts, schedule_filter_gradient
 from tcc.codegen.c.schedules.gradients.panels import FilterPanels, schedule_filter_panels
 from tcc.codegen.c.schedules.grouped import BlockMatmul, RoundBlocks, schedule_grouped, schedule_rounding
@@ -79,6 +80,7 @@ SCHEDULES: dict[type, tuple[_Choices, Callable[[CpuBuilder, Access, Any, Any], N
     Winograd: (block_choices, schedule_winograd),
     Depthwise: (depthwise_choices, schedule_depthwise),
     Attention: (attention_choices, schedule_attention),
+    AttentionParts: (attention_gradient_choices, schedule_attention_gradient),
     FilterParts: (filter_gradient_choices, schedule_filter_gradient),
     FilterPanels: (turning_choices, schedule_filter_panels),
     LaneFourier: (stage_choices, schedule_fourier),

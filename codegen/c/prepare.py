@@ -11,7 +11,7 @@ from tcc.codegen.c.choices.fourier import FOURIER
 from tcc.codegen.c.choices.matrices import AnyPacking, with_matrices
 from tcc.codegen.c.choices.products import depth_choices, packing_choices
 from tcc.codegen.c.dots import choose_dot, dot_product, store_shorts
-from tcc.codegen.c.gradients import filter_gradient, packing_at_run_time
+from tcc.codegen.c.gradients import packing_at_run_time, prepare_gradient, winograd_at_run_time
 from tcc.codegen.c.machine import Cpu
 from tcc.codegen.c.schedules.depthwise import Depthwise, Skew
 from tcc.codegen.c.schedules.grouped import in_blocks
@@ -25,7 +25,8 @@ from tcc.codegen.instructions import Instruction
 from tcc.codegen.memory.storage import SharedLayouts
 from tcc.codegen.options import Options
 from tcc.codegen.products import lies_channels_last, unfold_conv, windows
-from tcc.relay_ir.graph import Graph, Node, Value
+from tcc.relay_ir.graph import Constant, Graph, Node, Value
+from tcc.relay_ir.ops.attention_gradients import AttentionGradient
 from tcc.relay_ir.ops.conv_gradients import FilterGradient
 from tcc.relay_ir.ops.experts import unpick
 from tcc.relay_ir.ops.fourier import Fourier
@@ -64,8 +65,8 @@ class _Preparer:
             return dot_product(dot, new, functools.partial(self.product, old, dot))
         if isinstance(op, Matmul | Conv):
             return self.product(old, None, op, *new.operands)
-        if isinstance(op, FilterGradient):
-            return filter_gradient(self.cpu, self.pick, self.layouts, old, new)
+        if isinstance(op, FilterGradient | AttentionGradient):
+            return prepare_gradient(self.cpu, self.pick, self.layouts, old, new)
         if isinstance(op, GroupedMatmul):
             return in_blocks(op, *new.operands)
         if isinstance(op, Lookup) and new.operands[0].shape[0] != 1:
@@ -94,7 +95,8 @@ class _Preparer:
         method = self.pick_for(w, self.convolutions.choices(node, op, x, w, bool(dot)), _filter_layout)
         is_channels_last, relaid = lies_channels_last(self.layouts, node, x), Copy(channels_last(x.rank))
         if isinstance(method, Patches):
-            return winograd_conv(op, method, x if is_channels_last else relaid(x), w)
+            transform = winograd_conv if isinstance(w.op, Constant) else winograd_at_run_time
+            return transform(op, method, x if is_channels_last else relaid(x), w)
         if isinstance(method, Channelwise):
             skewed = w if w.shape[1] == 1 else Skew()(w)
             return _depthwise(op, method, x if is_channels_last else relaid(x), Copy((*range(1, w.rank), 0))(skewed))

@@ -25,6 +25,7 @@ from tcc.codegen.products import lies_channels_last, narrow_product, pad_channel
 from tcc.relay_ir.dtypes import INT8, INT32, INT64
 from tcc.relay_ir.graph import Constant, Graph, Node, Value
 from tcc.relay_ir.indexing import replaced
+from tcc.relay_ir.ops.attention_gradients import AttentionGradient
 from tcc.relay_ir.ops.conv_gradients import FilterGradient
 from tcc.relay_ir.ops.experts import unpick
 from tcc.relay_ir.ops.fourier import Fourier, Lowering, as_product
@@ -44,7 +45,7 @@ def prepare(graph: Graph, gpu: Gpu, options: Options) -> Graph:
 
 
 def _unfold_gradient(old: Node, new: Node) -> Value | None:
-    return new.op.as_matmul(*new.operands) if isinstance(new.op, FilterGradient) else None
+    return new.op.as_matmul(*new.operands) if isinstance(new.op, FilterGradient | AttentionGradient) else None
 
 
 class _Preparer:

@@ -11,16 +11,17 @@ from tcc.relay_ir.dtypes import BOOL, UINT8, Number
 from tcc.relay_ir.graph import TensorType, Value, as_value
 from tcc.relay_ir.indexing import Shape
 from tcc.relay_ir.ops.adjoints import overlap_add, spread
+from tcc.relay_ir.ops.attention_gradients import AttentionGradient
 from tcc.relay_ir.ops.channels import channel_projections, channel_sums
 from tcc.relay_ir.ops.conv_gradients import FilterGradient, input_gradient
-from tcc.relay_ir.ops.linear import Conv, matmul
+from tcc.relay_ir.ops.linear import Attention, Conv, mask_as_bias
 from tcc.relay_ir.ops.movement import pad
 from tcc.relay_ir.ops.normalization import affine, per_channel
-from tcc.relay_ir.ops.pointwise import absolute, exp, minimum, rsqrt
+from tcc.relay_ir.ops.pointwise import absolute, minimum, rsqrt
 from tcc.relay_ir.ops.pooling import Window, average_divisors, sliding, uneven_parts, unpool
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.resampling import repeat_each
-from tcc.relay_ir.ops.views import along, expand, full, iota, permute, reshape, transpose, unsqueeze
+from tcc.relay_ir.ops.views import along, expand, full, iota, permute, reshape, split, unsqueeze
 from tcc.relay_ir.symbolic import Dim, product
 
 
@@ -98,14 +99,16 @@ def attention_backward(
 ) -> tuple[Value, ...]:
     sharing = q.shape[1] // k.shape[1]
     keys, values = repeat_each(k, 1, sharing), repeat_each(v, 1, sharing)
-    weights = exp(linear.logits(q, keys, attn_mask, is_causal, scale) - unsqueeze(log_total, 3))
-    by_logit = weights * (matmul(gradient, transpose(values)) - fold("add", gradient * result, [3]))
-    by_logit = by_logit * linear.default_scale(scale, q)
+    q, keys, values, gradient = (linear.with_fixed_axes(x, [3]) for x in (q, keys, values, gradient))
+    op, bias = AttentionGradient(Attention(linear.default_scale(scale, q), is_causal)), mask_as_bias(attn_mask, q)
+    of_queries = unsqueeze(log_total, 3), fold("add", gradient * result, [3])
+    joined = op(q, keys, values, gradient, *of_queries, *([] if bias is None else [bias]))
+    by_key, by_value, by_query = split(joined, 2, [k.shape[2], k.shape[2], q.shape[2]])
 
     def shared(x: Value) -> Value:
         return fold("add", reshape(x, (*k.shape[:2], sharing, *x.shape[2:])), [2])
 
-    return matmul(by_logit, keys), shared(matmul(transpose(by_logit), q)), shared(matmul(transpose(weights), gradient))
+    return by_query, shared(by_key), shared(by_value)
 
 
 def _overlapped(x: Value, sliders: Sequence[Window], shape: Shape) -> Value:

@@ -26,13 +26,13 @@ from tcc.relay_ir.errors import TccError, UnsupportedOpError
 from tcc.relay_ir.passes.hand_over import hand_over
 from tcc.relay_ir.program import Entry, Slot
 
-_OPTIONS = ("target", "threads", "cpu", "fallback")
+_OPTIONS = ("target", "threads", "cpu", "winograd", "fallback")
 _log = logging.getLogger("tcc")
 
 
 def backend(graph: GraphModule, example_inputs: Sequence[Any], options: Any = None, mode: Any = None) -> Any:
-    """`options` may give the target, threads and cpu of `tcc.compile`. With `fallback` false, an operator that tcc
-    lacks is an error; by default PyTorch runs it."""
+    """`options` may give the target, threads, cpu and winograd of `tcc.compile`. With `fallback` false, an operator
+    that tcc lacks is an error; by default PyTorch runs it."""
     options = dict(options or {})
     if unknown := [*(f"option {name!r}" for name in options if name not in _OPTIONS), *[f"mode {mode!r}"] * bool(mode)]:
         raise TccError(f"the tcc back end has no {unknown[0]}.\nIts options are {', '.join(_OPTIONS)}.")

@@ -98,6 +98,42 @@ def test_training_follows_eager(network, batch, modules, target):
     assert len(modules) == 2
 
 
+class Blocks(nn.Module):
+    """Smooth but for one clamp, so that no gradient hangs on rounding."""
+
+    def __init__(self):
+        super().__init__()
+
+        def layer(inputs, outputs, size, stride=1, groups=1):
+            conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
+            return nn.Sequential(conv, nn.BatchNorm2d(outputs))
+
+        self.stem = nn.Sequential(layer(3, 32, 3), nn.ReLU6(inplace=True))
+        self.branch = nn.Sequential(layer(32, 32, 3), nn.SiLU(), layer(32, 32, 3, 2, groups=32), nn.Tanh())
+        self.shortcut = layer(32, 32, 1, 2)
+
+    def forward(self, x):
+        x = self.stem(x)
+        x = self.branch(x) + self.shortcut(x)
+        return x.view(x.shape[0], 8, -1).softmax(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_saved_activations_keep_their_layout(dynamic, modules):
+    ours, eager = copy.deepcopy(model := Blocks()), model
+    compiled, saved = torch.compile(ours, backend="tcc", dynamic=dynamic, options={"fallback": False}), []
+    for shape in [(2, 3, 17, 14), (5, 3, 17, 14)][: 1 + dynamic]:
+        batches = [torch.randn(shape, requires_grad=True) for _ in range(2)]
+        found = []
+        for run, model in ((compiled, ours), (eager, eager)):
+            with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+                loss = run(batches[0]).square().sum() + run(batches[1]).sin().sum()  # both are live at once
+            found.append((loss, torch.autograd.grad(loss, [*batches, *model.parameters()]), model.state_dict()))
+        torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+    assert any(x.dim() == 4 and x.shape[1] == 32 and x.stride(1) == 1 and x.stride(3) == 32 for x in saved)
+
+
 def partly_supported(x, total):
     total += x.sum()
     values = torch.linalg.eigvals(x @ x.T).real.sort().values

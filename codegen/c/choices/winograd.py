@@ -13,15 +13,17 @@ from tcc.codegen.c.schedules.winograd.suspects import LARGEST_WEIGHT
 from tcc.codegen.memory.access import Access
 from tcc.codegen.options import preferring
 from tcc.relay_ir.dtypes import FLOAT32
-from tcc.relay_ir.graph import Constant, Graph, Node, Value
+from tcc.relay_ir.graph import Constant, Graph, Input, Node, Value
 from tcc.relay_ir.ops.linear import Conv
-from tcc.relay_ir.symbolic import product, typical
+from tcc.relay_ir.ops.views import beneath_views
+from tcc.relay_ir.symbolic import free, product, typical
 
 _MOST_GROWTH_BYTES = 64_000_000  # of all the weights, or half of their size if that is more
 _BYTES_PER_CYCLE = 5  # at which one core streams weights from memory
 _FEWEST_CHANNELS = 16  # in and out, below which the transforms cost more than the products save
 _WORTH_IT = 0.9  # of the direct form's cycles, which must be beaten to pay for larger weights
 _TRANSFORM_CYCLES = 4  # for each vector of a patch
+_MEASURING_CYCLES = 1  # for each weight that arrives at run time, to find the channels' gains
 _FEWEST_PATCHES = 4  # a tile with fewer rows is no quicker
 _MOST_PATCHES = 48  # what a tile is chosen for, at the most, since it sees one block at a time
 _WIDEST_TILE = 4  # vectors, so that the sums of a block stay in cache
@@ -55,6 +57,8 @@ def suits_winograd(node: Node) -> bool:
     w = node.operands[1]
     wide_enough = min(map(typical, w.shape[:2])) >= _FEWEST_CHANNELS and Value(node).typical_numel > 0
     fits = w.shape[2:] == (3, 3) and wide_enough and w.dtype is node.types[0].dtype is FLOAT32
+    if isinstance(beneath_views(w).op, Input):
+        return fits and not free(*w.shape)
     return fits and isinstance(w.op, Constant) and bool(np.abs(w.op.array).max() <= LARGEST_WEIGHT)
 
 
@@ -65,6 +69,8 @@ def conv_cycles(cpu: Cpu, node: Node, size: int) -> float:
     patches = images * -(-height // size) * -(-width // size)
     weights = positions * channels * outputs
     transforms = 0 if size == 1 else patches * positions * (channels + outputs) / lanes * _TRANSFORM_CYCLES
+    if not isinstance(node.operands[1].op, Constant):  # they are packed in each call, and for patches also measured
+        transforms += 4 * weights / _BYTES_PER_CYCLE + (size > 1) * 9 * channels * outputs * _MEASURING_CYCLES
     return transforms + math.hypot(max(patches, _FEWEST_PATCHES) * weights / lanes / 2, 4 * weights / _BYTES_PER_CYCLE)
 
 

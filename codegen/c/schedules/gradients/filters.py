@@ -1,4 +1,4 @@
-"""The gradient of a convolution's weights, as outer products of pixels that are read where they lie.
+"""The gradient of a convolution's weights, as outer products of its pixels.
 
 A register tile holds one tap of a few input channels by some vectors of output channels. It passes over the pixels at
 which that tap is inside the image, so neither windows nor padding are ever stored or multiplied.
@@ -6,8 +6,8 @@ which that tap is inside the image, so neither windows nor padding are ever stor
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from tcc.codegen.c.builder import CpuBuilder
@@ -17,13 +17,15 @@ from tcc.codegen.memory.access import Access, Write
 from tcc.codegen.options import Config
 from tcc.relay_ir.dtypes import DType
 from tcc.relay_ir.graph import TensorType
-from tcc.relay_ir.indexing import Index, flatten_index
+from tcc.relay_ir.indexing import Index, Shape, flatten_index
 from tcc.relay_ir.ops.conv_gradients import FilterGradient
 from tcc.relay_ir.ops.linear import Anchor
 from tcc.relay_ir.symbolic import Dim, Symbol, ceil_div, maximum, minimum, product, typical
 from tcc.relay_ir.terms import Term, scalar
 
+_LINE = 64  # bytes, of the cache
 _Span = tuple[Dim, Dim]  # a loop's start and stop
+_Pixels = Callable[[Sequence[Dim], Dim], Term]  # at an image and pixel, a channel counted from the task's first
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,10 @@ class Outer(Config):
     images: int  # in a chunk, which stays in the cache while all the tiles of a task pass over it
     lines: Dim  # of each image in a chunk
     parts: int  # among which the chunks are divided, each with sums of its own
+    copies: bool  # whether a chunk's pixels are first copied close together, where they cannot crowd the cache
+    prefetches: bool  # the memory of its results
     cycles: float = field(repr=False)
+    taps_outside: bool = False  # whether each tap's channels lie together in the result, as in channels-last weights
 
 
 @dataclass(frozen=True)
@@ -79,11 +84,11 @@ class _Task:
         self.x, self.gradient = access.operands()
         self.groups, self.inputs, self.outputs = channel_counts(op, self.x.shape, self.gradient.shape)
         self.dtype, self.taps = access.anchor.types[0].dtype, product(op.kernel)
-        self.lanes = b.width(self.dtype)
+        self.lanes, self.is_depthwise = b.width(self.dtype), self.groups != op.conv.groups
         self.own_outputs = _share(self.outputs, self.first_output, config.outputs)
         self.own_inputs = _share(self.inputs, self.first_input, config.channels)
         self.height = ceil_div(config.channels * self.taps, self.lanes) * self.lanes
-        self.sums = b.scratch("sums", self.dtype, self.height * config.outputs)  # [vector, channel, tap, lane]
+        self.sums = b.scratch("sums", self.dtype, self.height * config.outputs)  # [vector, row, lane]
 
     def accumulate(self, part: Dim) -> None:
         b, config, (images, _, lines, *rest) = self.b, self.config, self.gradient.shape
@@ -95,9 +100,67 @@ class _Task:
             image, line = chunk // bands * config.images, chunk % bands * config.lines
             batch = image, image + _share(images, image, config.images)
             box = [(line, line + _share(lines, line, config.lines)), *((0, n) for n in rest)]
+            x, gradient = self._operands(batch, box)
             panels = ceil_div(self.own_outputs, config.vectors * self.lanes)
             for panel, strip, *tap in b.nest([panels, ceil_div(self.own_inputs, config.rows), *self.op.kernel]):
-                self._tile(panel * config.vectors, strip * config.rows, tap, [batch, *self._inside(box, tap)], adds)
+                if config.prefetches:
+                    self._prefetch(part, panel, strip, flatten_index(tap, self.op.kernel))
+                spans = [batch, *self._inside(box, tap)]
+                for slot, total in self._tile(x, gradient, panel * config.vectors, strip * config.rows, tap, spans):
+                    b.store(self.sums, slot, total + self.sums[slot] if adds else total, all_lanes=True)
+
+    def _prefetch(self, part: Dim, panel: Dim, strip: Dim, tap: Dim) -> None:
+        """As much of the result's memory as one tile fills. Its runs are too short for the CPU to foresee."""
+        b, run, columns = self.b, self.config.rows * self.taps, self.config.vectors * self.lanes
+        first, line = self.group * self.outputs + self.first_output + panel * columns, _LINE // self.dtype.size
+        with b.loop((tap + 1) * columns // self.taps, "output", tap * columns // self.taps) as n:
+            for start in range(0, typical(run), line):
+                at = part, first + n, self.first_input * self.taps + strip * run + start
+                b.call("tcc_prefetch", Address(*self.access.finish(at, self.sums[0])[:2]))
+
+    def _operands(self, batch: _Span, box: Sequence[_Span]) -> tuple[_Pixels, _Pixels]:
+        config, conv, first_output = self.config, self.op.conv, self.group * self.outputs + self.first_output
+        first = first_output if self.is_depthwise else self.group * self.inputs + self.first_input
+
+        def x(at: Sequence[Dim], channel: Dim) -> Term:
+            return self.x[(at[0], first + channel, *at[1:])]
+
+        def gradient(at: Sequence[Dim], channel: Dim) -> Term:
+            return self.gradient[(at[0], first_output + channel, *at[1:])]
+
+        if not config.copies:
+            return x, gradient
+        (start, stop), step, (_, _, height, *rest) = box[0], conv.stride[0], self.x.shape
+        reach, before = (self.op.kernel[0] - 1) * conv.dilation[0] + 1, conv.padding[0][0]
+        seen = maximum(start * step - before, 0), minimum((stop - 1) * step - before + reach, height)
+        room = config.images, minimum((config.lines - 1) * step + reach, height), *rest
+        own, most = (self.own_outputs, config.outputs) if self.is_depthwise else (self.own_inputs, config.channels)
+        return (
+            self._copy(x, [batch, seen, *((0, n) for n in rest)], (*room, most), own),
+            self._copy(
+                gradient,
+                [batch, *box],
+                (config.images, config.lines, *self.gradient.shape[3:], config.outputs),
+                self.own_outputs,
+            ),
+        )
+
+    def _copy(self, source: _Pixels, spans: Sequence[_Span], room: Shape, channels: Dim) -> _Pixels:
+        """The last axis of `room` is for the channels."""
+        b, memory = self.b, self.b.scratch("chunk", self.dtype, product(room))
+
+        def place(at: Sequence[Dim], channel: Dim) -> Dim:
+            return flatten_index([*(i - start for i, (start, _) in zip(at, spans, strict=True)), channel], room)
+
+        with self._loops(spans) as at:
+            b.sweep(channels, lambda c: Write(memory, place(at, c), source(at, c)))
+        filled = b.pointer("filled", self.dtype, Address(memory))  # never written through, so its loads are shared
+        return lambda at, channel: filled[place(at, channel)]
+
+    @contextmanager
+    def _loops(self, spans: Sequence[_Span]) -> Iterator[list[Dim]]:
+        with ExitStack() as loops:
+            yield [loops.enter_context(self.b.loop(stop, "pixel", start)) for start, stop in spans]
 
     def _inside(self, box: Sequence[_Span], tap: Sequence[Dim]) -> Iterator[_Span]:
         """The pixels of a box at which a tap meets no padding."""
@@ -109,43 +172,47 @@ class _Task:
                 stop = minimum(stop, ceil_div(self.x.shape[2 + axis] + shift, step))
             yield start, stop
 
-    def _tile(self, vector: Dim, row: Dim, tap: Sequence[Dim], spans: Sequence[_Span], adds: bool) -> None:
+    def _tile(
+        self, x: _Pixels, gradient: _Pixels, vector: Dim, row: Dim, tap: Sequence[Dim], spans: list[_Span]
+    ) -> Iterator[tuple[Dim, Term]]:
+        """Yields each of its sums, with the place for it. The last channel is repeated to fill a strip."""
         b, config, lanes, conv = self.b, self.config, self.lanes, self.op.conv
-        left = self.first_output + vector * lanes
+        last = _share(self.outputs, self.first_output + (vector + config.vectors - 1) * lanes, lanes)
+        counts, is_even = [lanes] * (config.vectors - 1) + [last], self.inputs % config.rows == 0
         with ExitStack() as stack:
-            counts = [lanes] * (config.vectors - 1) + [_share(self.outputs, left + (config.vectors - 1) * lanes, lanes)]
             lane_for = {count: stack.enter_context(b.lane(lanes, count)) for count in dict.fromkeys(counts)}
-            places = [(r, n, lane_for[count]) for r in range(config.rows) for n, count in enumerate(counts)]
+            places = [
+                (row + r, vector + n, lane_for[count]) for r in range(config.rows) for n, count in enumerate(counts)
+            ]
             totals = [b.variable(scalar(0, self.dtype), lane) for *_, lane in places]
-            with ExitStack() as loops:
-                image, *pixel = [loops.enter_context(b.loop(stop, "pixel", start)) for start, stop in spans]
+            with self._loops(spans) as (image, *pixel):
                 axes = zip(pixel, tap, conv.stride, conv.padding, conv.dilation, strict=True)
-                at = [p * step + t * gap - before for p, t, step, (before, _), gap in axes]
+                at = [image, *(p * step + t * gap - before for p, t, step, (before, _), gap in axes)]
                 for (r, n, lane), total in zip(places, totals, strict=True):
-                    output = self.group * self.outputs + left + n * lanes + lane
-                    channel = output if self.groups != conv.groups else self._channel(row + r)
-                    factors = self.x[(image, channel, *at)], self.gradient[(image, output, *pixel)]
-                    b.assign(total, Term.apply("fma", *factors, total))
+                    output = n * lanes + lane
+                    channel = output if self.is_depthwise else r if is_even else minimum(r, self.own_inputs - 1)
+                    b.assign(total, Term.apply("fma", x(at, channel), gradient((image, *pixel), output), total))
             for (r, n, lane), total in zip(places, totals, strict=True):
-                slot = ((vector + n) * self.height + (row + r) * self.taps + flatten_index(tap, self.op.kernel)) * lanes
-                b.store(self.sums, slot + lane, total + self.sums[slot + lane] if adds else total, all_lanes=True)
+                yield (n * self.height + self._row(r, flatten_index(tap, self.op.kernel))) * lanes + lane, total
 
-    def _channel(self, row: Dim) -> Dim:
-        """The last one is repeated to fill its strip."""
-        channel = self.first_input + row
-        return self.group * self.inputs + (
-            channel if self.inputs % self.config.rows == 0 else minimum(channel, self.inputs - 1)
-        )
+    def _row(self, channel: Dim, tap: Dim) -> Dim:
+        """The sums are in the order of the result."""
+        return tap * self.config.channels + channel if self.config.taps_outside else channel * self.taps + tap
 
     def finish(self, part: Dim) -> None:
         """The result has its output channels outermost, so each vector of them is transposed."""
         b, lanes, height = self.b, self.lanes, self.height
-        turned, length = b.scratch("turned", self.dtype, lanes * height), self.own_inputs * self.taps
+        turned, runs = b.scratch("turned", self.dtype, lanes * height), self.taps if self.config.taps_outside else 1
         with b.loop(ceil_div(self.own_outputs, lanes), "vector") as vector:
             turn_strip(b, Address(self.sums, vector * height * lanes), Address(turned), height)
             with b.loop(_share(self.outputs, first := self.first_output + vector * lanes, lanes), "output") as n:
                 output, start = self.group * self.outputs + first + n, self.first_input * self.taps
-                b.sweep(length, lambda i: self.access.finish((part, output, start + i), turned[n * height + i]))
+                with b.loop(runs, "tap") as tap:
+                    row = n * height + self._row(0, tap)
+                    b.sweep(
+                        self.own_inputs * (self.taps // runs),
+                        lambda i: self.access.finish((part, output, start + i * runs + tap), turned[row + i]),
+                    )
 
 
 def _share(extent: Dim, start: Dim, most: Dim) -> Dim:

@@ -27,7 +27,7 @@ LARGEST_WEIGHT = 1e10
 """With this, inputs whose squares are finite cannot overflow in the transforms or the sums."""
 
 _MOST_CONTRAST = 128  # of a patch's energy to a quadrant's, which is 4 or 9 in an even patch
-_LEAST_GAIN = 1e-20
+LEAST_GAIN = 1e-20
 
 # The rows, or columns, whose energies are summed. The first half of the outputs all see the first band, and the
 # others the second. So each window holds a whole quadrant, where two such bands cross.
@@ -39,7 +39,7 @@ def channel_gains(w: Value) -> Value:
     assert isinstance(w.op, Constant)
     squares = np.einsum("ocij,ocij->oc", w.op.array, w.op.array, dtype=np.float64)
     shares = squares / np.maximum(squares.sum(1, keepdims=True), np.finfo(np.float64).tiny)
-    return constant(np.maximum(shares.mean(0), _LEAST_GAIN).astype(np.float32))
+    return constant(np.maximum(shares.mean(0), LEAST_GAIN).astype(np.float32))
 
 
 class Energies:
