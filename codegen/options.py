@@ -11,7 +11,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Options:
     winograd: bool = True
-    """Whether the schedules may use Winograd's convolution, which is faster and has larger weights."""
+    """Whether the schedules may use Winograd's convolution, whose weights are larger, and his inner product."""
     pick: Callable[[Sequence[Any]], Any] = itemgetter(0)
     """Takes one of a kernel's configurations. They come best first, and every one is right."""
 

@@ -17,6 +17,7 @@ from tcc.codegen.c.choices.gradients import attention_gradient_choices, filter_g
 from tcc.codegen.c.choices.grouped import panel_choices, rounding_choices
 from tcc.codegen.c.choices.lines import line_choices
 from tcc.codegen.c.choices.matrices import matrix_choices, split_choices, splitting_choices
+from tcc.codegen.c.choices.paired import pair_choices, scaling_choices
 from tcc.codegen.c.choices.pointwise import pointwise_choices
 from tcc.codegen.c.choices.products import blocking_choices
 from tcc.codegen.c.choices.winograd import block_choices
@@ -34,6 +35,7 @@ from tcc.codegen.c.schedules.grouped import BlockMatmul, RoundBlocks, schedule_g
 from tcc.codegen.c.schedules.matmul import PackedMatmul, schedule_matmul
 from tcc.codegen.c.schedules.matrices.matmul import MatrixMatmul, schedule_matrices
 from tcc.codegen.c.schedules.matrices.split import SplitMatmul, SplitRows, schedule_split, schedule_splitting
+from tcc.codegen.c.schedules.paired.schedule import PairedMatmul, ScaleRows, schedule_paired, schedule_scaling
 from tcc.codegen.c.schedules.pointwise import schedule_nest
 from tcc.codegen.c.schedules.serial import (
     Shuffle,
@@ -74,6 +76,8 @@ SCHEDULES: dict[type, tuple[_Choices, Callable[[CpuBuilder, Access, Any, Any], N
     MatrixMatmul: (matrix_choices, schedule_matrices),
     SplitMatmul: (split_choices, schedule_split),
     SplitRows: (splitting_choices, schedule_splitting),
+    PairedMatmul: (pair_choices, schedule_paired),
+    ScaleRows: (scaling_choices, schedule_scaling),
     GroupedMatmul: (panel_choices, schedule_grouped),
     BlockMatmul: (panel_choices, schedule_grouped),
     RoundBlocks: (rounding_choices, schedule_rounding),

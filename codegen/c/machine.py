@@ -25,6 +25,8 @@ class Cpu:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     is_intel: bool = False
+    has_adders: bool = False
+    """Whether it adds vectors of floats beside its multiply-adds, and as fast."""
 
     def lanes(self, dtype: DType) -> int:
         """Narrow types are computed in 32 bits."""
@@ -147,6 +149,7 @@ def _native() -> Cpu:
         l1_bytes=sizes.get(1) or level.l1_bytes,
         l2_bytes=sizes.get(2) or level.l2_bytes,
         is_intel=_listed("vendor_id") == ["GenuineIntel"],
+        has_adders=_listed("vendor_id") == ["AuthenticAMD"] and level.vector_bytes == 64,  # Zen 4 and later
     )
 
 

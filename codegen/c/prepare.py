@@ -9,6 +9,7 @@ from dataclasses import replace
 from tcc.codegen.c.choices.convolutions import Channelwise, Convolutions
 from tcc.codegen.c.choices.fourier import FOURIER
 from tcc.codegen.c.choices.matrices import AnyPacking, with_matrices
+from tcc.codegen.c.choices.paired import with_pairs
 from tcc.codegen.c.choices.products import depth_choices, packing_choices
 from tcc.codegen.c.dots import choose_dot, dot_product, store_shorts
 from tcc.codegen.c.gradients import packing_at_run_time, prepare_gradient, winograd_at_run_time
@@ -18,6 +19,8 @@ from tcc.codegen.c.schedules.grouped import in_blocks
 from tcc.codegen.c.schedules.matmul import PackedMatmul, pack
 from tcc.codegen.c.schedules.matrices.matmul import MatrixMatmul, MatrixPacking
 from tcc.codegen.c.schedules.matrices.split import SplitMatmul, SplitPacking, SplitRows
+from tcc.codegen.c.schedules.paired.schedule import Pairing, paired_matmul
+from tcc.codegen.c.schedules.paired.weights import paired_weights
 from tcc.codegen.c.schedules.serial import Shuffle, Top
 from tcc.codegen.c.schedules.winograd.schedule import Patches, winograd_conv
 from tcc.codegen.c.tables import PanelLookup, matmul_by
@@ -36,7 +39,7 @@ from tcc.relay_ir.ops.movement import Copy, Lookup, pad
 from tcc.relay_ir.ops.ordering import Sort
 from tcc.relay_ir.ops.random import Sample
 from tcc.relay_ir.ops.reductions import fold
-from tcc.relay_ir.ops.views import Slice, reshape, squeeze, transpose, unsqueeze
+from tcc.relay_ir.ops.views import Slice, beneath_views, reshape, squeeze, transpose, unsqueeze
 from tcc.relay_ir.passes.layout import Layouts
 from tcc.relay_ir.passes.rewrite import rewrite
 from tcc.relay_ir.symbolic import ceil_div
@@ -52,6 +55,9 @@ class _Preparer:
         self.graph, self.cpu, self.pick = graph, cpu, options.pick
         self.pick_for = functools.partial(shared.pick, options) if shared else lambda w, choices, _: self.pick(choices)
         self.layouts, self.convolutions = Layouts(graph), Convolutions(graph, cpu, options.winograd)
+        # Pairs lay weights out in a way of their own, which neither another entry nor a lookup could share.
+        self.may_pair, self.paired = options.winograd and not shared, functools.cache(paired_weights)
+        self.tables = {beneath_views(node.operands[0]).op for node in graph.nodes if isinstance(node.op, Lookup)}
 
     def rule(self, old: Node, new: Node) -> Value | list[Value] | None:
         op = new.op
@@ -123,8 +129,15 @@ class _Preparer:
     ) -> Value:
         b, pick = unpick(b)
         choices = with_matrices(self.cpu, a, b, dot, packing_choices(self.cpu, a, b, dot, longest_sum))
-        packing = self.pick_for(b, choices, _panel_layout)
         form = b.shape[-1], is_conv and a.shape[0] != 1, "conv" if is_conv else "matmul"
+        may_pair = self.may_pair and not dot and beneath_views(b).op not in self.tables
+        packing = self.pick_for(
+            b, with_pairs(self.cpu, a, b, longest_sum, choices) if may_pair else choices, _panel_layout
+        )
+        if isinstance(packing, Pairing):
+            if weights := self.paired(b, packing.pieces, packing.tile.vectors, packing.tile.lanes):
+                return paired_matmul(packing, a, weights, form[-1])
+            packing = choices[0]
         if isinstance(packing, MatrixPacking):
             return MatrixMatmul(packing, *form)(a, pick(packing.panels(b)))
         if isinstance(packing, SplitPacking):

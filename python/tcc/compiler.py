@@ -57,7 +57,7 @@ def compile(
     `arch` is the GPUs to build for, as in "sm_80,sm_90"; by default this machine's, or else those two.
     `precision` is "bf16", "fp16", "int8" or "int4". `calibration`, an iterable of inputs, gives int8 static scales
     and makes int4 more accurate. `keep_float32` names layers to leave as they are.
-    Without `winograd`, 3×3 convolutions are slower, and round a little less.
+    Without `winograd`, 3×3 convolutions, and on some CPUs large matmuls, are slower, and round a little less.
     `progress` is called with the name of each step as it starts.
     """
     options = Options(target, precision, calibration, keep_float32, threads, cpu, arch, winograd, progress)

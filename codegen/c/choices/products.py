@@ -112,18 +112,20 @@ def _panels_per_block(cpu: Cpu, tile: Tile, batch: int, rows: int, depth: int, c
     return preferring(best, [-(-best // 2), min(2 * best, panels)])
 
 
-def blocking_choices(cpu: Cpu, access: Access, op: PackedMatmul) -> list[Blocking]:
+def band_choices(cpu: Cpu, tile: Tile, height: Dim, depth: int, columns: Dim) -> list[Dim]:
     """Given enough rows, threads divide them and not the weights, so that the next layer finds them in the same core.
 
     They go in an even number of bands, each of which stays in L2 while the blocks pass over it.
     """
+    enough = min(_ENOUGH_ROWS, typical(columns)) // tile.rows + 1
+    pair = 2 * max(_LEAST_BAND, cpu.l2_bytes // 4 // (tile.rows * depth * tile.row_dtype.size))
+    return preferring(maximum(1, 2 * ((Strips(height, tile.rows).count + pair - enough) // pair)), [1, 2])
+
+
+def blocking_choices(cpu: Cpu, access: Access, op: PackedMatmul) -> list[Blocking]:
     (*batch, height, steps), panels = access.anchor.operands[0].shape, access.anchor.operands[1].shape[-3]
     tile, per_block, depth = op.packing.tile, op.packing.per_block, max(1, typical(steps))
     has_blocks = ceil_div(panels, per_block) != 1
-    enough = min(_ENOUGH_ROWS, typical(op.columns)) // tile.rows + 1
-    pair = 2 * max(_LEAST_BAND, cpu.l2_bytes // 4 // (tile.rows * depth * tile.row_dtype.size))
-    best = maximum(1, 2 * ((Strips(height, tile.rows).count + pair - enough) // pair))
-
     block_bytes = per_block * depth * tile.columns * tile.panel_dtype.size
     groups_inside = op.interleaved and not has_blocks and typical(batch[0]) * block_bytes < cpu.l2_bytes // 2
     cycles = per_block * (depth * _step_cycles(tile, min(tile.rows, typical(height))) / tile.group)
@@ -133,7 +135,7 @@ def blocking_choices(cpu: Cpu, access: Access, op: PackedMatmul) -> list[Blockin
             op.packing, bands, groups_inside, has_blocks and depth <= _SHALLOW, few, cycles, _TASKS_EACH, may_halve
         )
         for few in preferring(stream_choice(op, height, panels, depth), [None])
-        for bands in (preferring(best, [1, 2]) if has_blocks else [1])
+        for bands in (band_choices(cpu, tile, height, depth, op.columns) if has_blocks else [1])
     ]
 
 

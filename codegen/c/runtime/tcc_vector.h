@@ -160,12 +160,17 @@ static const int32_t tcc_ones_then_zeros[16] __attribute__((unused)) = {-1, -1, 
 #define TCC_FMA_f64x8(a, b, c) __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4)
 #define TCC_FMA(T, a, b, c) TCC_FMA_##T(a, b, c)
 #define TCC_FUSES 1
+/* For loops that fill every unit, where compilers would load a value again for each use, or move sums about. */
+#define TCC_HOLD(x) __asm__("" : "+v"(x))
+#define TCC_ACCUMULATE(T, kind, a, b, c) __asm__ volatile("vfmadd231" #kind " %2, %1, %0" : "+v"(c) : "v"(a), "v"(b))
 /* For what widens: from a register, that takes the units which multiply on some CPUs. */
 #define TCC_ASM_LOADING(T, instruction, x) \
     ({ T r_; __asm__(instruction " %1, %0" : "=v"(r_) : TCC_REGISTER_OR_MEMORY(x)); r_; })
 #define TCC_FROM_HALF(T, x) TCC_ASM_LOADING(T, "vcvtph2ps", x)
 #define TCC_TO_HALF(T, x) TCC_ASM_1(T, "vcvtps2ph $8,", x)
 #else
+#define TCC_HOLD(x) (void)0
+#define TCC_ACCUMULATE(T, kind, a, b, c) c = TCC_FMA(T, a, b, c)
 #define TCC_ABOVE(T, kind, a, b) TCC_SELECT(a > b, a, b)
 #define TCC_BELOW(T, kind, a, b) TCC_SELECT(a < b, a, b)
 #if TCC_VECTOR_BYTES == 16 && defined(__aarch64__)
@@ -218,6 +223,8 @@ TCC_INLINE uint16_t tcc_to_half(float x) { return __builtin_ia32_vcvtps2ph((tcc_
 
 #define TCC_FLOAT_BASICS(T, Bits, kind)                                                                   \
     TCC_INLINE T tcc_fma_##T(T a, T b, T c) { return TCC_FMA(T, a, b, c); }                               \
+    TCC_INLINE T tcc_accumulate_##T(T a, T b, T c) { TCC_ACCUMULATE(T, kind, a, b, c); return c; }        \
+    TCC_INLINE T tcc_held_##T(T x) { TCC_HOLD(x); return x; }                                             \
     TCC_INLINE T tcc_above_##T(T a, T b) { return TCC_ABOVE(T, kind, a, b); }                             \
     TCC_INLINE T tcc_below_##T(T a, T b) { return TCC_BELOW(T, kind, a, b); }                             \
     TCC_INLINE T tcc_max_##T(T a, T b) { return (T)((Bits)tcc_above_##T(b, a) | (Bits)(b != b)); }        \

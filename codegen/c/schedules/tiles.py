@@ -115,6 +115,7 @@ def point_at_rows(
     depth: Dim,
     most_depth: Dim,
     element: Callable[[Dim, Dim], Term],
+    in_one_run: bool = False,
 ) -> Rows:
     """`element(row, k)` is read in place if it is a plain load, perhaps padded with zeros. Else it is computed here."""
     first, count = strips.span(strip)
@@ -126,6 +127,7 @@ def point_at_rows(
     padded = inside.op != "const"
     in_place = step is not None and bounds(step)[0] >= 0 and (step == 1 or not padded)
     in_place &= not tile.dot or (step == 1 and run.extent % tile.group == 0)
+    in_place &= not in_one_run or (step == 1 and not taps)
 
     if step is not None and in_place and (not taps or estimate(run.extent) >= b.habits.shortest_run):
         table = b.scratch("rows", INT64, product(extents) * tile.rows)

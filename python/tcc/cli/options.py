@@ -18,7 +18,7 @@ Target = Annotated[str | None, typer.Option(help="What to compile a model file f
 Cpu = Annotated[str | None, typer.Option(help=f"The machine to build for: native (the default), {', '.join(CPUS)}.")]
 Arch = Annotated[str | None, typer.Option(help="The GPUs to build for, as in sm_80,sm_90. The default is this one.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Threads to run on. The default is one for each core.")]
-Winograd = Annotated[bool, typer.Option(help="Faster 3×3 convolutions, which round a little more.")]
+Winograd = Annotated[bool, typer.Option(help="Faster 3×3 convolutions and large matmuls, which round a little more.")]
 Precision = Annotated[str | None, typer.Option(help="Lower the weights to bf16, fp16, int8 or int4.")]
 Calibration = Annotated[
     Path | None,
