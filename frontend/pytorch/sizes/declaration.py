@@ -50,7 +50,8 @@ class Declaration:
             sizes = _by_axis(label, argument.dim(), entry)
             self.shapes[label] = tuple(self._size(label, a, n, sizes.get(a)) for a, n in enumerate(argument.shape))
         elif is_cache(argument):
-            self._read_cache(label, argument, _by_axis(label, 4, entry), re.sub(r"\W", "_", f"{label}_length"))
+            axes = {} if entry is None else _by_axis(label, 4, entry)
+            self._read_cache(label, argument, axes, re.sub(r"\W", "_", f"{label}_length"))
         elif (parts := children(argument)) is not None:
             for (key, part), inner in zip(parts.items(), _entries(f"'{label}'", parts, entry), strict=True):
                 self._read(f"{label}.{key}", part, inner)
