@@ -3,9 +3,11 @@
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._C._dynamo.eval_frame import reset_code
+from torch._dynamo import _trace_wrapped_higher_order_op
 from torch._higher_order_ops.flex_attention import math_attention
 from torch.utils._pytree import tree_leaves
 
@@ -66,6 +68,12 @@ def scan(
             stacks += [GrowingList([], row, start) for row in grows.like]
 
 
+def flex_attention(*args: Any, **kwargs: Any) -> Any:
+    """PyTorch's plain definition. Its way of indexing differs from the usual one only in the gradient."""
+    with patch.object(_trace_wrapped_higher_order_op, "mod_index", _trace_wrapped_higher_order_op.ModIndex.forward):
+        return math_attention(*args, **kwargs)
+
+
 def forget_callers() -> None:
     """Torch 2.11 never again compiles a function that it has once met under a dispatch mode. For the wrappers through
     which it calls these operators, that would break the model's next eager call."""
@@ -76,7 +84,7 @@ def forget_callers() -> None:
 
 HIGHER_ORDER: dict[str, Callable[..., Any]] = {
     "cond": cond,
-    "flex_attention": math_attention,
+    "flex_attention": flex_attention,
     "map_impl": lambda body, sequences, constant, mutated_arg_indices="": scan(body, (), sequences, constant),
     "scan": scan,
     "with_effects": with_effects,

@@ -42,10 +42,11 @@ def clamped_slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, s
     None leaves it to that rule: for a single element, which may broadcast, and where only margins are cut.
     """
     size, end = x.shape[dim], None if isinstance(end, int) and end >= 2**62 else end
-    numbers = size, start or 0, 0 if end is None else end, step
+    start = 0 if start is None else start
+    numbers = size, start, 0 if end is None else end, step
     if isinstance(size, int) or any(map(free_unbacked_symbols, numbers)) or not isinstance(step, int):
         return None
-    first = size + start if start is not None and start < 0 else start or 0
+    first = size + start if start < 0 else start
     last = size if end is None else size + end if end < 0 else end
     if isinstance(size - (last - first), int) or not (size - (last - first)).node.expr.free_symbols:
         return None
