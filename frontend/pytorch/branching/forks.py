@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import CellType, FrameType, FunctionType
+from types import CellType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import sympy
@@ -81,8 +81,9 @@ class _Run:
 
 
 class Forks:
-    def __init__(self, tracer: Tracer, watcher: Watcher, lessons: Lessons) -> None:
-        self.tracer, self.watcher, self.lessons = tracer, watcher, lessons
+    def __init__(self, tracer: Tracer, watcher: Watcher, lessons: Lessons, statements: ModuleType) -> None:
+        """`statements` is what the rewritten functions call to run their statements."""
+        self.tracer, self.watcher, self.lessons, self.statements = tracer, watcher, lessons, statements
         self._runs: list[_Run] = []
         self._ways = 0
         self._undo = ExitStack()
@@ -122,15 +123,13 @@ class Forks:
 
     def _learn(self, frames: Iterable[tuple[FrameType, int]]) -> bool:
         """Has the functions on the way to a question rewritten, and the statements on that way watched."""
-        from tcc.frontend.pytorch.branching import statements
-
         lessons, count = self.lessons, len(self.lessons.lines)
         for frame, line in model_frames(frames):
             if (place := (frame.f_code.co_filename, line)) not in lessons.lines and is_model_frame(frame):
                 lessons.lines.add(place)
                 for each in list(self.watcher.heap.seen.values()):
                     is_running = type(each) is FunctionType and each.__code__ is frame.f_code
-                    if is_running and (code := rewritten(frame.f_code, frame.f_globals, statements)):
+                    if is_running and (code := rewritten(frame.f_code, frame.f_globals, self.statements)):
                         lessons.functions[each] = code
                         if self._runs:
                             self._install(each, code)

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from tcc.frontend.aten.table import Refusal
 from tcc.frontend.pytorch import trees
+from tcc.frontend.pytorch.branching import statements
 from tcc.frontend.pytorch.branching.forks import Forks
 from tcc.frontend.pytorch.effects.arguments import Containers
 from tcc.frontend.pytorch.effects.unknown import Unknown
@@ -122,7 +123,7 @@ class Trace:
 
     def _take(self, source: Source, declaration: Declaration) -> None:
         self.source, self.declaration = source, declaration
-        self.forks = Forks(self.tracer, self.watcher, source.lessons)
+        self.forks = Forks(self.tracer, self.watcher, source.lessons, statements)
         self.examples: dict[str, torch.Tensor] = {}
         self.inputs: dict[str, tuple[Value, Handle]] = {}
         self._twins: dict[str, str] = {}
