@@ -29,19 +29,29 @@ def recover_groups(graph: Graph) -> Graph:
         matrix = _grouped(*map(np.asarray, interpret(parts, [])))
         return matrix and matrix.multiply(new.operands[0], rounds=False)
 
-    return rewrite(graph, rule, recover_groups) if any(_factors(Value(node)) for node in graph.nodes) else graph
+    return rewrite(graph, rule, recover_groups) if any(_is_dequantized(Value(node)) for node in graph.nodes) else graph
 
 
 def _factors(x: Value) -> tuple[Value, Value] | None:
     """A float32 tensor as integers and their scales, both of its shape."""
-    if isinstance(x.op, View):
-        found = _factors(x.operands[0])
-        return found and (x.op(found[0]), x.op(found[1]))
-    if x.dtype is not FLOAT32 or x.op != Elementwise("mul"):
+    views: list[View] = []
+    while isinstance(x.op, View):
+        views.append(x.op)
+        x = x.operands[0]
+    if not _is_dequantized(x):
         return None
+    steps, scales = x.operands[0].operands[0], expand(x.operands[1], x.shape)
+    for view in reversed(views):
+        steps, scales = view(steps), view(scales)
+    return steps, scales
+
+
+def _is_dequantized(x: Value) -> bool:
+    if x.dtype is not FLOAT32 or x.op != Elementwise("mul"):
+        return False
     steps, scales = x.operands
-    is_quantized = isinstance(steps.op, Cast) and steps.operands[0].dtype.is_integer and steps.shape == x.shape
-    return (steps.operands[0], expand(scales, x.shape)) if is_quantized and scales.numel != 1 else None
+    is_integer = isinstance(steps.op, Cast) and steps.operands[0].dtype.is_integer
+    return is_integer and steps.shape == x.shape and scales.numel != 1
 
 
 def _grouped(steps: np.ndarray, scales: np.ndarray) -> Grouped | None:
