@@ -9,7 +9,9 @@ VIEW := build/view/tcc
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
+# Many tests start a Python of their own, which would otherwise compile tcc anew wherever it may not write bytecode.
 test: .venv/installed
+	$(BIN)/python -m compileall -q python frontend relay_ir codegen
 	$(BIN)/python -m pytest -n auto $(ARGS)
 
 # Downloads two models from the Hugging Face hub, about 140 MB.

@@ -1,9 +1,13 @@
+import os
 import shlex
 import sys
 
 import pytest
 
 from tcc.cli import main
+
+# Each core has a worker already, and threads that wait for each other on a busy core take far longer than one.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture

@@ -111,6 +111,7 @@ STATE = {
         "h, c = self.pair or (x * 0, x)\nself.pair = (h + c, x)\nreturn h - c",
     ),
     "a toggle": ("self.on = False", "self.on = not self.on\nreturn x + 1 if self.on else x * 3"),
+    "results of two sizes": ("self.on = False", "self.on = not self.on\nreturn x + 1 if self.on else x[:2] * 2"),
     "a word": ("self.mode = 'a'", "self.mode = {'a': 'b', 'b': 'c', 'c': 'a'}[self.mode]\nreturn x * ord(self.mode)"),
     "a window": (
         "self.frames = collections.deque(maxlen=3)",
@@ -247,9 +248,9 @@ REFUSED = {
     "a tensor that grows": ("self.h = torch.zeros(0)", "self.h = torch.cat([self.h, x])\nreturn self.h.sum()", "'h'"),
     "a loop's count": ("self.n = 0", "self.n += 1\nfor _ in range(self.n):\n    x = x + 1\nreturn x", "'n'"),
     "an integer past 64 bits": ("self.n = 1", "self.n *= 1000\nreturn x * (self.n % 7)", "'n'"),
-    "results of two shapes": (
+    "results of two ranks": (
         "self.on = False",
-        "self.on = not self.on\nreturn x if self.on else x[:2]",
+        "self.on = not self.on\nreturn x if self.on else x[None]",
         "'on'.*shape",
     ),
     "a write to the last input": (

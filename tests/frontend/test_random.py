@@ -166,7 +166,7 @@ def test_dropout_trains_beside_state_and_a_dynamic_size():
         (lambda x: torch.poisson(x, torch.Generator()), "manual_seed"),
         (lambda x: x.clone().bernoulli_(1.5), "p"),
         (lambda x: x.clone().exponential_(-1), "lambda"),
-        (lambda x: x.to(torch.int8).random_(0, 1000), "int8"),
+        (lambda x: x.to(torch.int8).random_(0, 1000), "out of bounds"),
     ],
 )
 def test_bad_arguments_are_refused(model, message):

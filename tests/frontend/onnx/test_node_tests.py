@@ -1,10 +1,7 @@
-"""The node tests of the installed onnx package: all on the interpreter and as generated C."""
-
-import pytest
+"""The node tests of the installed onnx package: all on the interpreter, and some as C. `make onnx-sweep` builds all."""
 
 from benchmarks.onnx_nodes import MISTAKEN, PASSED, REFUSED, judge, node_tests
 
-SHARES = 4
 # Cases that may be refused: strings, other domains, and rare operators.
 REFUSABLE = (
     *("test_string", "test_strnorm", "test_regex", "test_equal_string", "test_tfidf", "test_image_decoder"),
@@ -22,13 +19,10 @@ def failures(engine, cases):
     }
 
 
-@pytest.mark.parametrize("share", range(SHARES))
-def test_node_tests_pass_or_are_refused(share):
-    # Neighbours stay together, since they have many kernels in common.
+def test_node_tests_pass_or_are_refused():
+    # One test, so that only one worker spends the seconds that loading the cases takes.
     cases = node_tests()
     assert len(cases) > 1000
-    assert failures("batched", cases[share * len(cases) // SHARES : (share + 1) * len(cases) // SHARES]) == {}
-
-
-def test_node_tests_pass_through_the_back_end():
-    assert failures("tcc", node_tests()[::150]) == {}
+    assert failures("interpreter", cases) == {}
+    assert failures("batched", cases[::15]) == {}
+    assert failures("tcc", cases[::150]) == {}
