@@ -104,6 +104,7 @@ def test_products_with_tails_are_exact(machine, rank, monkeypatch):
     module = build(monkeypatch, machine, function, inputs)
     assert kernels_by(module, "tdp" if machine == AMX else "smmla") + kernels_by(module, "bfmmla") >= len(inputs)
     assert_exact(module, function, inputs)
+    assert_exact(module.context(threads=16), function, inputs)
 
 
 def against_closed_pages(x, at_end):
@@ -163,6 +164,7 @@ def test_float32_in_three_parts_is_as_exact_as_eager_and_keeps_its_extremes(monk
 
     x = randn(140, 256)
     assert torch.equal(assert_as_eager(x)[:, 7], x[:, 3])
+    torch.testing.assert_close(module.context(threads=16)(x), module(x), rtol=0, atol=0, equal_nan=True)
     for scale in (2.0**-45, 1e-25, 1e-33, 1e-37, 1e-42, 1e6):
         assert_as_eager(x * scale)
     x[1, 9], x[40, 0], x[70, 255], x[139, 20] = math.inf, -math.inf, math.nan, 1e-40
@@ -228,8 +230,8 @@ def standalone(folder, cases, cpu):
 
 @pytest.mark.parametrize("compiler", ["gcc", pytest.param("clang", marks=pytest.mark.slow)])
 def test_the_real_instructions_are_right_and_a_refusal_is_explained(compiler, tmp_path, monkeypatch):
-    if not shutil.which(compiler):
-        pytest.skip(f"needs {compiler}")
+    if not shutil.which(compiler) or not (HAS_AMX or missing_features(["amx_tile"])):
+        pytest.skip(f"needs {compiler}, and AMX that is either granted or absent")
     prefer_matrices(monkeypatch)
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setitem(CPUS, AMX, stand_in(AMX, *(flag for flag in CPUS[AMX].flags if "amx" in flag)))

@@ -34,8 +34,10 @@ AnyPacking = Packing | MatrixPacking | SplitPacking
 
 _DYNAMIC_ROWS = 96  # what is chosen for, at the least, when the number of rows is not known
 _SETUP_CYCLES = 500  # to configure the tiles, and for the first sums to come out
+_MOST_GROWTH, _SMALL_GROWTH_BYTES = 1 / 16, 32 << 10  # of the weights, from padding their depth to whole steps
 _FUSED_COLUMNS = 128  # up to which one task takes all, so that each strip is made once
 _ENOUGH_TASKS = 128  # for many threads to finish at about the same time
+_TASKS_EACH = 3  # for each of many threads. With more, copying or splitting an operand again would outweigh the gain
 _COPY_COLUMNS = 128  # in a block, beside whose products copying a strip is cheap
 _MOST_WASTE = 1.35  # points of a lattice for each row, beyond which copying the rows costs less
 _SUMS_BYTES = 16 << 10  # which stay in L1 beside a strip
@@ -62,6 +64,8 @@ def with_matrices(cpu: Cpu, a: Value, b: Value, dot: Instruction | None, plain: 
     cycles = _SETUP_CYCLES * tile.is_amx + images * padded / _products_a_cycle(cpu, tile.unit)
     offer = MatrixPacking(tile, columns <= _FUSED_COLUMNS and depth * columns * b.dtype.size <= _block_bytes(cpu))
     wins = cycles < images * rows * depth * columns / _products_a_cycle(cpu, dot)
+    growth = (_up(depth, tile.step) - depth) * columns * b.dtype.size
+    wins &= growth <= max(_SMALL_GROWTH_BYTES, _MOST_GROWTH * depth * columns * b.dtype.size)
     return [offer, *plain] if wins else [*plain, offer]
 
 
@@ -112,7 +116,7 @@ def matrix_choices(cpu: Cpu, access: Access, op: MatrixMatmul) -> list[MatrixBlo
         bands = ceil_div(strips, max(_LEAST_BAND, 3 * cpu.l2_bytes // 8 // strip_bytes)) if most < count else 1
         sharing = -(-expected // max(1, typical(bands)))  # strips. One alone is best left to the CPU's prefetchers
         lines = -(-tile.step * tile.columns * panels.dtype.size // (LINE * sharing)) * (most < count and sharing > 1)
-        rest = at_once, pitch, min(lines, _MOST_LINES), most * panel_cycles
+        rest = at_once, pitch, min(lines, _MOST_LINES), most * panel_cycles, _TASKS_EACH
         return MatrixBlocking(op.packing, in_place, most, maximum(1, bands), few, vectors, *rest)
 
     places = [False]
@@ -188,7 +192,7 @@ def _band(cpu: Cpu, depth: int) -> int:
 
 
 def splitting_choices(cpu: Cpu, access: Access, op: SplitRows) -> list[Splitting]:
-    return [Splitting(typical(access.anchor.operands[0].shape[-1]) * _SPLIT_ROWS_CYCLES // BLOCK**2)]
+    return [Splitting(_SPLIT_ROWS_CYCLES)]
 
 
 def split_choices(cpu: Cpu, access: Access, op: SplitMatmul) -> list[SplitBlocking]:
@@ -199,8 +203,7 @@ def split_choices(cpu: Cpu, access: Access, op: SplitMatmul) -> list[SplitBlocki
     def blocking(band: int) -> SplitBlocking:
         own = strips // -(-strips // band)
         lines = -(-BLOCK * BLOCK * FLOAT32.size // (LINE * own))
-        return SplitBlocking(
-            op.packing, band, stretch, lines, steps * (own * _SIX_PRODUCTS_CYCLES + _SPLIT_PANEL_CYCLES)
-        )
+        cycles = steps * (own * _SIX_PRODUCTS_CYCLES + _SPLIT_PANEL_CYCLES)
+        return SplitBlocking(op.packing, band, stretch, lines, cycles, _TASKS_EACH)
 
     return [blocking(band) for band in preferring(_band(cpu, depth), [_FEWEST_STRIPS, _MOST_STRIPS])]

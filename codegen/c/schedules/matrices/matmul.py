@@ -85,6 +85,7 @@ class MatrixBlocking(Config):
     pitch: Dim = field(repr=False)  # of the rows of a copy
     lines: int = field(repr=False)  # of the next block, prefetched at each step
     cycles: float = field(repr=False)  # of a task
+    each: int = field(repr=False)  # tasks for each of many threads, as far as smaller blocks give them
 
 
 def schedule_matrices(b: CpuBuilder, access: Access, op: MatrixMatmul, config: MatrixBlocking) -> None:
@@ -101,15 +102,17 @@ def _in_blocks(b: CpuBuilder, access: Access, op: MatrixMatmul, config: MatrixBl
     tile, (*batch, rows, depth), panel_count = op.tile, a.shape, panels.shape[-3]
     if lattice := find_lattice(a, tile.step) if config.in_place else None:
         rows = lattice.points
-    per_block, width, size = config.per_block, config.at_once * tile.columns, product(panels.shape[-2:])
-    blocks, band = ceil_div(panel_count, per_block), ceil_div(ceil_div(rows, tile.rows), config.bands)
+    strips, width, size = ceil_div(rows, tile.rows), config.at_once * tile.columns, product(panels.shape[-2:])
+    tiles = product(batch) * strips * panel_count
+    per_block = b.portion(config.per_block, tiles, config.cycles / config.per_block, config.each)
+    blocks, band = ceil_div(panel_count, per_block), ceil_div(strips, config.bands)
     pace = ceil_div(tile.step * tile.columns * panels.dtype.size, band)
     sums = b.scratch("sums", tile.unit.sums, tile.rows * width)
     multiply = multiply_on_tiles if tile.is_amx else multiply_pairs
 
-    def run_epilogue(image: Index, first: Dim, count: Dim, top: Dim, left: Dim) -> None:
-        length = width if op.columns % width == 0 else minimum(width, op.columns - left)
-        divisor = math.gcd(width, op.columns) if isinstance(op.columns, int) else 1
+    def run_epilogue(image: Index, first: Dim, count: Dim, top: Dim, left: Dim, breadth: Dim) -> None:
+        length = breadth if op.columns % tile.columns == 0 else minimum(breadth, op.columns - left)
+        divisor = math.gcd(tile.columns, op.columns) if isinstance(op.columns, int) else 1
         with b.loop(count, "r") as r:
             is_row, row = lattice.row(first + r) if lattice else (nonnegative(0), first + r)
             start = (first - top + r) * width
@@ -127,7 +130,7 @@ def _in_blocks(b: CpuBuilder, access: Access, op: MatrixMatmul, config: MatrixBl
                 strip = copied_strip(b, tile, count, depth, config.pitch, lambda r, k: a[(*image, first + r, k)])
             if not tile.is_amx:
                 strip = pair_rows(b, tile, rows, height, strip)
-            own = per_block if panel_count % per_block == 0 else minimum(per_block, panel_count - block * per_block)
+            own = minimum(per_block, panel_count - block * per_block)
             with b.loop(ceil_div(own, config.at_once), "part") as part:
                 done = part * config.at_once
                 panel = block * per_block + done
@@ -135,6 +138,6 @@ def _in_blocks(b: CpuBuilder, access: Access, op: MatrixMatmul, config: MatrixBl
                 # Each strip of the band fetches its share of the next block.
                 later = start.offset + (per_block - done) * size + (turn * per_block + done) * (size // band)
                 ahead = Ahead(Address(start.buffer, later), pace, config.lines) if config.lines else None
-                some = minimum(config.at_once, own - done)
+                some = 1 if config.at_once == 1 else minimum(config.at_once, own - done)
                 multiply(b, tile, rows, height, strip, start, some, Address(sums), width, ahead)
-                run_epilogue(tuple(image), first, count, top, panel * tile.columns)
+                run_epilogue(tuple(image), first, count, top, panel * tile.columns, some * tile.columns)

@@ -73,13 +73,13 @@ class SplitRows(Anchor):
 
 @dataclass(frozen=True)
 class Splitting(Config):
-    cycles: float  # of a row
+    cycles: float  # of one step of a strip
 
 
 def schedule_splitting(b: CpuBuilder, access: Access, op: SplitRows, config: Splitting) -> None:
     (a,), (root,) = access.operands(), access.group.roots
-    for *image, strip, r in b.tasks([*root.shape[:-1], BLOCK], config.cycles):
-        with b.loop(a.shape[-1] // BLOCK, "k") as step:
+    for *image, strip, step in b.tasks([*root.shape[:-1], a.shape[-1] // BLOCK], config.cycles):
+        with b.loop(BLOCK, "r") as r:
             for j in b.vectors(SIDE, b.width(FLOAT32)):
                 for part, word in enumerate(op.words(a, tuple(image), strip * BLOCK + r, step * BLOCK + j)):
                     b.store(*access.write(root, (*image, strip, step * STEP_WORDS + part * _PART + r * SIDE + j), word))
@@ -122,6 +122,7 @@ class SplitBlocking(Config):
     stretch: int  # steps of a panel, whose parts stay in L1 while the strips pass
     lines: int = field(repr=False)  # of the next stretch, prefetched at each step
     cycles: float = field(repr=False)  # of a task
+    each: int = field(repr=False)  # tasks for each of many threads, as far as thinner bands give them
 
 
 def schedule_split(b: CpuBuilder, access: Access, op: SplitMatmul, config: SplitBlocking) -> None:
@@ -129,7 +130,8 @@ def schedule_split(b: CpuBuilder, access: Access, op: SplitMatmul, config: Split
     a, panels, parts = access.operands()
     (*batch, rows, depth), tile, stretch = a.shape, op.packing.tile, config.stretch
     strips, steps, columns = parts.shape[-2], depth // BLOCK, op.plain.columns
-    bands, pace = ceil_div(strips, config.band), config.lines * LINE
+    most = b.portion(config.band, product(batch) * strips * panels.shape[-3], config.cycles / config.band, config.each)
+    bands, pace = ceil_div(strips, most), config.lines * LINE
     right = b.scratch("parts", INT32, stretch * STEP_WORDS)
     sums = b.scratch("sums", FLOAT32, config.band * BLOCK * BLOCK)
 
