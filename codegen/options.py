@@ -5,6 +5,8 @@ from dataclasses import dataclass, fields
 from operator import itemgetter
 from typing import Any, TypeVar
 
+from tcc.relay_ir.graph import Node
+
 T = TypeVar("T")
 
 
@@ -14,6 +16,8 @@ class Options:
     """Whether the schedules may use Winograd's convolution, whose weights are larger, and his inner product."""
     pick: Callable[[Sequence[Any]], Any] = itemgetter(0)
     """Takes one of a kernel's configurations. They come best first, and every one is right."""
+    focus: Callable[[Node], None] = lambda node: None
+    """Is told which node the picks that follow are for."""
 
 
 @dataclass(frozen=True)

@@ -205,6 +205,7 @@ class Source(Generic[D]):
     def _launch(self, access: Access) -> str:
         key = self.plan.sizes, self.key(access)  # a kernel knows each size by its place among the entry's
         if key not in self.definitions:
+            self.options.focus(access.leader)
             self.definitions[key] = self.define(access, f"{access.title()}_{len(self.definitions)}")
         definition = self.launched[key] = self.definitions[key]
         self.kernels.append(kernel := replace(access.describe(definition.name), configuration=definition.configuration))

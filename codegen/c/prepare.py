@@ -52,7 +52,7 @@ def prepare(graph: Graph, cpu: Cpu, options: Options, shared: SharedLayouts | No
 
 class _Preparer:
     def __init__(self, graph: Graph, cpu: Cpu, options: Options, shared: SharedLayouts | None) -> None:
-        self.graph, self.cpu, self.pick = graph, cpu, options.pick
+        self.graph, self.cpu, self.pick, self.focus = graph, cpu, options.pick, options.focus
         self.pick_for = functools.partial(shared.pick, options) if shared else lambda w, choices, _: self.pick(choices)
         self.layouts, self.convolutions = Layouts(graph), Convolutions(graph, cpu, options.winograd)
         # Pairs lay weights out in a way of their own, which neither another entry nor a lookup could share.
@@ -60,6 +60,7 @@ class _Preparer:
         self.tables = {beneath_views(node.operands[0]).op for node in graph.nodes if isinstance(node.op, Lookup)}
 
     def rule(self, old: Node, new: Node) -> Value | list[Value] | None:
+        self.focus(old)
         op = new.op
         if isinstance(op, Sort) and _only_permutes(self.graph, old):
             return [Value(new), Shuffle()(*new.operands)]

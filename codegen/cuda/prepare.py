@@ -50,9 +50,10 @@ def _unfold_gradient(old: Node, new: Node) -> Value | None:
 
 class _Preparer:
     def __init__(self, graph: Graph, gpu: Gpu, options: Options) -> None:
-        self.gpu, self.pick, self.layouts = gpu, options.pick, Layouts(graph)
+        self.gpu, self.pick, self.focus, self.layouts = gpu, options.pick, options.focus, Layouts(graph)
 
     def rule(self, old: Node, new: Node) -> Value | Sequence[Value] | None:
+        self.focus(old)
         op = new.op
         if suits(MMAS[INT8], new):
             return narrow_product(MMAS[INT8], new, functools.partial(self.product, old, of_bytes=True))

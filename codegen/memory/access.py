@@ -141,6 +141,11 @@ class Access:
     def title(self) -> str:
         return "_".join(list(dict.fromkeys(node.op.name for node in self._telling_nodes()))[:_NAME_PARTS])
 
+    @property
+    def leader(self) -> Node:
+        """The node that tells most about it."""
+        return self._telling_nodes()[0]
+
     def _telling_nodes(self) -> list[Node]:
         """The anchor first, and no views or numbers, which are shared among layers."""
         nodes = [node for node in self.group.nodes if not is_free(node)] or self.group.nodes[-1:]

@@ -62,6 +62,15 @@ def cached(name: str, build: Callable[[Path], None]) -> Path:
     return entry
 
 
+def find(name: str) -> Path | None:
+    """The entry of that name, if there is one."""
+    try:
+        os.utime(entry := folder() / "tcc-builds" / name)
+    except OSError:
+        return None
+    return entry
+
+
 def entries(part: str = "tcc-builds") -> dict[Path, os.stat_result]:
     found = {}
     for path in (folder() / part).glob("*"):

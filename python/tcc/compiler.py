@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ from tcc.relay_ir.text import format_program
 from tcc.saved.manifest import describe
 from tcc.store import IR, Bundle, library_name
 from tcc.targets import FOR_DEVICE, find_target
+from tcc.tuning.search import check_budget, check_measurable, tuned
 from tcc.weights import pack_weights, spill_weights
 
 Progress = Callable[[str], None]
@@ -48,6 +50,7 @@ def compile(
     cpu: str | None = None,
     arch: str | None = None,
     winograd: bool = True,
+    tune: bool | float = False,
     progress: Progress | None = None,
 ) -> Module:
     """Compile a model, or the file of one, into a module that is called in the same way.
@@ -58,9 +61,10 @@ def compile(
     `precision` is "bf16", "fp16", "int8" or "int4". `calibration`, an iterable of inputs, gives int8 static scales
     and makes int4 more accurate. `keep_float32` names layers to leave as they are.
     Without `winograd`, 3×3 convolutions, and on some CPUs large matmuls, are slower, and round a little less.
+    `tune` measures each kernel's configurations here and keeps the fastest; a number is the seconds that it may take.
     `progress` is called with the name of each step as it starts.
     """
-    options = Options(target, precision, calibration, keep_float32, threads, cpu, arch, winograd, progress)
+    options = Options(target, precision, calibration, keep_float32, threads, cpu, arch, winograd, tune, progress)
 
     def capture() -> tuple[Sequence[Entry], str]:
         entry, device = capture_model(model, example_inputs, dynamic_shapes)
@@ -117,6 +121,7 @@ class Options:
     cpu: str | None = None
     arch: str | None = None
     winograd: bool = True
+    tune: bool | float = False
     progress: Progress | None = None
 
     @staticmethod
@@ -127,18 +132,29 @@ class Options:
         return Options(**keywords)
 
 
-def compile_captured(capture: Callable[[], tuple[Sequence[Entry], str]], options: Options) -> Module:
-    """`capture` gives the entries, and the type of device that their inputs are on."""
+def compile_captured(
+    capture: Callable[[], tuple[Sequence[Entry], str]], options: Options, sizes: Sequence[Mapping[str, int]] = ({},)
+) -> Module:
+    """`capture` gives the entries, and the type of device that their inputs are on. `sizes` are those to tune for."""
     lowering = check_lowering(options.precision, options.calibration, options.keep_float32)
     step, threads = options.progress or _quiet, check_threads(options.threads)
     # Options and tools are checked before any time is spent on the model, whose device may yet change the target.
     target = find_target(options.target, options.cpu, options.arch, options.winograd)
+    if seconds := check_budget(options.tune):
+        check_measurable(target)
     step("capturing the model")
     with _collecting_only_new_objects():
         entries, device = capture()
         if not options.target and device not in ("cpu", target.device_type):
             target = find_target(FOR_DEVICE[device].name, options.cpu, options.arch, options.winograd)
-        return _compile(entries, target, threads, lowering, step)
+            if seconds:
+                check_measurable(target)
+        program = _optimise(entries, target, threads, lowering, step)
+        build = partial(_build, program, threads=threads, lowering=lowering)
+        if not seconds:
+            return build(target, step=step)
+        step("tuning")
+        return tuned(target, partial(build, step=_quiet), seconds, threads, sizes, step)
 
 
 @contextmanager
@@ -154,12 +170,13 @@ def _collecting_only_new_objects() -> Iterator[None]:
 
 def compile_program(*entries: Entry, target: str | None = None, threads: int | None = None) -> Module:
     """Compile what front ends have made into one module. Calling it runs the first entry."""
-    return _compile(entries, find_target(target), check_threads(threads), None, _quiet)
+    chosen, threads = find_target(target), check_threads(threads)
+    return _build(_optimise(entries, chosen, threads, None, _quiet), chosen, threads, None, _quiet)
 
 
-def _compile(
+def _optimise(
     entries: Sequence[Entry], target: Target, threads: int | None, lowering: Lowering | None, step: Progress
-) -> Module:
+) -> Program:
     for entry in entries:
         check_graph(entry.graph)
     step("optimising")
@@ -167,8 +184,12 @@ def _compile(
     if lowering:
         step(f"lowering the precision to {lowering.name}" if lowering.calibration is None else "calibrating")
         entries = lowering.apply(entries, target, lambda *probes: build_here(*probes, threads=threads))
+    return Program(tuple(entries))
+
+
+def _build(program: Program, target: Target, threads: int | None, lowering: Lowering | None, step: Progress) -> Module:
     step("generating code")
-    artifact = target.generate(program := Program(tuple(entries)))
+    artifact = target.generate(program)
     step(f"building {len(artifact.kernels)} kernels")
     return build_module(program, artifact, target, threads, lowering.name if lowering else None)
 

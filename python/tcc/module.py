@@ -110,9 +110,12 @@ class Module(Method):
         }
         vars(self).update({name: method for name, method in self.methods.items() if is_free_name(name)})
 
-    def profile(self, *tensors: Any, calls: int = 20) -> list[KernelTime]:
-        """The median time of each of `kernels` over calls of `run`. They use a context of their own."""
-        runner, seconds, rows = self.context()._runnable(), np.zeros(len(self.kernels)), []
+    def profile(self, *tensors: Any, calls: int = 20, method: str | None = None) -> list[KernelTime]:
+        """The median time of each of `kernels` over calls of a method's `run`. They use a context of their own."""
+        if method is not None and method not in self.methods:
+            raise TccError(f"the module has no method {method!r}.\nChoose one of {', '.join(self.methods)}.")
+        runner = self.context().methods[method or self._manifest["name"]]._runnable()
+        seconds, rows = np.zeros(len(self.kernels)), []
         runner.run(tensors)
         runner.context.profile_into(seconds)
         for _ in range(max(calls, 1)):

@@ -26,7 +26,7 @@ from tcc.relay_ir.errors import TccError, UnsupportedOpError
 from tcc.relay_ir.passes.hand_over import hand_over
 from tcc.relay_ir.program import Entry, Slot
 
-_OPTIONS = ("target", "threads", "cpu", "winograd", "fallback")
+_OPTIONS = ("target", "threads", "cpu", "winograd", "tune", "fallback")
 _log = logging.getLogger("tcc")
 
 

@@ -38,6 +38,10 @@ def convert(
     calibration: Calibration = None,
     keep: Keep = None,
     winograd: Winograd = True,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Measure each kernel's configurations here, and keep the fastest.")
+    ] = False,
+    tune_seconds: Annotated[float | None, typer.Option(min=0, help="Tune for about this long, not for 120 s.")] = None,
     trusted: Trust = False,
     standalone: Annotated[
         bool, typer.Option("--standalone", help="Add a Makefile, an example in C, and a sample for `make check`.")
@@ -60,7 +64,8 @@ def convert(
         elif max_length:
             raise typer.BadParameter("this model does not generate: use --input-shapes", param_hint="--max-length")
         lowering = lowering_options(precision, calibration, keep)
-        module = file.compile(target=target, cpu=cpu, arch=arch, winograd=winograd, progress=step, **lowering)
+        options = {"winograd": winograd, "tune": tune if tune_seconds is None else tune_seconds, **lowering}
+        module = file.compile(target=target, cpu=cpu, arch=arch, progress=step, **options)
         if original and module.target == "c" and not missing_features(module.bundle.manifest["cpu"]["features"]):
             step("comparing with the original")
             checked = original.check(module)

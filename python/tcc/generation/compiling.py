@@ -21,6 +21,7 @@ from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.program import Entry
 
 _CACHE_DTYPES = ("float32", "float16", "bfloat16")
+_TUNED_TOKENS = 128
 
 
 def compile_generator(
@@ -69,9 +70,15 @@ def compile_generator(
 
     if chosen.calibration is not None:
         chosen = replace(chosen, calibration=Driver(partial(feed, options["calibration"], description)))
-    module = compile_captured(capture, chosen)
+    module = compile_captured(capture, chosen, _tuning_sizes(max_length))
     check_steps(manifest := module.bundle.manifest | {"generator": description})
     return Generator(module.with_bundle(replace(module.bundle, manifest=manifest))).with_files(files)
+
+
+def _tuning_sizes(max_length: int | None) -> list[dict[str, int]]:
+    """Decoding a token and reading a prompt. The example's sizes stand for neither."""
+    total = min(int(max_length or _TUNED_TOKENS), _TUNED_TOKENS)
+    return [{"batch": 1, "count": count, "total": total, "capacity": total} for count in (1, total)]
 
 
 def own_tokenizer(name: str | os.PathLike[str], trust_remote_code: bool) -> dict[str, bytes]:
