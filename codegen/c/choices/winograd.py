@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -28,6 +29,7 @@ _FEWEST_PATCHES = 4  # a tile with fewer rows is no quicker
 _MOST_PATCHES = 48  # what a tile is chosen for, at the most, since it sees one block at a time
 _WIDEST_TILE = 4  # vectors, so that the sums of a block stay in cache
 _STRIPS = (2, 3, 4)  # in a block: each weight fetched is used at least twice, and there are blocks to share
+_WORTH_STAGES = 16_000  # cycles of products, below which three barriers cost more than sharing them saves
 _PATCH_GAP = 16  # floats: one cache line, so that a strip's rows fall in different sets
 _LEAST_AHEAD = 2048  # floats of weights, which take long enough to multiply for the next to come from memory
 
@@ -82,17 +84,27 @@ def patch_choices(cpu: Cpu, node: Node, size: int, longest_sum: int | None) -> l
 
 
 def block_choices(cpu: Cpu, access: Access, op: Winograd) -> list[Blocks]:
-    """The best fills half of L2. Their number is even, so that two threads get equal shares."""
-    size, rows = op.patches.size, op.patches.tile.rows
+    """The best fills half of L2. Their number is even, so that two threads get equal shares.
+
+    Each block reads all the weights. Stages read them once, and move the patches and the sums instead, which is better
+    while those are the smaller.
+    """
+    size, rows, channels = op.patches.size, op.patches.tile.rows, typical(access.anchor.operands[0].shape[1])
     patches = product(patch_grid(access.anchor.types[0].shape, size))
-    pitch = (size + 2) ** 2 * typical(access.anchor.operands[0].shape[1]) + _PATCH_GAP
+    pitch, weights = (size + 2) ** 2 * channels + _PATCH_GAP, (size + 2) ** 2 * channels * op.outputs
+    staged = channels * op.outputs // (channels + op.outputs) if FLOAT32.size * weights > cpu.l2_bytes else 0
+    is_small = isinstance(patches, int) and patches * weights / cpu.lanes(FLOAT32) / 2 < _WORTH_STAGES
+    spills = Value(access.anchor).typical_numel * FLOAT32.size > cpu.l2_bytes
+    staged_up_to = None if is_small else staged
 
     def blocks(strips: int) -> Blocks:
         if not isinstance(patches, int):  # evenly divided blocks fall short of the most
-            return Blocks(op.patches, strips * rows * 3 // 2, pitch, _LEAST_AHEAD)
+            return Blocks(op.patches, strips * rows * 3 // 2, staged_up_to, spills, pitch, _LEAST_AHEAD)
         count = max(1, round(patches / (strips * rows)))
         count += count % 2 if count > 1 else 0
-        return Blocks(op.patches, -(-patches // count), pitch, _LEAST_AHEAD)
+        return Blocks(op.patches, -(-patches // count), staged_up_to, spills, pitch, _LEAST_AHEAD)
 
-    fitting = cpu.l2_bytes // 2 // (FLOAT32.size * pitch * rows)
-    return preferring(blocks(min(_STRIPS[-1], max(_STRIPS[0], fitting))), map(blocks, _STRIPS))
+    fitting = min(_STRIPS[-1], max(_STRIPS[0], cpu.l2_bytes // 2 // (FLOAT32.size * pitch * rows)))
+    best = blocks(fitting)
+    others = [replace(best, staged_up_to=n) for n in (0, 2 * staged)] + [replace(best, prefetches_results=not spills)]
+    return preferring(best, [*map(blocks, _STRIPS), *others])

@@ -31,8 +31,22 @@ from tcc.relay_ir.graph import TensorType, Value, constant
 from tcc.relay_ir.indexing import Index, Shape, unflatten_index
 from tcc.relay_ir.ops.linear import Anchor, Conv, Matmul, channels_last, wide
 from tcc.relay_ir.ops.views import permute, reshape
-from tcc.relay_ir.symbolic import Dim, ceil_div, counter, minimum, product, typical
-from tcc.relay_ir.terms import Term, guard, nonnegative, scalar, within
+from tcc.relay_ir.symbolic import (
+    Dim,
+    ceil_div,
+    counter,
+    free,
+    maximum,
+    minimum,
+    product,
+    stride_of,
+    subexpressions,
+    substitute,
+    typical,
+)
+from tcc.relay_ir.terms import Datum, Term, guard, nonnegative, scalar, walk, within
+
+_LINE = 64  # bytes, of the cache
 
 
 @dataclass(frozen=True)
@@ -48,6 +62,8 @@ class Patches(Config):
 class Blocks(Config):
     patches: Patches
     per_block: int  # patches, at the most
+    staged_up_to: int | None  # patches, even if the threads are few. None if the work is not worth sharing
+    prefetches_results: bool
     pitch: int = field(repr=False)  # floats from one transformed patch to the next, of which the last is spare
     least_ahead: int = field(repr=False)  # floats by which the prefetching of weights leads
 
@@ -105,7 +121,7 @@ class _Steps:
         self.side, self.positions = self.size + 2, (self.size + 2) ** 2
         _, _, self.height, self.width = result = access.anchor.types[0].shape
         self.grid, most, panels = patch_grid(result, self.size), config.per_block, self.weights.shape[0]
-        self.sharing = Sharing(product(self.grid), most, self.tile.rows, self.positions, panels)
+        self.sharing = Sharing(product(self.grid), most, self.tile.rows, self.positions, panels, config.staged_up_to)
         self.sums_pitch = self.positions * self.tile.columns  # for each patch and panel: [position, column]
         self.bytes_per_patch = (config.pitch + panels * self.sums_pitch) * FLOAT32.size
         own = b.scratch("own", FLOAT32, most * (config.pitch + self.sums_pitch))
@@ -140,23 +156,49 @@ class _Steps:
 
     def multiply_patches(self, work: Work, panel: Dim, sums: Buffer) -> None:
         """One matmul for each position. Each strip prefetches its share of the weights that come next."""
-        b, tile, positions, pitch = self.b, self.tile, self.positions, self.config.pitch
+        b, tile, pitch = self.b, self.tile, self.config.pitch
         strips, run = Strips(work.count, tile.rows, self.sharing.counts), self.channels * tile.columns
         turns = -(-self.config.per_block // tile.rows)  # strips at a position
         with work.positions.loop(b, "position") as position, work.strips.loop(b, "strip") as strip:
             top, height = strips.span(strip)
+            if self.config.prefetches_results and self.sharing.staged != 1:
+                with b.when(nonnegative(-self.sharing.staged) & nonnegative(height * self.size - 1 - position)):
+                    self._prefetch_row(work.first + top + position // self.size, position % self.size, panel)
             for r in range(tile.rows):
                 b.store(
                     self.table, r, Term("address", INT64, self.patches, (top + r) * pitch + position * self.channels)
                 )
             rows = Rows(Address(self.table), height, strips.heights, 1, self.channels, 1)
             start = Address(*self.weights[(panel, position * self.channels, 0)].operands)
-            # From the last position, the next weights lie beyond the taps.
-            taps = (position + 1) // positions * (self.weights.shape[1] * tile.columns - positions * run)
-            lead = taps + max(run, self.config.least_ahead) + strip % turns * (run // turns)
+            lead = self._lead(panel, position) + strip % turns * (run // turns)
             ahead, pace = Address(start.buffer, start.offset + lead), -(-FLOAT32.size * tile.columns // turns)
             out, stride = Address(sums, top * self.sums_pitch + position * tile.columns), self.sums_pitch
             multiply(b, tile, rows, start, 1, out, stride, ahead, pace, self.op.patches.longest_sum)
+
+    def _lead(self, panel: Dim, position: Dim) -> Dim:
+        """Floats from these weights to the next position's, beyond the taps, or in a stage to the next panel's."""
+        (panels, depth, columns), run, staged = (
+            self.weights.shape,
+            self.channels * self.tile.columns,
+            self.sharing.staged,
+        )
+        taps = (position + 1) // self.positions * (depth * columns - self.positions * run)
+        across = depth * columns + (panel + 1) // panels * (run - panels * depth * columns)
+        return staged * across + (1 - staged) * (taps + max(run, self.config.least_ahead))
+
+    def _prefetch_row(self, patch: Dim, row: Dim, panel: Dim) -> None:
+        """Asks for what the epilogue will write and read at one row of a patch, while there are products to hide it."""
+        b, (image, top, left), columns = self.b, self.corner(patch), self.tile.columns
+        probes = [counter(f"at{axis}", maximum(n, 2)) for axis, n in enumerate(self.access.anchor.types[0].shape)]
+        write = self.access.finish(tuple(probes), self.patches[0])
+        loads = [Address(*x.operands) for x in walk([write.term]) if x.op == "load"]
+        for buffer, offset in (Address(write.buffer, write.offset), *loads):
+            is_plain = not any(isinstance(atom, Datum) for atom in subexpressions(offset))
+            if is_plain and stride_of(offset, probes[1]) == 1 and probes[3] in free(offset):
+                with b.loop(self.size, "column", unroll=self.size) as j:
+                    for line in range(0, columns, _LINE // buffer.dtype.size):
+                        at = dict(zip(probes, (image, panel * columns + line, top + row, left + j), strict=True))
+                        b.call("tcc_prefetch", Address(buffer, substitute(offset, at)))
 
     def write_patch(self, p: Dim, corner: Index, panel: Dim, all_sums: Buffer) -> None:
         b, tile = self.b, self.tile

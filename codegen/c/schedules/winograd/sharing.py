@@ -1,14 +1,13 @@
 """How threads share a Winograd convolution. It is settled at each call, and changes no bit of the result.
 
-With blocks enough, a task takes one through all the steps. Otherwise all patches form one block in common memory, and
-each step is a stage: a task transforms one patch, multiplies one strip at one position by one panel, or finishes one
-patch of one panel. So nothing is transformed twice, and few threads read any one weight.
-The same loops serve both ways.
+With blocks enough, a task takes one through all the steps. Otherwise, or where the weights outweigh the patches, these
+form one block in common memory, and each step is a stage: a task transforms one patch, multiplies one strip at one
+position by one panel, or finishes one patch of one panel. So nothing is transformed twice, and each weight is fetched
+about once. The same loops serve both ways.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from typing import NamedTuple
 from tcc.codegen.c.builder import STAGE, THREADS, CpuBuilder
 from tcc.relay_ir.dtypes import INT64
 from tcc.relay_ir.symbolic import Dim, ceil_div, indicator, maximum, minimum
-from tcc.relay_ir.terms import Datum, scalar
+from tcc.relay_ir.terms import as_index, scalar
 
 
 class Span(NamedTuple):
@@ -47,17 +46,22 @@ class Sharing:
     rows: int  # in a strip
     positions: int
     panels: Dim
+    staged_up_to: int | None
 
     @property
     def staged(self) -> Dim:
         """1 or 0."""
-        return indicator(THREADS - 1 - self._fewest_blocks)
+        if self.staged_up_to is None:
+            return 0
+        return indicator(maximum(THREADS - 1 - self._fewest_blocks, self.staged_up_to - self.patches))
 
     @property
     def counts(self) -> list[int]:
         """Of the patches in a block: enough of the possible ones to give every height of a strip."""
         if not isinstance(self.patches, int):
             return list(range(1, self.most + 1))
+        if self.staged == 1:
+            return [self.patches]
         fewest = -(-self.patches // self.most)
         return [*range(self.patches // max(fewest, 2 * fewest - 2), self.most + 1), self.patches]
 
@@ -68,7 +72,8 @@ class Sharing:
     def tasks(self, b: CpuBuilder, bytes_per_patch: Dim) -> Iterator[Work]:
         """Yields once, inside the loop over this thread's tasks."""
         patches, staged, panels, positions = self.patches, self.staged, self.panels, self.positions
-        blocks = minimum(patches, ceil_div(self._fewest_blocks, THREADS) * THREADS)
+        threads = 1 if self.staged_up_to is None else THREADS
+        blocks = minimum(patches, ceil_div(self._fewest_blocks, threads) * threads)
         strips = ceil_div(patches, self.rows)
         counts = [
             (1 - staged) * blocks + staged * patches,
@@ -78,10 +83,10 @@ class Sharing:
 
         def held(dim: Dim) -> Dim:
             """In a register, so that the expressions which use it stay small."""
-            return Datum(b.let(scalar(dim)), 0, math.inf)
+            return dim if isinstance(dim, int) else as_index(b.let(scalar(dim)), 0)
 
         whole, step = held(1 - staged), held(staged * (STAGE + 1))
-        reading, multiplying, writing = (Datum(b.let(scalar(step).eq(n).cast(INT64)), 0, 1) for n in (1, 2, 3))
+        reading, multiplying, writing = (as_index(b.let(scalar(step).eq(n).cast(INT64)), 0, 1) for n in (1, 2, 3))
 
         def span(extent: Dim, start: Dim, count: Dim) -> Span:
             """All of a loop for a whole block. In a stage it is one step or none."""
@@ -95,9 +100,9 @@ class Sharing:
                 count,
                 reads=span(count, reading * task, reading),
                 panels=span(
-                    panels, multiplying * (product // positions) + writing * (task % panels), multiplying + writing
+                    panels, multiplying * (product % panels) + writing * (task % panels), multiplying + writing
                 ),
-                positions=span(positions, multiplying * (product % positions), multiplying),
+                positions=span(positions, multiplying * (product // panels), multiplying),
                 strips=span(ceil_div(count, self.rows), multiplying * (task % maximum(strips, 1)), multiplying),
                 writes=span(count, writing * (task // panels), writing),
             )
