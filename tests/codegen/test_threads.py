@@ -28,6 +28,7 @@ def assert_same_on_any_threads(module, model, *inputs):
 
 def test_winograd_in_blocks_and_in_stages():
     cases = [convolution((2, 19, 41, 38), (21, 19, 3, 3), padding=1), convolution((1, 96, 13, 14), (150, 96, 3, 3))]
+    cases.append(convolution((1, 16, 90, 101), (40, 16, 3, 3)))
     for _, x in cases:
         x[0, 3, 5, 6] = math.nan
     model, inputs = together(cases)

@@ -77,6 +77,8 @@ def test_input_shapes_set_what_the_module_takes(file, shapes, model, cli):
         ("verify model.tcc model.pt", "matches eager"),
         ("run model.pt", "float32 (1, 3, 4)"),
         ("bench model.tcc --seconds 0.01 --threads 1", "ms median"),
+        ("bench model.tcc --seconds 0.01 --threads 3", "3 contexts of 1 thread: "),
+        ("bench model.pt --seconds 0.01 --threads 4 --contexts 2", "2 contexts of 2 threads: "),
         ("bench model.pt --seconds 0.01", "the speed of eager"),
         ("bench model.tcc --seconds 0.01 --profile", "GFLOP/s"),
         ("inspect model.tcc", "input scale: float32 (4,)"),

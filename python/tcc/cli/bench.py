@@ -1,8 +1,12 @@
-"""`tcc bench`: times a module, alone, kernel by kernel or beside its model."""
+"""`tcc bench`: times a module, alone, kernel by kernel, in several contexts at once or beside its model."""
 
 import statistics
+import threading
+import time
 import timeit
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -49,9 +53,14 @@ def bench(
     trusted: Trust = False,
     profile: Annotated[bool, typer.Option("--profile", help="Time each kernel, beside this machine's limits.")] = False,
     seconds: Annotated[float, typer.Option(min=0, help="Roughly how long to time each engine for.")] = 2.0,
+    contexts: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, help="Give the throughput of this many callers, who divide the threads."),
+    ] = None,
 ) -> None:
     """Time a saved module or a model file.
 
+    A module's latency is followed by its throughput with a context for each thread.
     A model file is timed beside eager PyTorch or ONNX Runtime. A generator reads a prompt and continues it.
     """
     shapes = parse_shapes(input_shapes)
@@ -60,17 +69,25 @@ def bench(
     module, file = open_or_compile(model, shapes, trusted, threads, **options)
     # Timing runs with no progress display, whose thread would compete with the model.
     if is_generator(module):
-        if profile or method or shapes:
-            raise TccError("a generator is timed as a whole.\nLeave out --profile, --method and --input-shapes.")
+        if profile or method or shapes or contexts:
+            raise TccError(
+                "a generator is timed as a whole.\nLeave out --profile, --method, --contexts and --input-shapes."
+            )
         _time_generator(module, seconds)
-    elif (call := choose_method(module, method)) and (file is None or profile):
+    elif (call := choose_method(module, method)) and (file is None or profile or contexts):
         if profile and method not in (None, first := next(iter(module.methods))):
             raise TccError(f"only a module's first method, '{first}', can be profiled.\nLeave --profile out.")
         arrays = made_up_inputs(call, shapes)
         median = _time("tcc", lambda: call.run(*arrays), seconds)
         if profile:
             show_profile(module, module.profile(*arrays, calls=min(max(int(seconds / median), 3), _MOST_PROFILED)))
-    if file is None or profile:
+        if contexts or (module.threads > 1 and not profile):
+            each = max(1, module.threads // (count := contexts or module.threads))
+            calls = [choose_method(module.context(threads=each), method).run for _ in range(count)]
+            rate = _throughput([partial(run, *made_up_inputs(call, shapes)) for run in calls], seconds)
+            callers = f"{count} context{'s' * (count > 1)} of {each} thread{'s' * (each > 1)}"
+            say(f"{callers}: {rate:.1f} calls a second, {rate * median:.2f}× those of one with all threads")
+    if file is None or profile or contexts:
         return
     with file.race(module) as (ours, rival, theirs):
         compiled, other = _time("tcc".ljust(len(rival)), ours, seconds), _time(rival, theirs, seconds)
@@ -93,6 +110,29 @@ def _time_generator(module: Module, seconds: float) -> None:
     read = f"{prompt.size} tokens at {prompt.size / first:.0f} tokens a second"
     read = read if prompt.ndim == 2 else f"an input of shape {prompt.shape} in {first * 1e3:.1f} ms"
     say(f"reads {read}" + (f", and generates {(count - 1) / (whole - first):.1f} a second" if whole > first else ""))
+
+
+def _throughput(calls: list[Callable[[], Any]], seconds: float) -> float:
+    """The calls a second of all callers together. Each is timed only while every one of them is still calling."""
+    ready, finished = threading.Barrier(len(calls)), [False] * len(calls)
+
+    def rate(number: int) -> float:
+        try:
+            ready.wait()
+            calls[number]()
+            start, done = time.perf_counter(), 0
+            while not done or time.perf_counter() < start + seconds:
+                calls[number]()
+                done += 1
+            found = done / (time.perf_counter() - start)
+        finally:
+            finished[number] = True
+        while not all(finished):
+            calls[number]()
+        return found
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return sum(pool.map(rate, range(len(calls))))
 
 
 def _time(engine: str, call: Callable[[], Any], seconds: float) -> float:

@@ -165,9 +165,8 @@ class _Steps:
                 with b.when(nonnegative(-self.sharing.staged) & nonnegative(height * self.size - 1 - position)):
                     self._prefetch_row(work.first + top + position // self.size, position % self.size, panel)
             for r in range(tile.rows):
-                b.store(
-                    self.table, r, Term("address", INT64, self.patches, (top + r) * pitch + position * self.channels)
-                )
+                patch = (top + r) * pitch
+                b.store(self.table, r, Term("address", INT64, self.patches, patch + position * self.channels))
             rows = Rows(Address(self.table), height, strips.heights, 1, self.channels, 1)
             start = Address(*self.weights[(panel, position * self.channels, 0)].operands)
             lead = self._lead(panel, position) + strip % turns * (run // turns)
@@ -177,11 +176,8 @@ class _Steps:
 
     def _lead(self, panel: Dim, position: Dim) -> Dim:
         """Floats from these weights to the next position's, beyond the taps, or in a stage to the next panel's."""
-        (panels, depth, columns), run, staged = (
-            self.weights.shape,
-            self.channels * self.tile.columns,
-            self.sharing.staged,
-        )
+        (panels, depth, columns), staged = self.weights.shape, self.sharing.staged
+        run = self.channels * columns
         taps = (position + 1) // self.positions * (depth * columns - self.positions * run)
         across = depth * columns + (panel + 1) // panels * (run - panels * depth * columns)
         return staged * across + (1 - staged) * (taps + max(run, self.config.least_ahead))
