@@ -23,7 +23,7 @@ from tcc.relay_ir.ops.pointwise import maximum
 from tcc.relay_ir.ops.reductions import fold, mean
 from tcc.relay_ir.ops.views import beneath_views, permute, reshape, split
 from tcc.relay_ir.passes.layout import Layouts
-from tcc.relay_ir.symbolic import product, typical
+from tcc.relay_ir.symbolic import free, product, typical
 
 _FAINTEST = 1e-37  # a sum of squares whose reciprocal is finite
 
@@ -55,7 +55,7 @@ def packing_at_run_time(matmul: Value, w: Value) -> Value:
     if not (isinstance(matmul.op, PackedMatmul) and isinstance(beneath_views(w).op, Input) and w.dtype is matmul.dtype):
         return matmul
     (windows, panels), taps = matmul.operands, typical(product(w.shape[2:]))
-    is_plain = isinstance(panels.op, Copy) and panels.shape[2] == product(w.shape[1:])
+    is_plain = isinstance(panels.op, Copy) and panels.shape[2] == product(w.shape[1:]) and not free(*w.shape)
     return matmul.op(windows, FilterPanels(taps)(*panels.operands)) if is_plain and taps > 1 else matmul
 
 

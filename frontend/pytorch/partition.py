@@ -52,7 +52,7 @@ def _keep_random_numbers(node: Node) -> None:
 def _mask_by_result(node: Node) -> None:
     """A clamped number is at a limit just if the number was at or beyond it, and the next layer saves that anyway."""
     x: Any = node.args[1]
-    while x.target in (aten.clone.default, aten.detach.default, aten.alias.default):
+    while x.target in (aten.clone.default, aten.detach.default, aten.alias.default) and not x.kwargs:
         x = x.args[0]
     for user in x.users:
         if user.target is aten.hardtanh.default and user.args[1:] == node.args[2:] and user < node:

@@ -154,7 +154,8 @@ class CompiledGraph:
         def capture() -> tuple[list[Entry], str]:
             entry, device = compiler.capture_model(run, examples, dynamic_shapes)
             slots = [entry.signature.returns[place] for place in handed_over(self._graph)]
-            return [hand_over(entry, [slot.index for slot in slots if isinstance(slot, Slot)])], device
+            numbers = [slot.index for slot in slots if isinstance(slot, Slot) and not slot.is_complex]
+            return [hand_over(entry, numbers) if numbers else entry], device
 
         # In a trace, a clone only gives the strides that the graph assumes: it costs no copy.
         relaid = self._relaid(args)

@@ -26,7 +26,7 @@ def hand_over(entry: Entry, numbers: Collection[int]) -> Entry:
         if result.of_input or windows[result.source] != 1:
             continue
         value = graph.outputs[place := places[result.source]]
-        is_whole = value.type == (result.dtype, result.shape) and result.offset == 0
+        is_whole = bool(value.operands) and value.type == (result.dtype, result.shape) and result.offset == 0
         order = layouts.order(value)
         if is_whole and _is_row_major(value, order_of(result.strides)) and not _is_row_major(value, order):
             orders[place], results[number] = order, replace(result, strides=dense_strides(value.shape, order))

@@ -141,10 +141,10 @@ def test_one_module_serves_any_batch_and_image():
         gradient = aten.convolution(x, w, None, *options).sin()
         return aten.convolution_backward(gradient, x, w, None, *options, [True, True, False])[:2]
 
-    options, w = ([1, 1], [1, 1], [1, 1], False, [0, 0], 1), randn(7, 5, 3, 3) / 4
+    options, w = ([1, 1], [1, 1], [1, 1], False, [0, 0], 1), randn(7, 17, 3, 3) / 4
     sizes = {0: Dim("batch", min=2), 2: Dim("height", min=2), 3: Dim("width", min=2)}
-    compiled = tcc.compile(gradients, (randn(4, 5, 20, 15), w), dynamic_shapes=(sizes, None))
-    for shape in [(4, 5, 20, 15), (2, 5, 2, 3), (7, 5, 11, 4)]:
+    compiled = tcc.compile(gradients, (randn(4, 17, 20, 15), w), dynamic_shapes=(sizes, None))
+    for shape in [(4, 17, 20, 15), (2, 17, 2, 3), (7, 17, 11, 4)]:
         assert_agrees(compiled, gradients, (randn(*shape), w), **CLOSE)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import tcc
 from tcc.relay_ir.passes import PASSES, optimize
+from tcc.relay_ir.passes.hand_over import hand_over
 from tcc.relay_ir.passes.isolate import isolate
 from tcc.relay_ir.passes.split_reductions import split_reductions
 from tcc.relay_ir.verifier import verify
@@ -107,3 +108,16 @@ def test_the_arena_reuses_memory_that_is_dead():
 def test_a_long_product_stays_accurate():
     x = (torch.randn(1 << 20, generator=torch.Generator().manual_seed(0)) / 1000).exp()
     torch.testing.assert_close(tcc.compile(torch.prod, x)(x), x.double().prod().float(), rtol=1e-6, atol=0)
+
+
+def test_results_that_are_handed_over_keep_their_layout():
+    def model(x, w):
+        y = F.conv2d(x, w)
+        return y.relu(), y, y.clone(), x * 2, x.contiguous()
+
+    inputs = torch.randn(2, 3, 6, 5).mT, torch.randn(4, 3, 2, 2)
+    compiled = Interpreted(model, inputs)
+    compiled.program = hand_over(compiled.program, [1, 2, 3, 4])
+    verify(compiled.program.graph)
+    assert_agrees(compiled, model, inputs)
+    assert [y.stride(1) == 1 for y in compiled(*inputs)[:3]] == [False, True, True]
