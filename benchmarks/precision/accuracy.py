@@ -32,7 +32,7 @@ Row = tuple[list[str], bool]  # the cells, and whether the figure is within its 
 def race_model(name: str) -> Iterator[Row]:
     model, inputs = MODELS[name]()
     expected, size = model(*inputs), sum(x.nbytes for x in model.parameters())
-    half, byte = (tcc.compile(model, inputs, precision=precision) for precision in ("bf16", "int8"))
+    half, byte = (tcc.compile(model, inputs, precision=precision, winograd=False) for precision in ("bf16", "int8"))
     error, allowed = relative_error(half(*inputs), expected), 0.05
     cells = [f"`{name}`", f"{error:.4f}"]
     if error > allowed:

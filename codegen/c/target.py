@@ -26,9 +26,8 @@ class CpuTarget(Target):
 
     def precision(self, stored: Format, keep: tuple[str, ...]) -> Precision:
         exempt = partial(quicker_in_float32, self.cpu, self.options.winograd)
-        if stored.group:
-            return Precision(stored, keep, small_pairs=self.cpu.sums_byte_pairs, quicker_in_float32=exempt)
-        return Precision(stored, keep, partial(gains_by_halves, self.cpu, stored.dtype), quicker_in_float32=exempt)
+        halves = partial(gains_by_halves, self.cpu, stored.dtype)
+        return Precision(stored, keep, halves, bool(stored.group) and self.cpu.sums_byte_pairs, exempt)
 
     def passes(self) -> list[Pass]:
         return generate.passes(self.cpu, self.options)

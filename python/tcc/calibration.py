@@ -21,8 +21,8 @@ from tcc.relay_ir.ops.pointwise import maximum
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.views import Reshape, Slice, narrow, reshape, transpose
 from tcc.relay_ir.passes.precision import Precision
+from tcc.relay_ir.passes.precision_codes import Range
 from tcc.relay_ir.passes.precision_int4 import Rounder
-from tcc.relay_ir.passes.precision_int8 import Range
 from tcc.relay_ir.passes.simplify import simplify
 from tcc.relay_ir.program import Entry, Result, Role, Signature, State, Update
 from tcc.relay_ir.symbolic import product, typical

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tcc.relay_ir.dtypes import FLOAT32, INT32, UINT8
+from tcc.relay_ir.dtypes import FLOAT32, INT32, UINT8, DType
 from tcc.relay_ir.graph import Bitcast, Value
 from tcc.relay_ir.ops.pointwise import clamp, maximum, minimum, rint
 from tcc.relay_ir.ops.reductions import fold
@@ -20,8 +20,15 @@ def saturate(steps: Value, zero_point: Value | None, low: float, high: float) ->
 
 def quantize(x: Value, scale: Value, zero_point: Value) -> Value:
     """From float32 to the zero point's type, of at most 16 bits."""
-    dtype = zero_point.dtype
-    code = x / scale + _ROUNDER + zero_point.cast(FLOAT32)
+    return _low_bits(x / scale + _ROUNDER + zero_point.cast(FLOAT32), zero_point.dtype)
+
+
+def quantize_by_product(x: Value, inverse: Value, zero_point: Value) -> Value:
+    """Quicker, and may round the other way near a tie."""
+    return _low_bits(Value.apply("fma", x, inverse, zero_point.cast(FLOAT32) + _ROUNDER), zero_point.dtype)
+
+
+def _low_bits(code: Value, dtype: DType) -> Value:
     return Bitcast(INT32)(clamp(code, _ROUNDER + dtype.lowest, _ROUNDER + dtype.highest)).cast(dtype)
 
 

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from tcc.relay_ir.dtypes import FLOAT16, FLOAT32, DType, Format
+from tcc.relay_ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, Format
 from tcc.relay_ir.errors import TccError
 from tcc.relay_ir.formulas import pieces
 from tcc.relay_ir.graph import Constant, Contents, Elementwise, Graph, Node, Value
@@ -17,10 +17,13 @@ from tcc.relay_ir.ops.control import If, While
 from tcc.relay_ir.ops.experts import unpick
 from tcc.relay_ir.ops.linear import Conv, Matmul, is_channelwise
 from tcc.relay_ir.ops.movement import Gather, Lookup
-from tcc.relay_ir.ops.views import select
+from tcc.relay_ir.ops.views import View, beneath_views, select
 from tcc.relay_ir.passes.fold_constants import cast_constant, fold_constants
+from tcc.relay_ir.passes.precision_codes import Range, held_as_codes
+from tcc.relay_ir.passes.precision_epilogues import shortened
 from tcc.relay_ir.passes.precision_int4 import Rounder, suits_int4
-from tcc.relay_ir.passes.precision_int8 import Quantizer, Range, suits_int8
+from tcc.relay_ir.passes.precision_int8 import Quantizer, suits_int8
+from tcc.relay_ir.passes.precision_nan import Marks
 from tcc.relay_ir.passes.rewrite import rewrite
 from tcc.relay_ir.passes.tie_tables import is_table_lookup
 from tcc.relay_ir.symbolic import typical
@@ -34,7 +37,7 @@ class Precision:
     keep: tuple[str, ...] = ()
     """Names or glob patterns of the layers that stay as they are, with all that is inside them."""
     has_half_products: Callable[[Node], bool] = lambda node: False
-    """Whether the target multiplies an anchor in this 16-bit type. If not, rounding its activations gains nothing."""
+    """Whether the target multiplies an anchor more quickly in this 16-bit type, or beside integers in bfloat16."""
     small_pairs: bool = False
     """Whether int8 weights are scaled so that each pair of neighbours along the depth adds up to at most 128."""
     quicker_in_float32: Callable[[Graph, DType, bool], Container[Node]] = lambda graph, dtype, is_calibrated: ()
@@ -122,7 +125,11 @@ def lower_precision(
     """
     numbers, dtype = {node: number for number, node in enumerate(precision.layers(graph))}, precision.format.dtype
     quantizer, halved = precision.quantizer(), functools.cache(lambda weights: cast_constant(weights(), dtype))
-    residuals = _residuals(graph, ranges) if switches is None else {}
+    calibrated = {node: ranges[node] for node in numbers if node in ranges and switches is None}
+    held = held_as_codes(graph, calibrated)
+    marks = Marks(graph, calibrated, held)
+    rounding = {node for node in numbers if switches is None and _rounds_input(node, precision)}
+    scaled = {*rounding, *held} if precision.format.group else ()
     for op, node in {x.op: node for node in numbers if (x := weights_of(node))}.items():
         assert isinstance(op, Constant)
         _check(op.contents, dtype, node)
@@ -134,43 +141,50 @@ def lower_precision(
             siblings = [x for x in graph.users[old.operands[0]] if x in numbers and isinstance(x.op, Matmul)]
             return rounder.layer(new, filter(precision.is_grouped, siblings if old in siblings else [old]))
         if precision.format.group:
-            return quantizer.layer(new, ranges.get(old))
+            y = quantizer.layer(new, ranges.get(old))
+            needs_marks = isinstance(new.op, Conv) or old in ranges
+            return marks.through(old, new, y, old in held) if needs_marks else y
         if isinstance(new.op, Gather | Lookup):
             return new.op(halved(weights.op), new.operands[1]).widened()
         x, (_, pick) = new.operands[0], unpick(new.operands[1])
         return new.op(x.cast(dtype) if _rounds(new, precision) else x, pick(halved(weights.op)))
 
-    def rule(old: Node, new: Node) -> Value | None:
+    def made(old: Node, new: Node) -> Value | None:
         if old in numbers:
-            return (
-                lowered(old, new)
-                if switches is None
-                else select(switches, 0, numbers[old]).where(lowered(old, new), Value(new))
-            )
-        if new.op == Elementwise("add") and any(x in residuals for x in old.operands):
-            pairs = zip(old.operands, new.operands, strict=True)
-            return new.op(*(quantizer.round_trip(y, residuals[x]) if x in residuals else y for x, y in pairs))
+            y = lowered(old, new)
+            return y if switches is None else select(switches, 0, numbers[old]).where(y, Value(new))
+        marks.follow(old, new)
         if switches is None and _rounds(new, precision) and not (precision.keeps(old) or weights_of(old)):
-            return new.op(*(x.cast(dtype) for x in new.operands[:3]), *new.operands[3:])
-        return None
+            half = dtype if dtype.is_half else BFLOAT16
+            return new.op(*(_cast_early(x, half) for x in new.operands[:3]), *new.operands[3:])
+        return shortened(graph, old, new, scaled, rounding)
+
+    def rule(old: Node, new: Node) -> Value | None:
+        y = made(old, new)
+        if old not in held:
+            return y
+        x = y or Value(new)
+        return quantizer.codes.round_trip(x, held[old], functools.partial(marks.restored, old, x))
 
     return rewrite(graph, rule, functools.partial(lower_precision, precision=precision, rounder=rounder, ranges={}))
+
+
+def _cast_early(x: Value, dtype: DType) -> Value:
+    """Beneath the views of a tensor that is computed here, as queries, keys and values may be of one layer's result."""
+    if isinstance(x.op, View) and isinstance(beneath_views(x).op, Elementwise):
+        return x.op(_cast_early(x.operands[0], dtype))
+    return x.cast(dtype)
+
+
+def _rounds_input(layer: Node, precision: Precision) -> bool:
+    if precision.format.group:
+        return isinstance(layer.op, Matmul | Conv) and not precision.is_grouped(layer)
+    return _rounds(layer, precision) and precision.format.dtype is BFLOAT16
 
 
 def _rounds(node: Node, precision: Precision) -> bool:
     is_native = precision.has_half_products(node) and not is_channelwise(node)
     return is_native and all(x.dtype is FLOAT32 for x in node.operands[:3])
-
-
-def _residuals(graph: Graph, ranges: Mapping[Node, Range]) -> dict[Value, Range]:
-    """Inputs of convolutions that otherwise are only added to something. Their codes can be all that is stored."""
-    found = {}
-    for node in filter(ranges.__contains__, graph.nodes):
-        x = node.operands[0]
-        others = [user for user in graph.users[x] if not (user and user in ranges and isinstance(user.op, Conv))]
-        if x.operands and x.dtype is FLOAT32 and all(user and user.op == Elementwise("add") for user in others):
-            found[x] = ranges[node]
-    return found
 
 
 def _check(weights: Contents, dtype: DType, node: Node) -> None:

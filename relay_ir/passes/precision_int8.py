@@ -11,25 +11,19 @@ import numpy as np
 
 from tcc.relay_ir.dtypes import FLOAT32, INT32, UINT8, Format
 from tcc.relay_ir.formulas import blocks
-from tcc.relay_ir.graph import Constant, Contents, Node, Value, as_value, constant
+from tcc.relay_ir.graph import Constant, Contents, Node, Value, constant
 from tcc.relay_ir.ops.experts import unpick
 from tcc.relay_ir.ops.linear import Conv, Matmul, is_channelwise
 from tcc.relay_ir.ops.movement import Gather, Lookup
 from tcc.relay_ir.ops.pointwise import absolute, maximum, minimum
-from tcc.relay_ir.ops.quantization import centred, saturate
+from tcc.relay_ir.ops.quantization import centred, quantize_by_product, saturate
 from tcc.relay_ir.ops.reductions import fold
 from tcc.relay_ir.ops.views import along
-from tcc.relay_ir.passes.precision_nan import Marks
+from tcc.relay_ir.passes.precision_codes import SMALLEST_SCALE, Codes, Range
 from tcc.relay_ir.symbolic import product, typical
 
-_SMALLEST_SCALE = 2.0**-120  # for a channel of zeros; its reciprocal is finite
 OFFSET_RATIO = 4  # of a row's mean to its spread, beyond which the mean is multiplied apart
 FEWEST_OUTPUTS = 64  # from which a mean over the outputs says something
-
-
-class Range(NamedTuple):
-    low: float
-    high: float
 
 
 class _Offsets(NamedTuple):
@@ -63,10 +57,11 @@ class Quantizer:
     def __init__(self, stored: Format, small_pairs: bool) -> None:
         self._unpack = stored.unpack
         self._weights = functools.cache(functools.partial(_quantize_weights, stored=stored, small_pairs=small_pairs))
-        self._steps = functools.cache(_quantize_input)
-        self._marks = Marks()
+        self._dynamic = functools.cache(_quantize_input)
+        self.codes = Codes()
 
     def layer(self, node: Node, bounds: Range | None) -> Value:
+        """Its result has no NaN, unless a row's own scale carries one."""
         op, weights = node.op, self._weights_of(node)
         if isinstance(op, Gather | Lookup):
             table, indices = node.operands
@@ -75,24 +70,17 @@ class Quantizer:
         assert isinstance(op, Matmul | Conv)
         x = node.operands[0]
         axes = (x.rank - 1,) if isinstance(op, Matmul) else tuple(range(1, x.rank))
-        steps, scale = self._steps(self.input_of(node), bounds, axes)
+        taken = self.input_of(node)
+        steps, scale = self.codes.steps(taken, bounds) if bounds else self._dynamic(taken, axes)
         sums = op(steps, weights.codes.cast(INT32)).cast(FLOAT32)
         scales = weights.scales if isinstance(op, Matmul) else along(weights.scales, 1, x.rank)
         y = sums * (scale * scales) if bounds else sums * scale * scales
-        y = y + fold("add", x.widened() * weights.means, axes) if weights.means else y
-        if isinstance(op, Matmul) and not bounds:  # a row's own scale carries its NaN
-            return y
-        return self._marks.through(op, x.widened(), weights.codes, y, is_bounded=bool(bounds))
+        return y + fold("add", x.widened() * weights.means, axes) if weights.means else y
 
     def input_of(self, node: Node) -> Value:
         """What a matmul or convolution quantises."""
         x, spreads = node.operands[0].widened(), self._weights_of(node).spreads
         return x * spreads if spreads else x
-
-    def round_trip(self, x: Value, bounds: Range) -> Value:
-        """The tensor as the convolutions that read it see it."""
-        steps, scale = self._steps(x, bounds, tuple(range(1, x.rank)))
-        return self._marks.restored(x, steps.cast(FLOAT32) * scale)
 
     def _weights_of(self, node: Node) -> _Weights:
         weights, pick = unpick(node.operands[0 if isinstance(node.op, Gather | Lookup) else 1])
@@ -147,29 +135,22 @@ def _symmetric(
         with np.errstate(over="ignore"):
             pairs = magnitude(np.moveaxis(halves[:-1:2] + halves[1::2], 0, axes[0]))
         largest = np.maximum(largest, np.where(np.isfinite(pairs), pairs, 0))
-    scales = np.maximum(largest / stored.largest_code, np.float32(_SMALLEST_SCALE)).astype(stored.scale.numpy)
+    scales = np.maximum(largest / stored.largest_code, np.float32(SMALLEST_SCALE)).astype(stored.scale.numpy)
     steps = array / scales
     return np.rint(steps, out=steps).astype(stored.dtype.numpy), scales
 
 
-def _quantize_input(x: Value, bounds: Range | None, axes: tuple[int, ...]) -> tuple[Value, Value]:
+def _quantize_input(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
     """Steps from the zero point, and their size. The range covers zero, as DynamicQuantizeLinear's does.
 
-    Without bounds, each row or image has its own, so that a result never depends on the rest of the batch. A row that
-    is not finite gets NaN for its size. An image's range is that of its finite numbers, since few outputs see each.
+    Each row or image has its own, so that a result never depends on the rest of the batch. A row that is not finite
+    gets NaN for its size. An image's range is that of its finite numbers, since few outputs see each.
     """
-    levels = UINT8.highest
-    if bounds:
-        low, high = min(bounds.low, 0), max(bounds.high, 0)
-        size = max((high - low) / levels, _SMALLEST_SCALE)
-        scale, inverse = as_value(size, FLOAT32), as_value(1 / size, FLOAT32)
-        zero = as_value(code, UINT8) if (code := round(-low / size)) else None
-    else:
-        is_row = axes == (x.rank - 1,)
-        counted = x if is_row else (absolute(x) < math.inf).where(x, 0)
-        least, most = minimum(fold("min", counted, axes), 0), maximum(fold("max", counted, axes), 0)
-        scale = maximum(most * (1 / levels) - least * (1 / levels), _SMALLEST_SCALE)
-        scale = scale + (scale - scale) if is_row else scale
-        inverse = 1 / scale
-        zero = saturate(-least * inverse, None, 0, levels).cast(UINT8)
-    return centred(saturate(x * inverse, zero, 0, levels).cast(UINT8), zero), scale
+    levels, is_row = UINT8.highest, axes == (x.rank - 1,)
+    counted = x if is_row else (absolute(x) < math.inf).where(x, 0)
+    least, most = minimum(fold("min", counted, axes), 0), maximum(fold("max", counted, axes), 0)
+    scale = maximum(most * (1 / levels) - least * (1 / levels), SMALLEST_SCALE)
+    scale = scale + (scale - scale) if is_row else scale
+    inverse = 1 / scale
+    zero = saturate(-least * inverse, None, 0, levels).cast(UINT8)
+    return centred(quantize_by_product(x, inverse, zero), zero), scale

@@ -1,90 +1,184 @@
 """Carries NaN past layers in int8, whose codes have no room for one.
 
 A tensor's *marks* have one number for each row, or each pixel: NaN if any of its channels is not finite, and else zero.
-A layer adds to its result the marks of the inputs that each output sees.
+A layer's result gets the marks of the inputs that each output sees.
 """
 
 from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Container
 
 import numpy as np
 
-from tcc.relay_ir.graph import Constant, Elementwise, Value
+from tcc.relay_ir.graph import Constant, Elementwise, Graph, Node, Value
 from tcc.relay_ir.indexing import replaced
-from tcc.relay_ir.ops.linear import Conv, Matmul
-from tcc.relay_ir.ops.movement import Concat, pad
-from tcc.relay_ir.ops.reductions import fold
-from tcc.relay_ir.ops.views import Reshape, Windows, expand, reshape, squeeze, unsqueeze
+from tcc.relay_ir.ops.linear import Conv
+from tcc.relay_ir.ops.movement import Concat, Gather, Overlay, pad
+from tcc.relay_ir.ops.reductions import Reduce, fold
+from tcc.relay_ir.ops.views import Permute, Reshape, Slice, Windows, expand, full, reshape, squeeze, unsqueeze
+from tcc.relay_ir.passes.precision_epilogues import add_to_product
 from tcc.relay_ir.passes.simplify import number
+from tcc.relay_ir.symbolic import product
 
 _FAITHFUL = ("add", "sub", "mul", "neg", "abs", "max", "min", "tanh", "erf")  # NaN just where an operand is NaN
-_DEEPEST = 32  # operators between two layers
 
 
 class Marks:
     """Reading a tensor for its marks means storing it in float32 beside its codes. So where it is made from the results
-    of calibrated layers, which are bounded or NaN, its marks are made from theirs."""
+    of calibrated layers, which are bounded or NaN, its marks are made from theirs. They are added to a result only if
+    something reads that for its NaNs.
 
-    def __init__(self) -> None:
-        self._bounded: dict[tuple[Value, int], Value | None] = {}  # by the tensor and the axis of its channels
+    `graph` is the one before lowering, with its `calibrated` layers and the nodes whose results are `held` as codes.
+    """
+
+    def __init__(self, graph: Graph, calibrated: Container[Node], held: Container[Node]) -> None:
+        self._axes, self._derived = bounded_tensors(graph, calibrated, held)
+        self._seen = {*graph.outputs, *graph.measures, *graph.checks}  # the tensors that must have their NaNs
+        for node in reversed(graph.nodes):
+            self._seen.update(self._looked_at(node, node in calibrated, node in held))
+        self._known: dict[tuple[Value, int], Value] = {}
         self._read = functools.cache(lambda x, axis: fold("add", x - x, [axis]))
 
-    def through(self, op: Matmul | Conv, x: Value, kernel: Value, y: Value, is_bounded: bool) -> Value:
-        """A layer's result `y`, with NaN wherever it sees an element of `x` that is not finite."""
-        if isinstance(op, Matmul):
-            return self._marked(y, y.rank - 1, self._of(x, x.rank - 1), is_bounded)
-        if op.groups == 1:
-            return self._marked(y, 1, _over_windows(op, self._of(x, 1), kernel), is_bounded)
+    def _looked_at(self, node: Node, is_calibrated: bool, is_held: bool) -> tuple[Value, ...]:
+        """The operands that must have their NaNs."""
+        if is_calibrated:
+            is_dense = not isinstance(node.op, Conv) or node.op.groups == 1
+            return node.operands[int(is_dense and self._axes.get(node.operands[0]) == _summed_axis(node)) :]
+        if node in self._derived if is_held else self._seen.isdisjoint(node.results):
+            return node.operands[1:] if isinstance(node.op, Gather) else ()
+        return node.operands
+
+    def through(self, old: Node, new: Node, y: Value, is_held: bool) -> Value:
+        """The result `y` of a layer, with NaN wherever it sees an element of its input that is not finite."""
+        op, x, kernel = new.op, new.operands[0].widened(), new.operands[1]
+        if not isinstance(op, Conv) or op.groups == 1:
+            marks = self._of(old.operands[0], x, _summed_axis(old))
+            marks = self._note(old, _over_windows(op, marks, kernel) if isinstance(op, Conv) else marks)
+            return add_to_product(y, marks) if Value(old) in self._seen and not is_held else y
         images, groups = x.shape[0], op.groups
         by_group = self._read(reshape(x, (images, groups, kernel.shape[1], *x.shape[2:])), 2)
         marks = _over_windows(op, squeeze(by_group, [2]), kernel)
+        self._note(old, fold("add", marks, [1]))
         spread = expand(unsqueeze(marks, 2), (images, groups, y.shape[1] // groups, *y.shape[2:]))
-        y = y + reshape(spread, y.shape)
-        if is_bounded:
-            self._bounded[y, 1] = fold("add", marks, [1])
-        return y
+        return y + reshape(spread, y.shape) if Value(old) in self._seen and not is_held else y
 
-    def restored(self, x: Value, y: Value) -> Value:
+    def follow(self, old: Node, new: Node) -> None:
+        """Takes note of a node that is no layer."""
+        if old in self._derived:
+            marks = functools.reduce(operator.add, (self._known[x, self._axes[x]] for x in self._derived[old]))
+            self._note(old, _moved(new, marks, self._axes[Value(old)]))
+
+    def restored(self, old: Node, x: Value, y: Value) -> Value:
         """`y`, which is what the codes of the image `x` stand for, with NaN in the pixels that are marked."""
-        return self._marked(y, 1, self._of(x, 1), True)
+        marks = self._note(old, self._of(Value(old), x, 1))
+        return add_to_product(y, marks) if Value(old) in self._seen else y
 
-    def _marked(self, y: Value, axis: int, marks: Value, is_bounded: bool) -> Value:
-        y = y + marks
-        if is_bounded:
-            self._bounded[y, axis] = marks
-        return y
+    def _of(self, old: Value, new: Value, axis: int) -> Value:
+        return self._known.get((old, axis)) or self._read(new, axis)
 
-    def _of(self, x: Value, axis: int) -> Value:
-        marks = self._derived(x, axis, _DEEPEST)
-        return expand(marks, replaced(x.shape, axis, 1)) if marks else self._read(x, axis)
+    def _note(self, old: Node, marks: Value) -> Value:
+        if (axis := self._axes.get(y := Value(old))) is not None:
+            self._known[y, axis] = expand(marks, replaced(y.shape, axis, 1))
+        return marks
 
-    def _derived(self, x: Value, axis: int, depth: int) -> Value | None:
-        if (x, axis) not in self._bounded:
-            self._bounded[x, axis] = self._derive(x, axis, depth - 1) if depth else None
-        return self._bounded[x, axis]
 
-    def _derive(self, x: Value, axis: int, depth: int) -> Value | None:
-        op, operands = x.op, x.operands
-        if isinstance(op, Elementwise) and op.primitive == "div" and _is_finite(operands[1]) and number(operands[1]):
-            operands = operands[:1]
-        elif isinstance(op, Reshape) and axis == x.rank - 1 and operands[0].shape[-1:] == x.shape[-1:]:
-            marks = self._derived(operands[0], operands[0].rank - 1, depth)
-            return marks and reshape(expand(marks, (*operands[0].shape[:-1], 1)), (*x.shape[:-1], 1))
-        elif isinstance(op, Conv) and axis == 1 and _is_finite(operands[1]):
-            marks = self._derived(operands[0], 1, depth)
-            return marks and _over_windows(op, expand(marks, replaced(operands[0].shape, 1, 1)), operands[1])
-        elif not ((isinstance(op, Elementwise) and op.primitive in _FAITHFUL) or op == Concat(axis)):
-            return None
-        parts = dict.fromkeys(self._derived(y, axis - x.rank + y.rank, depth) for y in operands if not _is_finite(y))
-        found = [marks for marks in parts if marks]
-        return functools.reduce(operator.add, found) if 0 < len(found) == len(parts) else None
+def bounded_tensors(
+    graph: Graph, calibrated: Container[Node], held: Container[Node] = ()
+) -> tuple[dict[Value, int], dict[Node, list[Value]]]:
+    """The axis of the channels in each, and for those that are derived, the tensors from whose marks theirs follow."""
+    known: dict[Value, int] = {}
+    derived = {}
+    for node in graph.nodes:
+        sources = [] if node in calibrated else _sources(node, known)
+        axes = {moved_axis(node, x, known[x]) if x in known else None for x in sources}
+        axis = axes.pop() if len(axes) == 1 else None
+        if node in calibrated:
+            known[Value(node)] = _summed_axis(node)
+        elif axis is not None and (axis == 1 or node not in held):
+            known[Value(node)], derived[node] = axis, sources
+        elif node in held:
+            known[Value(node)] = 1
+    return known, derived
+
+
+def _summed_axis(layer: Node) -> int:
+    return 1 if isinstance(layer.op, Conv) else layer.operands[0].rank - 1
+
+
+def moved_axis(node: Node, x: Value, axis: int) -> int | None:
+    """Where an axis of an operand is in the result, unless the node cuts it up or merges it with another."""
+    op, shape = node.op, node.types[0].shape
+    match op:
+        case Elementwise():
+            return axis + len(shape) - x.rank
+        case Permute():
+            return op.axes.index(axis)
+        case Reshape():
+            start = product(x.shape[:axis]), x.shape[axis]
+            return next((n for n, size in enumerate(shape) if (product(shape[:n]), size) == start), None)
+        case Conv() | Concat():
+            is_kept = axis == (op.axis if isinstance(op, Concat) else 1)
+        case Windows() | Slice():
+            is_kept = axis != op.axis
+        case Reduce() | Gather():
+            is_kept = axis not in op.axes and all(indices.shape[axis] == 1 for indices in node.operands[1:])
+        case Overlay():
+            is_kept = (op.starts[axis], op.steps[axis], shape[axis]) == (0, 1, x.shape[axis])
+        case _:
+            is_kept = False
+    return axis if is_kept else None
+
+
+def _sources(node: Node, known: Container[Value]) -> list[Value]:
+    """The tensors whose NaNs give the node's, if it is finite wherever they are. Otherwise there are none."""
+    op, operands = node.op, list(node.operands)
+    if op == Elementwise("div"):
+        exponent = _logistic(operands[1])
+        if not exponent and not (_is_finite(operands[1]) and number(operands[1])):
+            return []
+        operands[1] = exponent or operands[1]
+    elif isinstance(op, Gather):
+        operands = operands[:1]
+    elif isinstance(op, Overlay):  # an infinite padding that came through would have stopped the calibration
+        operands = operands[1:] if number(operands[0]) is not None else []
+    elif (isinstance(op, Elementwise) and op.primitive not in _FAITHFUL) or getattr(op, "combine", None) == "mul":
+        return []
+    if not any(x in known for x in operands) or (isinstance(op, Conv) and not _is_finite(operands[1])):
+        return []
+    return [x for x in dict.fromkeys(operands) if x in known or not _is_finite(x)]
+
+
+def _logistic(x: Value) -> Value | None:
+    """The exponent, if it is 1 plus an exponential. That may be infinite, but what is divided by it is not."""
+    if x.op == Elementwise("add"):
+        for one, power in (x.operands, x.operands[::-1]):
+            if number(one) == 1 and power.op == Elementwise("exp"):
+                return power.operands[0]
+    return None
 
 
 def _is_finite(x: Value) -> bool:
     known = x.op.array if isinstance(x.op, Constant) else number(x)
     return known is not None and bool(np.isfinite(known).all())
+
+
+def _moved(node: Node, marks: Value, axis: int) -> Value:
+    """From the marks of a node's sources to its own."""
+    op, shape = node.op, replaced(node.types[0].shape, axis, 1)
+    match op:
+        case Elementwise() | Concat():
+            return marks
+        case Conv():
+            return _over_windows(op, marks, node.operands[1])
+        case Reshape():
+            return reshape(marks, shape)
+        case Reduce():
+            return fold("add", marks, op.axes)
+        case Overlay():
+            return op(full(shape, 0, marks.dtype), marks)
+    return op(marks, *node.operands[1:])
 
 
 def _over_windows(op: Conv, marks: Value, kernel: Value) -> Value:

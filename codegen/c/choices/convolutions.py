@@ -54,7 +54,8 @@ class Convolutions:
         """`node` is the one in the graph, and the others are what has become of it."""
         is_magnified, best = node in self.magnified, self.best.get(node)
         is_padded, longest = any(map(any, op.padding)), None if by_dot else longest_sum(node, None, is_magnified)
-        needs_runs = typical(x.shape[1]) < _FEW_CHANNELS or (by_dot and bool(self.cpu.matrices))
+        steps = typical(x.shape[1]) * x.dtype.size // 4 if by_dot else typical(x.shape[1])
+        needs_runs = steps < _FEW_CHANNELS or (by_dot and bool(self.cpu.matrices))
         pads_first = preferring(needs_runs, (True, False)) if is_padded else [False]
         direct: list[Channelwise | Unfolded] = [*self._channelwise(op, x, w, by_dot)]
         direct += [Unfolded(pads, longest) for pads in pads_first]

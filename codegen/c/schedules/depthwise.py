@@ -63,7 +63,7 @@ class Depthwise(Conv):
     def takes_in(self, chain: Sequence[Node]) -> bool:
         """A matmul whose rows are the pixels, and whose columns are the channels."""
         made, taken = chain[0].types[0], chain[-1].types[0]
-        fits = made.dtype is taken.dtype.widened and made.shape[::2] == (1, taken.shape[1])
+        fits = made.dtype.size == taken.dtype.widened.size and made.shape[::2] == (1, taken.shape[1])
         if not (self.spills and fits and isinstance(chain[0].op, PackedMatmul) and len(made.shape) == 3):
             return False
         image, channel, *pixel = index = counters("i", taken.shape)
@@ -180,13 +180,14 @@ class _Task:
         (a, panels), tile = self.access.operands(feeder), feeder.op.tile
         strips, depth, start = Strips(length, tile.rows), a.shape[-1], (image * height + line) * length
         weights = Address(*panels[(0, first // tile.columns, 0, 0)].operands)
+        sums = slot if tile.dtype is slot.dtype else b.pointer("sums", tile.dtype, Address(slot), written=True)
         with b.loop(strips.count, "strip") as strip:
             rows = point_at_rows(b, tile, strips, strip, depth, depth, lambda m, k: a[(0, start + m, k)])
             left = strips.span(strip)[0]
-            multiply(b, tile, rows, weights, ceil_div(self.channels, tile.columns), Address(slot, left * block), block)
+            multiply(b, tile, rows, weights, ceil_div(self.channels, tile.columns), Address(sums, left * block), block)
             with b.loop(rows.count, "r") as r:
                 at, fed = (left + r) * block, self.access.fed
-                self._sweep(lambda c: Write(slot, at + c, wide(fed((image, first + c, line, left + r), slot[at + c]))))
+                self._sweep(lambda c: Write(slot, at + c, wide(fed((image, first + c, line, left + r), sums[at + c]))))
 
     def _exists(self, line: Dim) -> Term:
         return within([self.top + line], self.x.shape[2:3])

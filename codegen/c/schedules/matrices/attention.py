@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tcc.codegen.c.builder import CpuBuilder
 from tcc.codegen.c.schedules.attention.heads import Heads
+from tcc.codegen.c.schedules.attention.pairs import paired_weights, unwidened
 from tcc.codegen.c.schedules.attention.panels import Panel, Panels
 from tcc.codegen.c.schedules.matrices.amx import SIDE, holding_tiles, multiply_on_tiles
 from tcc.codegen.c.schedules.matrices.strips import LINE, MatrixTile, Strip, copy_rows
@@ -47,7 +48,7 @@ class _PanelOnTiles(Panel):
     def take_queries(self, member: Dim, query: _Matrix) -> None:
         b, pitch = self.b, self.depth // 2
         copy_rows(
-            b, self.matrix, self.keys, self.width, self.heads.depth, self.depth, lambda j, d: _narrow(query(j, d))
+            b, self.matrix, self.keys, self.width, self.heads.depth, self.depth, lambda j, d: unwidened(query(j, d))
         )
         rows = b.pointer("rows", INT32, Address(self.keys))
         pairs = b.pointer("pairs", INT32, Address(self.paired, member * self.depth * self.width), written=True)
@@ -58,11 +59,11 @@ class _PanelOnTiles(Panel):
     def take_block(self, count: Dim, keys: _Matrix, values: _Matrix) -> tuple[_Matrix, _Matrix]:
         """The values become [steps, outputs, 16 pairs of keys], with zeros beyond the last key."""
         b, outputs, step = self.b, self.heads.outputs, self.matrix.step
-        copy_rows(b, self.matrix, self.keys, count, self.heads.depth, self.depth, lambda s, d: _narrow(keys(s, d)))
+        copy_rows(b, self.matrix, self.keys, count, self.heads.depth, self.depth, lambda s, d: unwidened(keys(s, d)))
         pairs = b.scratch("pairs", INT32, SIDE * outputs)
 
         def bits(s: Dim, e: Dim) -> Term:
-            word = _narrow(values(minimum(s, count - 1), e)).bitcast(UINT16).cast(INT32)
+            word = unwidened(values(minimum(s, count - 1), e)).bitcast(UINT16).cast(INT32)
             return word if count % step == 0 else word & -nonnegative(count - 1 - s).cast(INT32)
 
         with b.loop(ceil_div(count, step), "step") as k:
@@ -88,26 +89,17 @@ class _PanelOnTiles(Panel):
         steps, weights = ceil_div(count, tile.step), b.scratch("weights", BFLOAT16, self.most * width)
         words = b.pointer("pairs", UINT32, Address(weights), written=True)
 
-        def pair(i: Dim, j: Dim) -> Term:
-            """Rounding may lose a NaN, but the total still has it."""
-            even, odd = (scores[s * width + j].bitcast(UINT32) + 0x8000 for s in (2 * i, 2 * i + 1))
-            return even >> 16 | odd & 0xFFFF0000
-
         if count % tile.step != 0:
             with b.loop(steps * tile.step, "key", count) as s:
                 b.sweep(width, lambda j: Write(scores, s * width + j, scalar(0, FLOAT32)))
         with b.loop(steps * SIDE, "pair") as i:
-            b.sweep(width, lambda j: Write(words, i * width + j, pair(i, j)))
+            b.sweep(width, lambda j: Write(words, i * width + j, paired_weights(scores, 2 * i * width + j, width)))
         with b.loop(ceil_div(outputs, tile.rows), "strip") as number:
             top = number * tile.rows
             with b.loop(steps, "step") as k:
                 b.store(self.table, k, Term("address", INT64, self.values, (k * outputs + top) * SIDE))
             strip, out = Strip(Address(self.table), steps, 1, LINE), Address(sums, top * width)
             multiply_on_tiles(b, tile, outputs, tile.height(outputs - top), strip, Address(weights), 1, out, width)
-
-
-def _narrow(widened: Term) -> Term:
-    return widened.operands[0] if widened.op == "cast" else widened.cast(BFLOAT16)
 
 
 def _transpose(b: CpuBuilder, source: Address, source_pitch: Dim, target: Address, target_pitch: Dim) -> None:
