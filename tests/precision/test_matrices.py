@@ -172,6 +172,15 @@ def test_float32_in_three_parts_is_as_exact_as_eager_and_keeps_its_extremes(monk
     assert_as_eager(x)
 
 
+@pytest.mark.slow
+def test_float32_is_split_only_where_rows_and_columns_are_many(monkeypatch):
+    cases = [(torch.matmul, randn(rows, 256), randn(256, n)) for rows, n in [(128, 768), (40, 768), (128, 64)]]
+    function, inputs = together(cases)
+    module = build(monkeypatch, AMX, function, inputs)
+    assert kernels_by(module, "tdpbf16ps") == 1
+    torch.testing.assert_close(module(*inputs), function(*inputs), rtol=1e-5, atol=1e-4)
+
+
 def attend(q, k, v, mask=None):
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
 

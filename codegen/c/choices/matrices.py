@@ -157,15 +157,17 @@ def attention_gains(cpu: Cpu, attention: Node) -> bool:
 
 def with_tiles(cpu: Cpu, attention: Node, plain: Panels) -> list[Panels]:
     tile = _attention_tile(cpu, attention)
-    if not tile or plain.tile.columns != tile.columns or any(x.dtype is not BFLOAT16 for x in attention.operands[:3]):
+    if not tile or plain.tile.vectors != 2 or any(x.dtype is not BFLOAT16 for x in attention.operands[:3]):
         return [plain]
-    return [PanelsOnTiles(**vars(replace(plain, cycles=plain.cycles * _SOFTMAX_SHARE)), matrix=tile), plain]
+    wide = replace(plain.tile, vectors=tile.columns // plain.tile.lanes)
+    return [PanelsOnTiles(**vars(replace(plain, tile=wide, cycles=plain.cycles * _SOFTMAX_SHARE)), matrix=tile), plain]
 
 
 # Float32 in three parts. Cycles are for 32 by 32 numbers of an operand, or for a product of two such squares.
 
 _SIX_PRODUCTS_CYCLES = 520  # 24 instructions of 16 cycles, and the waits for their loads
 _SPLIT_PANEL_CYCLES, _SPLIT_ROWS_CYCLES = 400, 1000  # into L1, and into L2 for all threads
+_FETCH_CYCLES = 1600  # of weights from beyond L2, where a Xeon's core gets about 2.5 bytes a cycle
 _WORTH_IT = 0.75  # of the register tile's cycles, since another thread of the core may have a share of AMX
 _FEWEST_STRIPS, _MOST_STRIPS = 2, 8  # in a band: each panel is split once for each
 _FEWEST_STEPS = 4  # over which storing and testing the sums is spread
@@ -180,8 +182,10 @@ def _with_split(cpu: Cpu, a: Value, b: Value, plain: Sequence[Packing]) -> list[
         return [*plain]
     _, rows, _, columns = _sizes(a, b)
     strips, panels, band = -(-rows // BLOCK), -(-columns // BLOCK), _band(cpu, depth)
-    cycles = _padded_rows(tile, rows) / BLOCK * panels * _SIX_PRODUCTS_CYCLES
-    cycles += -(-strips // band) * panels * _SPLIT_PANEL_CYCLES + strips * _SPLIT_ROWS_CYCLES
+    bands = -(-strips // band)
+    fetches = bands if depth * columns * FLOAT32.size > cpu.l2_bytes // 2 else 1
+    cycles = panels * max(_padded_rows(tile, rows) / BLOCK * _SIX_PRODUCTS_CYCLES, fetches * _FETCH_CYCLES)
+    cycles += bands * panels * _SPLIT_PANEL_CYCLES + strips * _SPLIT_ROWS_CYCLES
     wins = cycles < _WORTH_IT * rows * columns * BLOCK / _products_a_cycle(cpu, None)
     offer = SplitPacking(tile, again)
     return [offer, *plain] if wins and band >= _FEWEST_STRIPS and depth >= _FEWEST_STEPS * BLOCK else [*plain, offer]

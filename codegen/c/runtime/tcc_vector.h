@@ -209,8 +209,9 @@ TCC_INLINE uint16_t tcc_to_half(float x) { return __builtin_ia32_vcvtps2ph((tcc_
     int is_odd_;                                                                                   \
     TCC_TRY_BFLOAT(halves_, is_odd_, x);                                                           \
     if (__builtin_expect(is_odd_, 0)) {                                                            \
-        const i32x16 bits_ = (i32x16)(x), rounded_ = (bits_ + 0x7fff + (bits_ >> 16 & 1)) >> 16;   \
-        halves_ = TCC_CONVERT(T, TCC_SELECT((x) == (x), rounded_, TCC_SPLAT(i32x16, 0x7fc0)));     \
+        TCC_VECTOR(Bits_, int32_t, sizeof(x) / 4);                                                 \
+        const Bits_ bits_ = (Bits_)(x), rounded_ = (bits_ + 0x7fff + (bits_ >> 16 & 1)) >> 16;     \
+        halves_ = TCC_CONVERT(T, TCC_SELECT((x) == (x), rounded_, TCC_SPLAT(Bits_, 0x7fc0)));      \
     }                                                                                              \
     halves_;                                                                                       \
 })
