@@ -157,7 +157,7 @@ class _Steps:
     def multiply_patches(self, work: Work, panel: Dim, sums: Buffer) -> None:
         """One matmul for each position. Each strip prefetches its share of the weights that come next."""
         b, tile, pitch = self.b, self.tile, self.config.pitch
-        strips, run = Strips(work.count, tile.rows, self.sharing.counts), self.channels * tile.columns
+        strips, run = Strips(work.patches, tile.rows, self.sharing.counts), self.channels * tile.columns
         turns = -(-self.config.per_block // tile.rows)  # strips at a position
         with work.positions.loop(b, "position") as position, work.strips.loop(b, "strip") as strip:
             top, height = strips.span(strip)
@@ -177,7 +177,7 @@ class _Steps:
     def _lead(self, panel: Dim, position: Dim) -> Dim:
         """Floats from these weights to the next position's, beyond the taps, or in a stage to the next panel's."""
         (panels, depth, columns), staged = self.weights.shape, self.sharing.staged
-        run = self.channels * columns
+        run = self.channels * self.tile.columns
         taps = (position + 1) // self.positions * (depth * columns - self.positions * run)
         across = depth * columns + (panel + 1) // panels * (run - panels * depth * columns)
         return staged * across + (1 - staged) * (taps + max(run, self.config.least_ahead))

@@ -31,7 +31,7 @@ class Work(NamedTuple):
     """A task's block of patches, and what it does of each loop."""
 
     first: Dim
-    count: Dim
+    patches: Dim
     reads: Span
     panels: Span
     positions: Span
