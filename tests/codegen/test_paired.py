@@ -14,7 +14,7 @@ from tcc.codegen.c.machine import find_cpu
 from tcc.codegen.c.schedules.paired.schedule import Pairing
 from tcc.codegen.options import Options
 
-ROWS, DEPTH, COLUMNS = 53, 203, 150
+ROWS, DEPTH, COLUMNS = 67, 203, 150
 
 
 def randn(*shape, seed=0):
@@ -62,9 +62,9 @@ def dynamic():
 @pytest.mark.parametrize(("scales_first", "cpu"), [(True, None), (False, None), (True, "x86-64-v2")])
 def test_layers_match_eager(scales_first, cpu):
     layers = [
-        (torch.matmul, randn(2, 29, 1100).relu(), randn(1100, 70) / 30),
-        (partial(F.conv2d, stride=2, padding=1), randn(1, 37, 15, 14).abs(), randn(130, 37, 3, 3).abs()),
-        (F.conv2d, randn(1, 96, 7, 7) * 1e6, randn(192, 96, 1, 1) * 1e-3),
+        (torch.matmul, randn(2, 31, 1100).relu(), randn(1100, 70) / 30),
+        (partial(F.conv2d, stride=2, padding=1), randn(1, 37, 17, 14).abs(), randn(130, 37, 3, 3).abs()),
+        (F.conv2d, randn(1, 96, 9, 7) * 1e6, randn(192, 96, 1, 1) * 1e-3),
     ]
     inputs = tuple(x for _, x, _ in layers)
 
@@ -95,6 +95,13 @@ def test_an_outlier_stays_in_its_own_terms(dynamic, at, number):
     assert_rounds_little(module(x), torch.matmul, x, w)
 
 
+def test_numbers_in_step_with_the_signs_round_as_others_do():
+    w, x = randn(960, 96), (1 + randn(ROWS, 960) / 10) * (torch.arange(960) % 2)
+    module, expected = compile_paired(lambda x: x @ w, x), x.double() @ w.double()
+    assert count_paired(module) == 1
+    assert (module(x) - expected).norm() < 1e-6 * expected.norm()
+
+
 def test_rows_of_any_size(dynamic):
     sizes = torch.tensor([0, 1e-42, 1e-30, 1e-20, 1e-12, 1e-9, 1, 1e9, 1e12, 1e20, 1e33])
     module, w = dynamic
@@ -112,6 +119,8 @@ def test_weights_that_pairs_would_blur_are_multiplied_plainly():
         torch.eye(192) + dense / 1000,
         dense * (randn(192, 192, seed=1) > -1),
         dense.tril(),
+        (dense.sign() + dense / 9) * torch.where(torch.arange(192) % 5 == 0, 0.02, 1)[:, None],
+        (1 + dense / 9) * torch.where((torch.arange(192) % 2 == 0) & (torch.arange(192) < 64), -1, 1)[:, None],
         dense.sign(),
         dense * 1e12,
         with_nan,

@@ -19,7 +19,7 @@ from tcc.relay_ir.symbolic import product, typical
 
 T = TypeVar("T")
 
-_LEAST_ROWS = 48  # with fewer, the time goes to reading the weights
+_LEAST_ROWS = 60  # with fewer, the time goes to reading the weights
 _LEAST_DEPTH = 96  # a shorter row has too few numbers to show that it has no outliers
 _DEEPEST = 1024  # of a piece. Its panel and its rows then stay in L2, even where a second thread shares the core
 _LONGEST_PART = 256  # pairs in a running sum, which then rounds about as the plain tile's does

@@ -2,7 +2,8 @@
 
 Pairing turns an infinity into NaN, and can overflow or underflow where the result does not. Each shows in a row's
 energy, the sum of its squares. It also leaves in each result a rounding error in proportion to that energy, whatever
-weights it meets. So the energy must be spread over many numbers, and not lie in a few outliers.
+weights it meets. So the energy must be spread over many numbers, and not lie in a few outliers. Nor may the excess
+be far larger than the results, from which it is taken away.
 
 A strip is a head and then [depth / lanes, rows, lanes]. The head has each row's excess, what undoes its scale, and
 whether the strip is sound. One that is not holds its rows as they were.
@@ -21,10 +22,13 @@ from tcc.relay_ir.terms import Term, scalar
 
 HEAD, EXCESS, UNSCALE, IS_SOUND = 16, 0, 7, 14  # floats, and where its parts start, with room for seven rows
 
+MOST_EXCESS = 4
+"""In the usual size of a result. By chance it is about a half, but numbers in step with the signs make it grow."""
+
 _AHEAD = 2  # rows, by which prefetching leads
 _ENERGIES = 2.0**-70, 2.0**80
-# Of a row's numbers, so many in effect must reach a quarter of its root mean square: a share of them, and a few more.
-_CLIP, _LEAST_SHARE, _LEAST_COUNT = 2.0**-4, 16, 4
+# Of a row's numbers, so many in effect must reach half of its root mean square: a share of them, and a few more.
+_CLIP, _LEAST_SHARE, _LEAST_COUNT = 2.0**-2, 8, 4
 
 
 def third_of(depth: Dim, lanes: int) -> Dim:
@@ -81,7 +85,8 @@ def _define(b: CpuBuilder, tile: Tile) -> list[Buffer | Symbol]:
             mean = b.let(energy * (1 / steps))
             shift = b.let(scalar(exponent).cast(INT32) - (((mean.bitcast(INT32) >> 23) - 126) >> 1))
             scale, clip = b.let(_two_to(shift)), b.let(mean * _CLIP)
-            b.store(strip, EXCESS + r, b.across_lanes("add", turned, own) * scale * scale)
+            whole = b.across_lanes("add", turned, own)
+            b.store(strip, EXCESS + r, whole * scale * scale)
             b.store(strip, UNSCALE + r, _two_to(-shift))
             later = b.pointer(
                 "later", FLOAT32, table[0] + (table[minimum(1, count - 1)] - table[0]) * scalar(r + _AHEAD)
@@ -92,7 +97,8 @@ def _define(b: CpuBuilder, tile: Tile) -> list[Buffer | Symbol]:
                 b.store(strip, place(tile, r, k), row[k] * scale, all_lanes=True)
                 add(clipped, own, k, Term.apply("min", row[k] * row[k], clip))
             is_spread = b.across_lanes("add", b.let(clipped), own) >= clip * (steps / _LEAST_SHARE + _LEAST_COUNT)
-            b.assign(is_sound, is_sound & is_spread & (energy > _ENERGIES[0]) & (energy < _ENERGIES[1]))
+            is_small = Term.apply("abs", whole) <= Term.apply("sqrt", steps) * MOST_EXCESS * mean
+            b.assign(is_sound, is_sound & is_spread & is_small & (energy > _ENERGIES[0]) & (energy < _ENERGIES[1]))
     b.store(strip, IS_SOUND, is_sound.cast(FLOAT32))
     with b.when(~is_sound):
         for r, row in each_row():
