@@ -19,7 +19,7 @@ from unittest.mock import patch
 from benchmarks.cases import PRECISIONS, Case, relative_distance
 from benchmarks.engines import AVX2_ONLY, ENGINES, PEERS, load_eager
 from benchmarks.report import Heat, Result, Settings, matches, to_json, to_markdown
-from benchmarks.variants import fastest, read_trials, run_trials
+from benchmarks.variants import fastest, read_trials, run_trials, trials_path
 from benchmarks.worker import EngineError, Worker
 
 # Workers import this module again, so benchmarks.models, which brings in torch, is imported inside functions.
@@ -36,7 +36,7 @@ def _recording_failure(result: Result) -> Iterator[None]:
         result.failure = str(error)
 
 
-def _load(case: Case, workers: dict[str, Worker]) -> Heat:
+def _load(case: Case, workers: dict[str, Worker], cached_only: bool) -> Heat:
     """Load one model into every engine, and compare each one's output with eager's."""
     workers["eager"].begin_load(partial(load_eager, case))
     try:
@@ -47,6 +47,9 @@ def _load(case: Case, workers: dict[str, Worker]) -> Heat:
     heat = {name: Result() for name in workers}
     loads = {name: partial(ENGINES[name].load, case) for name in workers if name not in ("eager", *PEERS)}
     for name in (name for name in workers if name in PEERS):
+        if cached_only and not trials_path(name, case).exists():
+            heat[name].left_out = True
+            continue
         with _recording_failure(result := heat[name]):
             workers[name].run(partial(run_trials, name, case))
             result.trials = read_trials(name, case)
@@ -66,12 +69,12 @@ def _load(case: Case, workers: dict[str, Worker]) -> Heat:
 
 
 def _run_heat(case: Case, workers: dict[str, Worker], settings: Settings) -> Heat:
-    heat = _load(case, workers)
+    heat = _load(case, workers, settings.cached_only)
     # Interleaving spreads any drift in the machine's speed over all engines, and each takes a turn at going first.
     order = list(workers)
     for _ in range(settings.rounds):
         for name in order:
-            if not heat[name].failure:
+            if not (heat[name].failure or heat[name].left_out):
                 with _recording_failure(heat[name]):
                     heat[name].round_ms.append(1e3 * workers[name].time_round())
         order.append(order.pop(0))
@@ -95,7 +98,9 @@ def race(models: Sequence[str], settings: Settings) -> Iterator[tuple[str, Heat]
 
 
 def _progress(engine: str, result: Result) -> str:
-    return f"{engine} {result.latency_ms:.4g} ms" if result.latency_ms else f"{engine} failed"
+    if result.latency_ms:
+        return f"{engine} {result.latency_ms:.4g} ms"
+    return f"{engine} {'left out' if result.left_out else 'failed'}"
 
 
 def _positive(text: str) -> int:
@@ -115,6 +120,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--batch", type=_positive, default=1, help="batch size (default: 1)")
     add("--rounds", type=_positive, default=5, help="interleaved rounds for each model (default: 5)")
     add("--cold", action="store_true", help="compile from empty caches, so that compile times count")
+    add("--cached-only", action="store_true", help="leave a peer out where its variants have not been built yet")
     add("--avx2", action="store_true", help="build tcc for AVX2, and hold to it the peers that allow that")
     add("--json", type=Path, metavar="PATH", help="also write the results, with every round, after each model")
     return parser
@@ -151,7 +157,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if "openvino" in engines and find_spec("openvino_telemetry"):
         sys.exit("error: OpenVINO would send usage data.\nRun `pip uninstall openvino-telemetry`; it works without.")
 
-    settings = Settings(engines, args.threads, args.batch, args.rounds, args.cold, args.avx2, args.precision)
+    settings = Settings(
+        engines, args.threads, args.batch, args.rounds, args.cold, args.avx2, args.precision, args.cached_only
+    )
     heats = {}
     for model, heat in race(models, settings):
         heats[model] = heat

@@ -27,6 +27,7 @@ class Result:
     arena_bytes: int | None = None
     round_ms: list[float] = field(default_factory=list)
     failure: str | None = None
+    left_out: bool = False
     variant: str | None = None
     trials: dict[str, Trial] = field(default_factory=dict)  # from which a peer's variant was chosen
 
@@ -49,6 +50,7 @@ class Settings:
     cold: bool
     avx2: bool
     precision: str
+    cached_only: bool
 
 
 def matches(heat: Heat, precision: str, engine: str = "tcc") -> bool | None:
@@ -152,8 +154,13 @@ def _latency_table(heats: dict[str, Heat], engines: Sequence[str]) -> str:
     return table(columns)
 
 
+def _variant(result: Result) -> str:
+    timed = sum(trial.latency_ms is not None for trial in result.trials.values())
+    return f"{result.variant} (of {timed})" if result.variant else "left out" if result.left_out else "-"
+
+
 def _variant_table(heats: dict[str, Heat], peers: Sequence[str]) -> str:
-    won = {ENGINES[name].title: [heat[name].variant or "-" for heat in heats.values()] for name in peers}
+    won = {ENGINES[name].title: [_variant(heat[name]) for heat in heats.values()] for name in peers}
     return table({"model": list(heats), **won})
 
 
