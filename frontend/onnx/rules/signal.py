@@ -37,7 +37,17 @@ def stft(x: Value, step: Value, window: Value | None = None, length: Value | Non
     (size,), hop = dims(length) if length else window.shape if window else x.shape[1:2], number(step)
     x = unsqueeze(x, 2) if x.rank == 2 else x  # PyTorch exports a real signal so
     frames = transpose(Windows(1, (x.shape[1] - size) // hop + 1, size, hop)(x))
-    return _transform(frames * along(window, 0, 2) if window else frames, size, False, bool(onesided))
+    return _with_phases(_transform(frames * along(window, 0, 2) if window else frames, size, False, bool(onesided)))
+
+
+def _with_phases(bins: Value) -> Value:
+    """Exporters spell a bin's phase as atan(imaginary / real), and count on rounding to keep that from 0 / 0.
+
+    So a bin that cancels exactly, as some do for a constant frame, is left a trace of the frame's sum.
+    """
+    real, imaginary = (narrow(bins, 3, n, 1) for n in range(2))
+    trace = narrow(real, 2, 0, 1) * 256.0**-bins.dtype.size  # far below the sum's own rounding
+    return (real.eq(0) & imaginary.eq(0) & iota(2).eq(0)).where(trace, bins)
 
 
 @rule("MelWeightMatrix")

@@ -68,3 +68,14 @@ def test_model_matches_onnx_runtime_at_other_lengths(name, target):
     module, session = tcc.compile(model, example, dynamic_shapes=True, target=target), runtime_session(model, 1)
     for feeds in others:
         assert_close(module(**feeds), session.run(None, feeds), 1e-4)
+
+
+def test_every_bin_of_a_constant_frame_has_a_phase():
+    nodes = "s = STFT(x, hop, window)  re, im = Split<axis=3, num_outputs=2>(s)  q = Div(im, re)  phase = Atan(q)"
+    window = np.float32(np.sin(np.arange(20) * np.pi / 20) ** 2)
+    model = parse(f"(float[4, 40, 1] x) => (s, phase) {{ {nodes} }}", hop=5, window=window)
+    x = np.float32([0.5, -0.25, 0.3, 1]).repeat(40).reshape(4, 40, 1)
+    spectrum, phase = tcc.compile(model)(x)
+    expected = np.fft.rfft(x[:, None, :20, 0].repeat(5, 1) * window)
+    np.testing.assert_allclose(spectrum[..., 0] + 1j * spectrum[..., 1], expected, atol=1e-6)
+    assert np.isfinite(phase).all()
