@@ -50,10 +50,13 @@ def _keep_random_numbers(node: Node) -> None:
 
 
 def _mask_by_result(node: Node) -> None:
-    """A clamped number is at a limit just if the number was at or beyond it, and the next layer saves that anyway."""
+    """A clamped number is at a limit just if the number was at or beyond it, and the next layer saves that anyway.
+
+    A 16-bit float may be clamped to a rounded limit that lies inside the true one, so it keeps its own mask.
+    """
     x: Any = node.args[1]
     while x.target in (aten.clone.default, aten.detach.default, aten.alias.default) and not x.kwargs:
         x = x.args[0]
-    for user in x.users:
-        if user.target is aten.hardtanh.default and user.args[1:] == node.args[2:] and user < node:
-            node.update_arg(1, user)
+    clamps = [y for y in x.users if y.target is aten.hardtanh.default and y.args[1:] == node.args[2:] and y < node]
+    if clamps and x.meta["val"].dtype in (torch.float32, torch.float64):
+        node.update_arg(1, clamps[0])

@@ -134,6 +134,19 @@ def test_saved_activations_keep_their_layout(dynamic, modules):
     assert any(x.dim() == 4 and x.shape[1] == 32 and x.stride(1) == 1 and x.stride(3) == 32 for x in saved)
 
 
+@pytest.mark.parametrize(
+    ("inplace", "dtype"),
+    [(False, torch.float32), (True, torch.float32), pytest.param(False, torch.bfloat16, marks=pytest.mark.slow)],
+)
+def test_a_clamp_passes_gradients_only_between_its_limits(inplace, dtype):
+    def clamped(x):
+        return F.hardtanh(x * 2, -0.7, 0.7, inplace).square().sum()
+
+    x = torch.tensor([-3, -0.5, -0.25, 0.125, 0.5, 4], dtype=dtype, requires_grad=True)
+    runs = torch.compile(clamped, backend="tcc", options={"fallback": False}), clamped
+    torch.testing.assert_close(*(torch.autograd.grad(run(x), x) for run in runs))
+
+
 def partly_supported(x, total):
     total += x.sum()
     values = torch.linalg.eigvals(x @ x.T).real.sort().values
