@@ -17,6 +17,7 @@ from tcc.relay_ir.passes.precision_nan import bounded_tensors, moved_axis
 from tcc.relay_ir.passes.simplify import number
 
 SMALLEST_SCALE = 2.0**-120  # for a channel of zeros; its reciprocal is finite
+_MOST_COARSENING = 2  # of a layer's steps by a shared range, which then costs its input a bit
 
 
 class Range(NamedTuple):
@@ -56,10 +57,12 @@ def held_as_codes(graph: Graph, ranges: Mapping[Node, Range]) -> dict[Node, Rang
             wanted[node] = [ranges[layer] for layer in layers]
     held: dict[Node, Range] = {}
     for node in filter(groups.__contains__, graph.nodes):
+        own = [bounds for x in groups[node] for bounds in wanted[x]]
+        shared = Range(min(bounds.low for bounds in own), max(bounds.high for bounds in own))
         # Windows would repeat each number, and their padding may be infinite.
-        if not isinstance(node.op, Overlay | Windows) or node.operands[-1].node in held:
-            ends = [end for x in groups[node] for bounds in wanted[x] for end in bounds]
-            held[node] = Range(min(ends), max(ends))
+        has_codes = not isinstance(node.op, Overlay | Windows) or node.operands[-1].node in held
+        if has_codes and shared.scale <= _MOST_COARSENING * min(bounds.scale for bounds in own):
+            held[node] = shared
     return held
 
 
@@ -88,6 +91,8 @@ class Codes:
         if _picks(x.node) and (isinstance(x.op, Concat) or x.operands[-1] in self._held):
             codes = x.op(*(self._of(operand, bounds)[0] for operand in x.operands))
         else:
+            while _is_idle(x, bounds):
+                x = x.operands[0]
             codes = self._rounded(x, bounds)
         steps, scale = _steps(codes, bounds)
         self._held[y := finish(steps.cast(FLOAT32) * scale)] = codes, bounds
@@ -102,8 +107,6 @@ def _steps(codes: Value, bounds: Range) -> tuple[Value, Value]:
 
 
 def _rounded(x: Value, bounds: Range) -> Value:
-    while _is_idle(x, bounds):
-        x = x.operands[0]
     return quantize_by_product(x, as_value(1 / bounds.scale, FLOAT32), as_value(bounds.zero, UINT8))
 
 

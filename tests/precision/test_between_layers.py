@@ -46,6 +46,18 @@ def test_codes_and_marks_pass_through_pools_joins_and_gates(target):
 
 
 @torch.no_grad()
+def test_a_faint_image_keeps_its_own_range_beside_a_bright_one():
+    def model(image):
+        faint = first(image)
+        return second(faint), joined(torch.cat([faint, faint * 1000], 1))
+
+    torch.manual_seed(0)
+    first, second, joined = (nn.Conv2d(n, 4, 1, bias=False) for n in (4, 4, 8))
+    image = torch.randn(1, 4, 6, 6)
+    assert error(tcc.compile(model, image, precision="int8", calibration=[image])(image)[0], model(image)[0]) < 0.03
+
+
+@torch.no_grad()
 def test_integer_sums_fill_a_depthwise_ring():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(16, 72, 1), nn.Hardswish(), nn.Conv2d(72, 72, 3, 2, 1, groups=72))
