@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from tcc.relay_ir.graph import Cast, Elementwise, Graph, Node, Value, located
+from tcc.relay_ir.graph import Bitcast, Cast, Elementwise, Graph, Node, Value, located
 from tcc.relay_ir.ops.grouped import GroupedMatmul
 from tcc.relay_ir.ops.linear import Anchor, Matmul
 from tcc.relay_ir.ops.reductions import Reduce
@@ -57,7 +57,7 @@ def _by_rows(node: Node) -> list[bool] | None:
         return [True] if op.shape[-1:] == operands[0].shape[-1:] and min(len(op.shape), operands[0].rank) > 1 else None
     if isinstance(op, Reduce):
         return [True] if op.axes == (operands[0].rank - 1,) else None
-    if not isinstance(op, Elementwise | Cast):
+    if not isinstance(op, Elementwise | Cast | Bitcast):
         return None
     by_rows = [x.shape[:-1] == Value(node).shape[:-1] for x in operands]
     return by_rows if all(own or product(x.shape[:-1]) == 1 for own, x in zip(by_rows, operands, strict=True)) else None
