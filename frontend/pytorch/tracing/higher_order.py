@@ -68,6 +68,12 @@ def scan(
             stacks += [GrowingList([], row, start) for row in grows.like]
 
 
+def map_(
+    body: Callable[..., Any], sequences: Sequence[Any], constant: Sequence[Any], mutated_arg_indices: str = ""
+) -> tuple[Any, ...]:
+    return scan(body, (), sequences, constant)
+
+
 def flex_attention(*args: Any, **kwargs: Any) -> Any:
     """PyTorch's plain definition. Its way of indexing differs from the usual one only in the gradient."""
     with patch.object(_trace_wrapped_higher_order_op, "mod_index", _trace_wrapped_higher_order_op.ModIndex.forward):
@@ -85,7 +91,7 @@ def forget_callers() -> None:
 HIGHER_ORDER: dict[str, Callable[..., Any]] = {
     "cond": cond,
     "flex_attention": flex_attention,
-    "map_impl": lambda body, sequences, constant, mutated_arg_indices="": scan(body, (), sequences, constant),
+    "map_impl": map_,
     "scan": scan,
     "with_effects": with_effects,
     "while_loop": while_loop,
