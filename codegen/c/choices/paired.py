@@ -31,7 +31,7 @@ _TASKS_EACH = 8  # on many threads
 
 # Times, in those of a vector's multiply-add in the plain tile, as measured on Zen 5.
 _PAIRED = 0.8  # a step in pairs, with the best tile
-_FINISHING = 10  # a vector of sums, for each part
+_FINISHING = 24  # a vector of sums, for each part
 _SCALING, _PASSING_ON, _JUDGING = 10, 22, 150  # a vector of a row, the same through memory, and a row
 _ADDING = 16  # a vector of a piece's sums
 _WORTH_IT = 0.94  # the gain shrinks when another thread shares the core, and the costs do not
