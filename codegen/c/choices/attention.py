@@ -25,6 +25,7 @@ from tcc.relay_ir.symbolic import Dim, at_most, product, typical
 
 _QUERY_VECTORS = (2, 1, 3)  # two feed both multiply units, and a panel's scores still stay in cache
 _SPARSE_PANEL = 4  # one that is emptier than one in so many lanes is done sooner a query at a time
+_CLEARLY = 0.85  # of the lanes, since a wider panel makes fewer tasks
 _GROUPS = range(8, 1, -1)  # each head of a group takes registers
 _WHOLE_KEYS = 256  # up to which one block holds all, since rescaling the sums would cost more than L1 saves
 _BLOCK_STRIPS = 16  # in a block of keys, which stays in L1 beside its scores
@@ -42,8 +43,7 @@ def attention_choices(cpu: Cpu, access: Access, op: Attention) -> list[Queries]:
     alone = Heads(access, op, 1)
     divisors = (Heads(access, op, n) for n in _GROUPS if alone.batch and alone.batch[-1] % n == 0)
     grouped = next((heads for heads in divisors if heads.is_grouped()), alone)
-    is_few = isinstance(alone.queries, int) and alone.queries <= cpu.lanes(alone.dtype)
-    widths = preferring(1, _QUERY_VECTORS) if is_few else _QUERY_VECTORS
+    widths = preferring(_best_width(alone.queries, cpu.lanes(alone.dtype)), _QUERY_VECTORS)
     return [
         Queries(heads.group, panels, _few(cpu, heads, singly))
         for heads in preferring(grouped, [alone])
@@ -51,6 +51,20 @@ def attention_choices(cpu: Cpu, access: Access, op: Attention) -> list[Queries]:
         for panels in _with_pairs(cpu, access.anchor, with_tiles(cpu, access.anchor, _panels(heads, tile)))
         for singly in (tile.columns // _SPARSE_PANEL, 0)
     ]
+
+
+def _best_width(queries: Dim, lanes: int) -> int:
+    """In vectors. Three are taken where they leave clearly fewer lanes idle than two."""
+    if not isinstance(queries, int):
+        return _QUERY_VECTORS[0]
+    if queries <= lanes:
+        return 1
+
+    def cost(vectors: int) -> int:
+        rest = queries % (vectors * lanes)
+        return queries - rest + min(vectors * lanes, rest * _SPARSE_PANEL)
+
+    return 3 if cost(3) < _CLEARLY * cost(2) else 2
 
 
 def _panels(heads: Heads, tile: Tile) -> Panels:
