@@ -4,7 +4,7 @@ BIN := .venv/bin
 PINS := torch==2.14.1 torchvision==0.29.1
 VIEW := build/view/tcc
 
-.PHONY: precision-accuracy precision-perplexity precision-speed soak fuzz sanitize graph-size test-oldest models bench-dynamic bench-generation bench-compile bench-ordinary gpu-test gpu-bench gpu-build bench-operators stateful generators graphs workloads demo test onnx-sweep test-published operators lint format view
+.PHONY: precision-accuracy precision-perplexity precision-speed soak fuzz sanitize graph-size test-oldest models bench-dynamic bench-training bench-cores bench-generation bench-compile bench-ordinary gpu-test gpu-bench gpu-build bench-operators stateful generators graphs workloads demo test onnx-sweep test-published operators lint format view
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -98,6 +98,12 @@ bench-ordinary: .venv/installed
 
 bench-dynamic: .venv/installed
 	$(BIN)/python -m benchmarks.dynamic $(ARGS)
+
+bench-training: .venv/installed
+	$(BIN)/python -m benchmarks.training $(ARGS)
+
+bench-cores: .venv/installed
+	$(BIN)/python -m benchmarks.cores $(ARGS)
 
 # Both download published models from the Hugging Face hub, about 550 MB in all.
 precision-accuracy: .venv/installed
