@@ -23,17 +23,18 @@ def _shapes(models: dict[str, Any]) -> Iterator[str]:
     for model, heat in models.items():
         yield f'<text x="{LEFT - 8}" y="{y + 2 * BAR + 4}" text-anchor="end">{escape(model)}</text>'
         for engine, colour in COLOURS.items():
-            speed = heat["engines"]["eager"]["latency_ms"] / heat["engines"][engine]["latency_ms"]
-            length = round(WIDTH * min(speed, LONGEST) / LONGEST)
-            yield f'<rect x="{LEFT}" y="{y}" width="{length}" height="{BAR - 1}" fill="{colour}"/>'
-            yield f'<text x="{LEFT + length + 4}" y="{y + BAR - 2}" font-size="10">{speed:.1f}×</text>'
+            if latency := heat["engines"].get(engine, {}).get("latency_ms"):
+                speed = heat["engines"]["eager"]["latency_ms"] / latency
+                length = round(WIDTH * min(speed, LONGEST) / LONGEST)
+                yield f'<rect x="{LEFT}" y="{y}" width="{length}" height="{BAR - 1}" fill="{colour}"/>'
+                yield f'<text x="{LEFT + length + 4}" y="{y + BAR - 2}" font-size="10">{speed:.1f}×</text>'
             y += BAR
         y += GAP
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
-    parser.add_argument("results", type=Path, help="what `benchmarks.race --json` wrote, with every engine")
+    parser.add_argument("results", type=Path, help="what `benchmarks.race --json` wrote")
     parser.add_argument("picture", type=Path)
     args = parser.parse_args()
     models = json.loads(args.results.read_text())["models"]

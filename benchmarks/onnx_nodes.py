@@ -174,7 +174,7 @@ def _operators(cases: Sequence[TestCase]) -> dict[str, str]:
 def table(cases: Sequence[TestCase], outcomes: dict[str, dict[str, Outcome]]) -> str:
     import onnxruntime
 
-    titles = {"onnxruntime": f"ONNX Runtime {onnxruntime.__version__}"}
+    titles = {"batched": "tcc", "onnxruntime": f"ONNX Runtime {onnxruntime.__version__}"}
     lines = [
         f"With onnx {onnx.__version__}, of {len(cases)} cases:",
         "",
@@ -201,7 +201,7 @@ def table(cases: Sequence[TestCase], outcomes: dict[str, dict[str, Outcome]]) ->
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--engines", default="tcc,onnxruntime")
+    parser.add_argument("--engines", default="batched,onnxruntime")
     parser.add_argument("--only", default="", help="a regular expression for the names of the cases")
     parser.add_argument("--docs", type=Path, help="the page whose table to rewrite")
     options = parser.parse_args()
