@@ -101,7 +101,7 @@ def attention_backward(
     keys, values = repeat_each(k, 1, sharing), repeat_each(v, 1, sharing)
     q, keys, values, gradient = (linear.with_fixed_axes(x, [3]) for x in (q, keys, values, gradient))
     op, bias = AttentionGradient(Attention(linear.default_scale(scale, q), is_causal)), mask_as_bias(attn_mask, q)
-    of_queries = unsqueeze(log_total, 3), fold("add", gradient * result, [3])
+    of_queries = unsqueeze(log_total.cast(q.dtype), 3), fold("add", gradient * result, [3])
     joined = op(q, keys, values, gradient, *of_queries, *([] if bias is None else [bias]))
     by_key, by_value, by_query = split(joined, 2, [k.shape[2], k.shape[2], q.shape[2]])
 
