@@ -49,7 +49,15 @@ def test_flex_attention():
     def attend(q, k, v):
         return flex_attention(q, k, v, lambda score, b, h, i, j: score + (j - i) * slopes[h], mask)
 
-    check(attend, *torch.randn(3, 1, 2, 12, 16).clone().unbind())
+    inputs = torch.randn(3, 1, 2, 12, 16).clone().unbind()
+    check(attend, *inputs)
+    check(lambda *qkv: flex_attention(*qkv, lambda score, b, h, i, j: score + (j - i) * 0.1, mask), *inputs)
+    check(flex_attention, *inputs)
+
+
+def test_vmap_promotes_numbers_and_copies():
+    check(torch.vmap(lambda i: i * 0.1 + 2), torch.arange(4))
+    check(torch.vmap(lambda x: x.t().contiguous().reshape(-1) * 2), torch.randn(4, 2, 3))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

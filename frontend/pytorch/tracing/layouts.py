@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 
 from tcc.frontend.pytorch import tensors
 from tcc.frontend.pytorch.sizes.copies import Copies
@@ -31,6 +32,7 @@ class Layouts:
 
     def notice(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         name = getattr(func, "__name__", "").partition(".")[0]
+        args, result = [*map(_unbatched, args)], _unbatched(result)
         self.may_matter |= name in _QUESTIONS and not _is_asked_by_the_tracer()
         if self._heirs:
             self._follow([*args, *kwargs.values()], result)
@@ -68,6 +70,13 @@ class Layouts:
             bool(written) and keeps_any()
         )
         self._before, self._pairs, self._heirs, self._reused = {}, [], {}, set()
+
+
+def _unbatched(x: Any) -> Any:
+    """Under `vmap`, the tensor that has the storage."""
+    while isinstance(x, torch.Tensor) and is_functorch_wrapped_tensor(x):
+        x = get_unwrapped(x)
+    return x
 
 
 def _flat(values: Sequence[Any]) -> list[Any]:

@@ -89,7 +89,8 @@ class Call:
 
     def _promoted_dtype(self, args: Sequence[Any], types: list[Any]) -> DType | None:
         """The dtype that the rule takes its operands in, if it takes them in one."""
-        if self.rule.operands is Operands.PROMOTED:
+        is_number = self.op._opname == "_to_copy" and not isinstance(args[0], torch.Tensor)  # as vmap promotes one
+        if self.rule.operands is Operands.PROMOTED or is_number:
             return next(filter(None, types)).dtype
         if self.rule.operands is Operands.COMPARED:
             with _disable_current_modes():  # one of them may be a real tensor
