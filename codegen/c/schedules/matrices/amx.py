@@ -72,13 +72,7 @@ def multiply_on_tiles(
     ahead: Ahead | None = None,
 ) -> None:
     """Multiplies a strip, of an operand with so many rows, by `count` panels."""
-    lines = ahead.lines if ahead else 0
-
-    def function(height: int) -> str:
-        name = f"{tile.unit.function}_{height}x{tile.columns}" + f"_prefetching_{lines}" * (lines > 0)
-        return b.helper(name, lambda inner: _define(inner, tile, height, lines))
-
-    tile.call(b, rows, height, function, *strip, panels, count, out, out_stride, *(ahead[:2] if ahead else ()))
+    tile.multiply(b, rows, height, _define, ahead, *strip, panels, count, out, out_stride)
 
 
 def _define(b: CpuBuilder, tile: MatrixTile, height: int, lines: int) -> list[Buffer | Symbol]:

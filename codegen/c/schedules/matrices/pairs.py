@@ -50,14 +50,7 @@ def multiply_pairs(
     ahead: Ahead | None = None,
 ) -> None:
     """Multiplies what `pair_rows` gave by `count` panels."""
-    lines = ahead.lines if ahead else 0
-
-    def function(height: int) -> str:
-        name = f"{tile.unit.function}_{height}x{tile.columns}" + f"_prefetching_{lines}" * (lines > 0)
-        return b.helper(name, lambda inner: _define(inner, tile, height, lines))
-
-    arguments = strip.table, strip.steps, panels, count, out, out_stride, *(ahead[:2] if ahead else ())
-    tile.call(b, rows, height, function, *arguments)
+    tile.multiply(b, rows, height, _define, ahead, strip.table, strip.steps, panels, count, out, out_stride)
 
 
 def _define(b: CpuBuilder, tile: MatrixTile, height: int, lines: int) -> list[Buffer | Symbol]:

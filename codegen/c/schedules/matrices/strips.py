@@ -74,8 +74,23 @@ class MatrixTile:
             with b.when(nonnegative(0) if len(needed) == 1 else scalar(height).eq(each)):
                 b.call(function(each), *arguments)
 
+    def multiply(
+        self, b: CpuBuilder, rows: Dim, height: Dim, define: _Define, ahead: Ahead | None, *arguments: Address | Dim
+    ) -> None:
+        """Calls the product that `define` writes for a height and a number of prefetched lines."""
+        lines = ahead.lines if ahead else 0
+
+        def function(height: int) -> str:
+            name = f"{self.unit.function}_{height}x{self.columns}" + f"_prefetching_{lines}" * (lines > 0)
+            return b.helper(name, lambda inner: define(inner, self, height, lines))
+
+        self.call(b, rows, height, function, *arguments, *(ahead[:2] if ahead else ()))
+
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns} by {self.unit.name}"
+
+
+_Define = Callable[[CpuBuilder, MatrixTile, int, int], list[Buffer | Symbol]]
 
 
 class Strip(NamedTuple):
